@@ -1,0 +1,49 @@
+# `make run ARGS="--port 8001"` passes flags to `pdspec up`, and `make test ARGS="-k sampler"` to pytest.
+BIN := .venv/bin
+READY := .venv/.ready
+DEV := .venv/.dev
+SOURCES := pyproject.toml constraints.txt scripts/setup.sh $(shell find csrc -type f)
+BUILDS := tests/csrc/test_programs.py tests/cuda/test_compile.py
+export PYTHON
+
+.PHONY: run test test-builds test-deploy check-cuda lint proto setup
+
+run: $(READY)
+	@exec $(BIN)/pdspec up $(ARGS)
+
+test: $(DEV)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/deploy $(BUILDS)) $(ARGS)
+
+# The C++ under sanitizers and for Arm, and the Triton kernels compiled for GPUs.
+test-builds: $(DEV)
+	$(BIN)/pytest -n 2 $(BUILDS) $(ARGS)
+
+# The chart, images, alerts, Ray and the status page. Needs chromium and promtool, and micromamba for the rest.
+test-deploy: $(DEV) .tools
+	PATH="$(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadfile tests/deploy $(ARGS)
+
+.tools:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
+		kubernetes-helm kubernetes-server kubernetes-client etcd
+
+check-cuda:
+	@sh scripts/check-cuda.sh
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: $(DEV)
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. --grpc_python_out=. proto/pdspec/rpc/worker.proto
+
+setup: $(DEV)
+
+$(READY): $(SOURCES)
+	@sh scripts/setup.sh .
+	@touch $@
+
+$(DEV): $(SOURCES)
+	@sh scripts/setup.sh '.[dev]'
+	@touch $(READY) $@

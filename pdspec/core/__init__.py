@@ -1,0 +1,1 @@
+"""Frozen records, configs and errors that every other package shares."""

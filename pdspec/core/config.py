@@ -1,0 +1,224 @@
+"""Settings, in small groups, so that each part is given only its own."""
+
+import re
+from dataclasses import dataclass, field
+
+from pdspec.core.errors import ConfigError
+from pdspec.core.worker import COLOCATED
+
+MASK_BITS = 64  # a row's tree mask is one machine word
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSource:
+    path: str  # a folder, or a name on the Hugging Face hub
+    revision: str | None = None
+    download_dir: str | None = None
+    dummy: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class BatchTable:
+    """A value that depends on the batch size, written as in `0-1|10,2-3|20`."""
+
+    ranges: tuple[tuple[int, int, int], ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "BatchTable":
+        ranges: list[tuple[int, int, int]] = []
+        for entry in text.split(","):
+            match = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\|(\d+)\s*", entry)
+            if not match:
+                raise ValueError(f"{entry!r} is not of the form FIRST-LAST|VALUE")
+            first, last, value = int(match[1]), int(match[2] or match[1]), int(match[3])
+            if first > last or any(first <= high and low <= last for low, high, _ in ranges):
+                raise ValueError(f"the range in {entry!r} is empty or overlaps another")
+            ranges.append((first, last, value))
+        return cls(tuple(ranges))
+
+    def get(self, batch_size: int, default: int) -> int:
+        return next((value for first, last, value in self.ranges if first <= batch_size <= last), default)
+
+    @property
+    def values(self) -> list[int]:
+        return [value for _, _, value in self.ranges]
+
+
+@dataclass(frozen=True, slots=True)
+class NgramConfig:
+    nodes: int = 12  # of a tree, counting its root
+    min_window: int = 1
+    max_window: int = 12
+    min_breadth: int = 1
+    max_breadth: int = 10
+    match_type: str = "BFS"
+    depth: int = 18
+    capacity: int = 10_000_000
+    nodes_by_batch: BatchTable = BatchTable()
+    min_window_by_batch: BatchTable = BatchTable()
+
+    def __post_init__(self) -> None:
+        flag = "--speculative-ngram"
+        _check_nodes(self.max_nodes)
+        if min(self.nodes_by_batch.values, default=1) < 1:
+            raise ConfigError("--speculative-num-draft-tokens counts the root, so it is at least 1")
+        for window in (self.min_window, *self.min_window_by_batch.values):
+            if not 1 <= window <= self.max_window:
+                raise ConfigError(
+                    f"{flag}-min-match-window-size is {window}, but must be from 1 to "
+                    f"{flag}-max-match-window-size, which is {self.max_window}"
+                )
+        if self.max_window >= self.depth:
+            raise ConfigError(
+                f"{flag}-max-match-window-size ({self.max_window}) must be under {flag}-branch-length ({self.depth})"
+            )
+        if self.min_breadth > self.max_breadth:
+            raise ConfigError(
+                f"{flag}-min-bfs-breadth ({self.min_breadth}) is over {flag}-max-bfs-breadth ({self.max_breadth})"
+            )
+        if not self.depth < self.capacity < 2**31:
+            raise ConfigError(
+                f"{flag}-capacity ({self.capacity}) must be over {flag}-branch-length ({self.depth}) and under 2^31"
+            )
+
+    @property
+    def max_nodes(self) -> int:
+        return max([self.nodes, *self.nodes_by_batch.values])
+
+
+@dataclass(frozen=True, slots=True)
+class TreeShape:
+    """A model drafter's tree: `steps` deep, following the `topk` best nodes of each level, cut to the best `nodes`."""
+
+    steps: int
+    topk: int
+    nodes: int  # counting the root
+
+    def __post_init__(self) -> None:
+        _check_nodes(self.nodes)
+        if self.scratch_slots > MASK_BITS:
+            raise ConfigError(
+                f"--speculative-eagle-topk x (--speculative-num-steps - 1) is {self.scratch_slots}, "
+                f"but a tree mask holds {MASK_BITS} slots"
+            )
+
+    @property
+    def scratch_slots(self) -> int:
+        """The draft KV slots that growing a tree writes."""
+        return self.topk * (self.steps - 1)
+
+    @property
+    def guesses(self) -> int:
+        return self.guesses_at(self.steps)
+
+    def guesses_at(self, depth: int) -> int:
+        """In a tree that is grown only `depth` deep."""
+        return min(self.nodes - 1, self.topk + self.topk**2 * (depth - 1)) if depth else 0
+
+
+@dataclass(frozen=True, slots=True)
+class DraftConfig:
+    algorithm: str | None  # EAGLE, EAGLE3 or STANDALONE; None takes whatever the checkpoint is
+    source: ModelSource
+    tree: TreeShape
+    token_map: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SpeculationConfig:
+    draft: DraftConfig | None = None
+    ngram: NgramConfig | None = None
+    adaptive: bool = True
+
+    @property
+    def max_nodes(self) -> int:
+        return max(1 + self.draft.tree.guesses if self.draft else 1, self.ngram.max_nodes if self.ngram else 1)
+
+    @property
+    def lookahead(self) -> int:
+        """The slots past a step's last verified row that its drafter may write."""
+        return 1 + self.draft.tree.scratch_slots if self.draft else 0
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    page_size: int = 16
+    max_running: int = 128
+    max_queued: int | None = None
+    chunk_rows: int = 512  # prompt rows in one step
+    prefix_cache: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryConfig:
+    # On CPU, the KV pool's share of what is free once the weights are loaded; on a GPU, the share of its whole memory
+    # for weights and pool together.
+    fraction: float = 0.25
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceConfig:
+    kind: str = "cpu"  # or cuda
+    first_gpu: int = 0
+    tp_size: int = 1
+    graph_sizes: tuple[int, ...] = ()  # the batch sizes to capture
+    overlap: bool = False  # whether a step is launched before the last one is read
+
+
+@dataclass(frozen=True, slots=True)
+class TransferConfig:
+    backend: str | None = None  # nixl where it is installed, else zmq
+    host: str = "127.0.0.1"
+    rdma_devices: tuple[str, ...] = ()
+    ucx: str = "its default transports"  # the UCX settings in force, for the log
+    lease_seconds: float = 30.0
+    timeout: float = 20.0  # for pages to come, once all have been announced
+    encrypted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    model: ModelSource
+    role: str = COLOCATED
+    tokenizer: ModelSource | None = None
+    chat_template: str | None = None  # a file
+    served_name: str | None = None
+    dtype: str = "auto"
+    context_length: int | None = None
+    threads: int = 1
+    device: DeviceConfig = DeviceConfig()
+    speculation: SpeculationConfig = SpeculationConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    memory: MemoryConfig = MemoryConfig()
+    transfer: TransferConfig = TransferConfig()
+    cache_dir: str | None = None  # for measured step costs
+
+
+@dataclass(frozen=True, slots=True)
+class BalancerConfig:
+    policy: str = "cache_aware"
+    max_retries: int = 2  # how many workers may die under one answer
+    failover_seconds: float = 30.0  # that an answer under way waits for a worker
+    prefill_fallback: bool = True  # whether decode computes prompts while no prefill worker can
+    local_prefill_tokens: int = 256  # the most that decode computes of a prompt that it has mostly cached
+    max_waiting: int = 1024  # answers with no token yet
+    request_seconds: float = 3600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Security:
+    api_key: str | None = field(default=None, repr=False)  # what clients show
+    cluster_token: str | None = field(default=None, repr=False)  # what balancers and operators show
+    certificate: str | None = None  # this and the next two are PEM files
+    private_key: str | None = None
+    authority: str | None = None
+
+    @property
+    def token(self) -> str | None:
+        return self.cluster_token or self.api_key
+
+
+def _check_nodes(nodes: int) -> None:
+    if not 1 <= nodes <= MASK_BITS:
+        raise ConfigError(f"--speculative-num-draft-tokens is {nodes}, but a tree mask holds 1 to {MASK_BITS} nodes")

@@ -1,0 +1,188 @@
+"""The commands that an engine takes and the events that it gives. proto/pdspec/rpc/worker.proto mirrors them.
+
+Each carries the `id` of one attempt at a request. The balancer makes it, and never uses it twice, so that output from
+an abandoned attempt has nowhere to go.
+
+A split request, as the balancer drives it:
+
+    decode   Reserve  -> Reserved                            or, to skip the rest: Compute -> Tokens, Tokens, ...
+    prefill  Prefill  -> Leased, ..., Tokens (the first), Leased       with Renew, for as long as the pulls take
+    decode   Pull, once for each Leased -> Pulled
+    prefill  EndLease -> LeaseEnded
+    decode   Confirm  -> Tokens, Tokens, ...
+"""
+
+from dataclasses import dataclass
+
+from pdspec.core.request import Request, Score
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """How to read a worker's memory. `metadata` means something only to the named transport."""
+
+    transport: str
+    host: str
+    boot_id: str
+    metadata: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Handoff:
+    """A run of a prompt's finished pages. The runs come in order, and the last one brings the first token."""
+
+    source: Endpoint
+    first_page: int  # an index among the request's pages
+    pages: tuple[int, ...]  # the source's ids
+    first_token: int = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Serve a request from start to finish."""
+
+    id: str
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    """Compute the first token and, unless that ends the request, lease out its pages."""
+
+    id: str
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class Reserve:
+    """Set aside pages for a prompt that another worker will compute."""
+
+    id: str
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """Compute a reserved prompt here after all."""
+
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Read a peer's sink page, to show that the pair can move pages. The answer is Pulled."""
+
+    id: str
+    source: Endpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Pull:
+    id: str
+    handoff: Handoff
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class EndLease:
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Confirm:
+    """Start decoding. Unless the lease was `intact` throughout the pull, discard the pages and compute them afresh."""
+
+    id: str
+    intact: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Flush:
+    """Forget the prefix cache and the n-gram history."""
+
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """What one target step committed."""
+
+    id: str
+    tokens: tuple[int, ...]
+    guesses: int  # how many were verified
+    cached_tokens: int
+    finished: bool
+    queued_seconds: float = 0.0
+    scores: tuple[Score, ...] = ()
+    echoed: tuple[Score, ...] = ()  # of the prompt, with the first step
+
+
+@dataclass(frozen=True, slots=True)
+class Reserved:
+    id: str
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Leased:
+    id: str
+    first_page: int
+    pages: tuple[int, ...]
+    seconds: float  # the lease lapses this long after it was last renewed
+
+
+@dataclass(frozen=True, slots=True)
+class Pulled:
+    """Decode needs the lease no longer, whether or not the pages arrived."""
+
+    id: str
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseEnded:
+    id: str
+    intact: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Flushed:
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """The command was not taken: because of `field`, or, where that is empty, because the queue is full."""
+
+    id: str
+    field: str
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The request went wrong in a way that another worker would repeat."""
+
+    id: str
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """About the worker itself, so its id is empty. It opens each session, and comes again at each change."""
+
+    id: str
+    state: str  # see core.worker
+
+
+Command = Generate | Prefill | Reserve | Compute | Probe | Pull | Renew | EndLease | Confirm | Abort | Flush
+Event = Tokens | Reserved | Leased | Pulled | LeaseEnded | Flushed | Refused | Failed | Status

@@ -1,0 +1,57 @@
+"""What a worker is asked to generate."""
+
+from dataclasses import dataclass
+
+MOST_ALTERNATIVES = 20  # of top_logprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The bias applies first, then the penalties, the grammar, the temperature, and the three filters."""
+
+    max_new_tokens: int
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # a signed 64-bit number
+    stop_token_ids: tuple[int, ...] = ()
+    min_new_tokens: int = 0  # before which no stop token is drawn
+    repetition_penalty: float = 1.0  # for tokens of the prompt or the answer
+    frequency_penalty: float = 0.0  # this and the next are for tokens of the answer
+    presence_penalty: float = 0.0
+    bias_tokens: tuple[int, ...] = ()
+    bias_values: tuple[float, ...] = ()
+    grammar: str = ""  # in llguidance's form
+    logprobs: int = -1  # how many alternatives to give beside each token's logprob; -1 for no logprobs
+    max_guesses: int = 63  # in one step; 0 turns speculation off
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty or self.bias_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Known tokens, of which the first `prompt_len` are the prompt and the rest were generated earlier."""
+
+    tokens: tuple[int, ...]
+    prompt_len: int
+    sampling: Sampling
+    echo_from: int = 0  # the first position of the prompt whose logprob is wanted; 0 for none
+    cache_salt: str = ""  # requests share pages and n-grams only with those of the same salt
+    family: str = ""  # names the choices of one prompt, which share its pages even without a prefix cache
+    trace: str = ""  # a W3C traceparent
+
+    @property
+    def max_len(self) -> int:
+        return self.prompt_len + self.sampling.max_new_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """A token's logprob and the likeliest tokens at its position, from the model's own logits."""
+
+    logprob: float
+    top_tokens: tuple[int, ...]
+    top_logprobs: tuple[float, ...]

@@ -1,0 +1,109 @@
+"""What a worker says about itself."""
+
+from dataclasses import dataclass, fields
+
+from pdspec.core.messages import Endpoint
+
+PROTOCOL_VERSION = 1
+STEP_SECONDS = tuple(0.001 * 2**power for power in range(14))
+
+COLOCATED, PREFILL, DECODE = "null", "prefill", "decode"  # the values of --disaggregation-mode
+SERVING, CORDONED, DRAINING = "serving", "cordoned", "draining"  # only a serving worker is given new requests
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """What two workers must share for one's pages to mean the same to the other. Paths and tree shapes need not."""
+
+    protocol: int
+    dtype: str
+    config: str
+    weights: str
+    tokenizer: str
+    page_size: int
+    page_layout: str  # the type and shape of each part of a page
+    drafter: str
+    draft_weights: str
+    transport: str
+
+    @property
+    def model(self) -> tuple[str, ...]:
+        """What decides the answers. A request may move between workers that share this, and no others."""
+        return self.dtype, self.config, self.weights, self.tokenizer
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        pairs = ((field.name, getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
+        return [f"{name} is {ours!r} against {theirs!r}" for name, ours, theirs in pairs if ours != theirs]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """Fixed for as long as a session lasts."""
+
+    role: str
+    launch_role: str  # differs once an operator has changed the role
+    fingerprint: Fingerprint
+    endpoint: Endpoint
+    model_name: str
+    model_path: str
+    tokenizer_path: str
+    vocab_size: int
+    context_length: int
+    pool_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class TextAssets:
+    """All that the balancer needs to turn text into tokens and back, so that it needs no model files."""
+
+    tokenizer_json: str
+    chat_template: str  # empty where the model has none
+    special_tokens_json: str  # the template's variables, such as bos_token
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults_json: str
+    tool_format: str = ""  # empty: as the template suggests
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """What an operator asks of a worker. An empty field leaves that setting as it is."""
+
+    state: str = ""
+    speculation: str = ""  # on or off
+    role: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Acceptance:
+    drafter: str
+    depth: int
+    reached: int  # steps whose path was accepted up to the depth before, and that verified a guess there
+    accepted: int
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStats:
+    free_pages: int
+    cached_pages: int
+    held_pages: int
+    running_requests: int = 0
+    queued_requests: int = 0
+    handoff_bytes: int = 0
+    handoff_failures: int = 0
+    preemptions: int = 0
+    decode_steps: int = 0  # one for each request in each step after its first token
+    decode_tokens: int = 0
+    stalled_pages: int = 0  # held by reads that their requests have given up on
+    queued_tokens: int = 0  # of prompts, not yet computed
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    handoff_seconds: float = 0.0
+    verified_guesses: int = 0
+    draft_depth: int = 0  # this and the next are the budget's choices for the last decode step
+    guesses_per_request: float = 0.0
+    cost_error: float = 0.0  # the cost model's recent mean error, as a share of a step's time
+    speculating: bool = True
+    step_counts: tuple[int, ...] = ()  # of steps that took up to each of STEP_SECONDS, and longer
+    step_seconds: float = 0.0
+    acceptance: tuple[Acceptance, ...] = ()
+    request_ids: tuple[str, ...] = ()
