@@ -1,0 +1,102 @@
+// The arguments of each CPU operation. Activations are row-major float32; weights and KV keep their own type.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace pdspec {
+
+enum class DType { f32, bf16, f16 };
+
+struct Range {
+  int64_t begin, end;
+};
+
+// A matrix [outputs, inputs], stored as panels [inputs, 2 * lanes]. A plain panel holds 2 * lanes neighbouring outputs.
+// A gated one holds `lanes` gate outputs, then their up outputs. In bf16 the two halves of a panel row are interleaved,
+// so that a shift and a mask widen them; but an instruction set that multiplies bf16 as it is has a panel row for each
+// pair of inputs. PanelLayout, in scalar.h, says where the elements lie.
+struct Packed {
+  void* data;
+  const float* bias;  // [panels, 2 * lanes], or null
+  int64_t outputs, inputs;
+  DType dtype;
+  bool gated;
+};
+
+struct Linear {
+  const float* x;
+  Packed weight;
+  float* out;
+};
+
+// out = rms_norm(residual += x) * weight. Without x the residual is only read.
+struct Norm {
+  const float* x;
+  float* residual;
+  const float* weight;
+  float* out;
+  int64_t width;
+  float eps;
+};
+
+// One layer's keys and values: [pages, heads, 2, page_size, head_dim], with strides in elements.
+struct LayerKv {
+  void* data;
+  DType dtype;
+  int64_t page_stride, head_stride, heads, page_size, head_dim;
+};
+
+struct Rope {
+  const float* qkv;
+  const float* table;  // [positions, head_dim]: cosines, then sines
+  const float *q_norm, *k_norm;
+  float eps;
+  const int64_t *positions, *slots;
+  LayerKv kv;
+  int64_t q_heads;
+  float* q;
+};
+
+// A row sees its seat's slots below `prefix`, and slot prefix + b where bit b of its mask is set.
+struct Attention {
+  const float* q;
+  LayerKv kv;
+  const int32_t* page_table;
+  int64_t table_stride;
+  const int64_t *seats, *prefixes;
+  const uint64_t* masks;
+  int64_t q_heads;
+  int64_t window;  // how many of the latest visible keys count; 0 for all
+  float* out;
+};
+
+struct Sample {
+  const float* logits;
+  int64_t vocab;
+  const float* settings;  // [rows, 4]: temperature, top-k, top-p, min-p
+  const int64_t *seeds, *positions;
+  const int32_t* ids;  // the token that each column stands for, or null where that is its number
+  int64_t count;
+  int64_t* tokens;  // [rows, count], best first
+  float* scores;    // [rows, count], or null
+};
+
+// The widest panel of any instruction set. Scratch sizes are rounded up to it.
+constexpr int64_t kWidestPanel = 32;
+
+// One thread's share of each operation, compiled once for each instruction set.
+struct Isa {
+  const char* name;
+  int64_t lanes;
+  // Rounds a row to bf16 pairs, which `linear` then takes as its x for bf16 weights. Null where weights are widened.
+  void (*pair_up)(const float* x, int64_t count, float* pairs);
+  void (*linear)(const Linear&, Range rows, Range panels);
+  void (*norm)(const Norm&, int64_t row);
+  void (*rope)(const Rope&, int64_t row);
+  // `rows` share a seat, and see no slot at or past `span`.
+  void (*attend)(const Attention&, Range rows, int64_t head, int64_t span, float* scratch);
+  void (*sample)(const Sample&, int64_t row, float* scratch);
+};
+
+}  // namespace pdspec

@@ -1,0 +1,69 @@
+// Whole operations: picks the instruction set and shares each operation out among threads.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "args.h"
+#include "thread_pool.h"
+
+namespace pdspec {
+
+// Fills `weight` from a row-major matrix, or from a gate matrix and an up matrix.
+struct Pack {
+  const void *matrix, *up;
+  Packed weight;
+};
+
+// out[row] = weight[tokens[row]], read from the packed form so that a tied head is held once.
+struct Embed {
+  Packed weight;
+  const int64_t* tokens;
+  float* out;
+};
+
+// Writes, or adds, rows of `width` to rows that are `out_width` apart.
+struct Place {
+  const float* x;
+  float* out;
+  int64_t width, out_width;
+  bool add;
+};
+
+// Copies slot from[i] to slot to[i] in every layer, in rising i.
+struct CopySlots {
+  char* pool;
+  int64_t page_bytes, page_size;
+  int64_t planes, slot_bytes;  // a page starts with `planes` arrays of [page_size] slots
+  const int64_t *from, *to;
+};
+
+class Cpu {
+ public:
+  // What this processor can run, fastest first.
+  static std::vector<std::string> instruction_sets();
+
+  Cpu(const std::string& instruction_set, int threads);
+
+  int64_t lanes() const { return isa_.lanes; }
+
+  int64_t packed_size(const Packed& weight) const;  // in elements
+  void pack(const Pack& op);
+  void run(const Embed& op, int64_t rows);
+  void run(Linear op, int64_t rows);
+  void run(const Norm& op, int64_t rows);
+  void run(const Place& op, int64_t rows);
+  void run(const Rope& op, int64_t rows);
+  void run(const Attention& op, int64_t rows);
+  void run(const Sample& op, int64_t rows);
+  void run(const CopySlots& op, int64_t rows);
+
+ private:
+  template <class Body>
+  void for_each_row(int64_t rows, Body body);
+
+  const Isa& isa_;
+  ThreadPool pool_;
+};
+
+}  // namespace pdspec

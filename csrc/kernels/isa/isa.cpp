@@ -1,0 +1,13 @@
+// Compiled once for each instruction set, with -DPDSPEC_ISA=name and -DPDSPEC_name.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sampler.h"
+
+#define PDSPEC_QUOTE(name) #name
+#define PDSPEC_NAME(name) PDSPEC_QUOTE(name)
+
+namespace pdspec::isa {
+extern const Isa PDSPEC_ISA;
+const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA), kLanes, pair_up, linear, norm, rope, attend, sample};
+}  // namespace pdspec::isa

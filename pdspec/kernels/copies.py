@@ -1,0 +1,32 @@
+"""Copies between host and device that do not wait for the device's queue. On CPU they are plain copies."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """CUDA's current device belongs to a thread, and a new thread starts on GPU 0."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    # PyTorch pools pinned buffers, and reuses one only after the copy from it has run.
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
+class Download:
+    """A copy to the host, queued behind all that the device has been given so far."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        self._host.copy_(tensor, non_blocking=True)
+        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait(self) -> Tensor:
+        if self._done:
+            self._done.synchronize()
+        return self._host

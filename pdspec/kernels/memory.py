@@ -1,0 +1,50 @@
+"""Host memory for weights and KV."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_CHUNK = 256 << 20
+
+
+def map_bytes(size: int) -> Tensor:
+    """Zeroed bytes that take no memory until they are touched, on huge pages where the system has them."""
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+    with contextlib.suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    data = torch.frombuffer(region, dtype=torch.uint8)
+    start = -data.data_ptr() % _HUGE_PAGE
+    return data[start : start + size]
+
+
+def sparse_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a large table of which most is never used. On CPU only the parts that are written take memory."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    region = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+    return torch.frombuffer(region, dtype=dtype).view(shape)
+
+
+def release_freed_memory() -> None:
+    """Loading frees hundreds of megabytes of temporaries, which glibc would otherwise keep resident."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Arena:
+    """Lays long-lived buffers end to end, so that small ones get huge pages too."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        padded = -(-size // 64) * 64
+        if padded > len(self._rest):
+            self._rest = map_bytes(max(padded, _CHUNK))
+        taken, self._rest = self._rest[:size], self._rest[padded:]
+        return taken

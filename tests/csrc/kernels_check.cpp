@@ -1,0 +1,126 @@
+// Checks every instruction set against plain loops, where Python cannot: under sanitizers, and under emulation.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "kernels/cpu.h"
+#include "kernels/scalar.h"
+
+using namespace pdspec;
+using Floats = std::vector<float>;
+using Longs = std::vector<int64_t>;
+
+static std::mt19937 generator(1);
+
+template <class T = float>
+static std::vector<T> noise(size_t count) {
+  std::vector<T> values(count);
+  for (T& value : values) assign(value, std::normal_distribution<float>()(generator));
+  return values;
+}
+
+static void expect_near(const char* what, double got, double wanted) {
+  if (std::abs(got - wanted) <= 2e-4 * (1 + std::abs(wanted))) return;
+  std::printf("%s: %g, not %g\n", what, got, wanted);
+  std::exit(1);
+}
+
+template <class T>
+static void check_linear(Cpu& cpu, DType dtype, bool gated, int64_t rows) {
+  const int64_t outputs = 75, inputs = 53;
+  const auto matrix = noise<T>(outputs * inputs), up = noise<T>(outputs * inputs);
+  Packed weight{nullptr, nullptr, outputs, inputs, dtype, gated};
+  std::vector<T> packed(cpu.packed_size(weight));
+  weight.data = packed.data();
+  Floats x = noise(rows * inputs), out(rows * outputs);
+  cpu.pack({matrix.data(), up.data(), weight});
+  cpu.run(Linear{x.data(), weight, out.data()}, rows);
+  for (int64_t i = 0; i < rows * outputs; ++i) {
+    double first = 0, second = 0;
+    for (int64_t k = 0; k < inputs; ++k) {
+      first += x[i / outputs * inputs + k] * to_float(matrix[i % outputs * inputs + k]);
+      second += x[i / outputs * inputs + k] * to_float(up[i % outputs * inputs + k]);
+    }
+    expect_near("linear", out[i], gated ? first / (1 + std::exp(-first)) * second : first);
+  }
+}
+
+// Rows 0 to 39 are a prompt; the rest are siblings that each see the prompt and themselves. The angles are all zero.
+template <class T>
+static void check_attention(Cpu& cpu, DType dtype, int64_t dim) {
+  const int64_t rows = 45, page_size = 5, q_heads = 3;
+  const std::vector<int32_t> pages{8, 1, 7, 2, 6, 3, 5, 4, 0};
+  std::vector<T> pool(pages.size() * 2 * page_size * dim);
+  const LayerKv kv{pool.data(), dtype, 2 * page_size * dim, 0, 1, page_size, dim};
+  Floats qkv = noise(rows * (q_heads + 2) * dim), table(dim), q(rows * q_heads * dim), out(q.size());
+  std::fill_n(table.begin(), dim / 2, 1.f);
+  Longs zeros(rows), slots, prefixes;
+  std::vector<uint64_t> masks;
+  for (int64_t row = 0; row < rows; ++row) {
+    slots.push_back(pages[row / page_size] * page_size + row % page_size);
+    prefixes.push_back(least(row, 40));
+    masks.push_back(uint64_t{1} << (row - prefixes[row]));
+  }
+  cpu.run(Rope{qkv.data(), table.data(), nullptr, nullptr, 0, zeros.data(), slots.data(), kv, q_heads, q.data()}, rows);
+  cpu.run(Attention{q.data(), kv, pages.data(), 0, zeros.data(), prefixes.data(), masks.data(), q_heads, 0, out.data()},
+          rows);
+  const auto stored = [&](int64_t row, int64_t head, int64_t d) {
+    T value;
+    assign(value, qkv[(row * (q_heads + 2) + head) * dim + d]);
+    return to_float(value);
+  };
+  for (int64_t query = 0; query < rows * q_heads; ++query) {
+    const int64_t row = query / q_heads;
+    std::vector<double> sums(dim);
+    double total = 0;
+    for (int64_t key = 0; key <= row; ++key) {
+      if (key >= prefixes[row] && key != row) continue;
+      double score = 0;
+      for (int64_t d = 0; d < dim; ++d) score += qkv[(query + 2 * row) * dim + d] * stored(key, q_heads, d);
+      const double weight = std::exp(score / std::sqrt(dim));
+      total += weight;
+      for (int64_t d = 0; d < dim; ++d) sums[d] += weight * stored(key, q_heads + 1, d);
+    }
+    for (int64_t d = 0; d < dim; ++d) expect_near("attention", out[query * dim + d], sums[d] / total);
+  }
+}
+
+static void check_norm(Cpu& cpu) {
+  Floats x(20 * 37, 1.f), residual(x.size(), 2.f), weight = noise(37), out(x.size());
+  cpu.run(Norm{x.data(), residual.data(), weight.data(), out.data(), 37, 7.f}, 20);
+  for (size_t i = 0; i < out.size(); ++i) expect_near("norm", out[i], 0.75 * weight[i % 37]);
+}
+
+// Prints its draws, which the test compares with the reference's.
+static void print_samples(Cpu& cpu) {
+  const int64_t rows = 16, vocab = 101;
+  Floats logits, settings;
+  Longs counter, tokens(rows);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t token = 0; token < vocab; ++token) logits.push_back(float(token * 37 % vocab) / 32);
+    settings.insert(settings.end(), {0.9f, 60, 0.9f, 0.05f});
+    counter.push_back(row);
+  }
+  cpu.run(
+      Sample{logits.data(), vocab, settings.data(), counter.data(), counter.data(), nullptr, 1, tokens.data(), nullptr},
+      rows);
+  for (int64_t token : tokens) std::printf(" %d", int(token));
+}
+
+int main() {
+  for (const auto& name : Cpu::instruction_sets()) {
+    Cpu cpu(name, 3);
+    for (DType dtype : {DType::f32, DType::bf16, DType::f16})
+      with_type(dtype, [&](auto type) {
+        for (int64_t rows : {1, 2, 5, 12, 25, 100})
+          for (bool gated : {false, true}) check_linear<decltype(type)>(cpu, dtype, gated, rows);
+        for (int64_t dim : {6, 64}) check_attention<decltype(type)>(cpu, dtype, dim);
+      });
+    for (int repeat = 0; repeat < 300; ++repeat) check_norm(cpu);  // many short jobs, to race the thread pool
+    std::printf("%s", name.c_str());
+    print_samples(cpu);
+    std::puts("");
+  }
+}

@@ -1,0 +1,68 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from pdspec import _kernels
+from pdspec.kernels.interface import Draws
+from pdspec.kernels.native import NativeKernels
+from pdspec.kernels.reference import ReferenceKernels
+
+SETTINGS = [(1, 0, 1, 0), (0.6, 0, 1, 0), (1.3, 5, 1, 0), (1, 0, 0.7, 0), (1, 0, 1, 0.2), (0.8, 9, 0.9, 0.05)]
+
+
+@pytest.fixture(params=_kernels.Cpu.instruction_sets())
+def native(request):
+    torch.manual_seed(0)
+    return NativeKernels(2, request.param)
+
+
+def draws(setting, rows, seeds=None, positions=None):
+    seeds = torch.randint(-(2**63), 2**63 - 1, [rows]) if seeds is None else seeds
+    positions = torch.randint(0, 100_000, [rows]) if positions is None else positions
+    return Draws(torch.tensor([setting] * rows, dtype=torch.float32), seeds, positions)
+
+
+@pytest.mark.parametrize("setting", [(0, 0, 1, 0), (1, 2000, 0, 0), (1e-6, 0, 1, 1), *SETTINGS], ids=str)
+def test_both_kernel_sets_draw_the_same_tokens(native, setting):
+    logits, how = torch.randn(200, 1003) * 3, draws(setting, 200)
+    assert torch.equal(native.sample(logits, how), ReferenceKernels().sample(logits, how))
+    (tokens, scores), (expected_tokens, expected_scores) = (
+        k.rank(logits, how, 4) for k in (native, ReferenceKernels())
+    )
+    assert torch.equal(tokens, expected_tokens)
+    assert_close(scores, expected_scores, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("vary", ["seeds", "positions"])
+@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+def test_frequencies_fit_the_distribution_of_transformers(native, setting, vary):
+    rows, logits = 40_000, torch.randn(1, 23) * 1.5
+    temperature, top_k, top_p, min_p = setting
+    expected = logits
+    for warper in (
+        TemperatureLogitsWarper(float(temperature)),
+        TopKLogitsWarper(top_k or 23),
+        TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
+    ):
+        expected = warper(None, expected)
+    expected = expected.softmax(1)[0] * rows
+
+    counters = {"seeds": torch.full([rows], 7), "positions": torch.full([rows], 7)} | {vary: torch.arange(rows)}
+    counts = native.sample(logits.repeat(rows, 1), draws(setting, rows, **counters)).bincount(minlength=23)
+    assert not counts[expected == 0].any()
+    chi_squared = ((counts - expected) ** 2 / expected)[expected > 0].sum()
+    assert chi_squared < 60  # with 22 degrees of freedom, exceeded by chance once in 40,000
+
+
+def test_a_long_tail_keeps_its_mass(native):
+    logits = torch.zeros(1, 20_001)
+    logits[0, 0] = torch.tensor(20_000.0).log()
+    tokens = native.sample(logits.repeat(2000, 1), draws((1, 0, 1, 0), 2000))
+    assert 900 < (tokens > 0).sum() < 1100
+
+
+def test_nan_logits_give_valid_ids(native):
+    tokens, _ = native.rank(torch.full((2, 50), torch.nan), draws((1, 3, 0.5, 0), 2), 3)
+    assert ((tokens >= 0) & (tokens < 50)).all()
