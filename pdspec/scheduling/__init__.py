@@ -1,0 +1,1 @@
+"""Pages, the prefix cache, the next step and the speculation budget. No tensors."""

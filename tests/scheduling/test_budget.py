@@ -1,0 +1,109 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdspec.core.config import SchedulerConfig
+from pdspec.core.plan import Tree
+from pdspec.core.request import Request, Sampling
+from pdspec.drafting.calibration import Calibration
+from pdspec.engine.costs import rough_costs
+from pdspec.scheduling.budget import Budget
+from pdspec.scheduling.cost import CostModel, Curve, Load
+from pdspec.scheduling.pages import PagePool
+from pdspec.scheduling.scheduler import Scheduler
+from pdspec.scheduling.sequence import Sequence
+from pdspec.scheduling.shapes import Limits, rows_to_measure, shape_of
+from pdspec.scheduling.speculation import DraftNeeds, Speculation
+
+
+def share(offers, costs=None):
+    return Budget(costs or rough_costs("cpu")).share(offers, context=0)
+
+
+def test_rows_go_where_they_pay():
+    assert share([[0.9, 0.8, 0.4, 0.1]]) == [3]
+    assert share([[0.2]]) == [1]
+    assert share([[0.6]] * 64) == [0] * 64
+    assert share([[0.01], [0.9, 0.8], []]) == [0, 2, 0]
+
+
+def test_a_graphs_padding_is_filled_but_the_next_graph_must_pay_for_itself():
+    costs = CostModel(Curve([1, 4, 8], [1.0, 1.1, 2.0]), graphs=[(1, 1), (4, 1), (8, 1)])
+    assert share([[0.5, 0.05, 0.05, 0.05]], costs) == [3]
+    assert share([[0.9] * 7], costs) == [7]
+
+
+def drafting(budget, chances, steps):
+    """The depth at which one request drafts in each step, or 0."""
+    depths, lag = [], 0
+    for step in range(steps):
+        depth, (drafts,) = budget.choose(0, [lag], [500])
+        budget.share([chances[:depth] * drafts], 0)
+        if drafts and budget.surveying:
+            budget.survey({d: chances[:d] for d in range(depth + 1)})
+        depths.append(depth * drafts)
+        lag = 0 if drafts or step % 100 == 0 else lag + 1  # a new request
+    return depths
+
+
+def test_a_draft_model_runs_as_deep_as_pays_rests_when_it_does_not_and_comes_back():
+    costs = rough_costs("cpu")
+    costs.draft = Curve([1, 64], [0.01, 0.02])
+    budget = Budget(costs, [1, 2, 3, 4])
+    assert sorted(drafting(budget, [0.9, 0.8, 0.1, 0.01], 200)[100:])[50] == 2
+    resting = drafting(budget, [0.05, 0.01, 0.01, 0.01], 6000)[1000:]
+    assert 0 < sum(map(bool, resting)) < 0.02 * len(resting)
+    assert all(drafting(budget, [0.9, 0.8, 0.7, 0.6], 700)[-100:])
+
+
+def test_the_cost_model_follows_live_steps():
+    costs, generator = rough_costs("cpu"), random.Random(0)
+    for _ in range(3000):
+        rows = generator.choice([1, 2, 4, 8])
+        costs.observe(Load(1, rows), (0.1 + 0.05 * rows) * generator.uniform(0.95, 1.05))
+    assert [costs.seconds(Load(1, rows)) for rows in (1, 8)] == pytest.approx([0.15, 0.5], rel=0.05)
+    assert 0.01 < costs.error < 0.05
+
+
+def test_calibration_learns_what_a_drafters_confidence_is_worth():
+    calibration, tree, generator = Calibration(), Tree([5, 6], [0, 1], [0.9, 0.45]), random.Random(0)
+    assert calibration.apply(tree) == pytest.approx([0.9, 0.45])
+    for _ in range(2000):
+        calibration.observe(tree, [5, 6] if generator.random() < 0.3 else [7])
+    assert calibration.apply(tree) == pytest.approx([0.3, 0.3], abs=0.06)
+
+
+def test_rows_beyond_a_full_decode_step_are_chunks_beside_full_width_requests():
+    assert shape_of(16384, Limits(128, 8, 16384, 8192)) == ([8] * 126, [7688, 7688])
+    assert max(rows_to_measure(Limits(128, 8, 0, 8192), [1, 8, 64])) == 1024
+
+
+@given(st.integers(1, 12), st.integers(1, 9), st.integers(0, 300), st.integers(1, 200), st.lists(st.integers(1, 200)))
+def test_the_scheduler_can_emit_every_shape_that_is_measured(seats, width, prompt_rows, longest, captured):
+    limits = Limits(seats, width, prompt_rows, longest)
+    for rows in rows_to_measure(limits, captured):
+        decodes, chunks = shape_of(rows, limits)
+        assert (
+            sum(decodes) + sum(chunks) == rows
+            and max(decodes, default=1) <= width
+            and max(chunks, default=0) <= longest
+        )
+        config = SchedulerConfig(16, seats, None, max(prompt_rows, 1), prefix_cache=False)
+        scheduler = Scheduler(config, PagePool(1000), Speculation(DraftNeeds()))
+        for nodes in decodes:
+            scheduler.add(sequence := Sequence("", Request((1,), 1, Sampling(99))))
+            scheduler.running, others = [], scheduler.running  # so that only this one steps
+            scheduler.schedule()
+            scheduler.commit(sequence, [1])
+            scheduler.running, sequence.offered = [*others, sequence], [1.0] * (nodes - 1)
+        for length in chunks:
+            scheduler.add(Sequence("", Request((2,) * length, length, Sampling(1))))
+        assert [work.known + work.guesses for work in scheduler.schedule().plan.work] == decodes + chunks
+
+
+def test_a_size_that_was_timed_too_high_is_corrected_without_being_run():
+    costs = CostModel(Curve([32, 64, 128], [0.1, 0.15, 0.5]))
+    costs.observe(Load(16, 64), 0.15)
+    assert costs.seconds(Load(16, 128)) == pytest.approx(0.3)
