@@ -1,0 +1,1 @@
+"""Device state and the step function."""

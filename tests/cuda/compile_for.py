@@ -1,0 +1,75 @@
+"""Compiles each kernel that Llama-3.1-8B with an EAGLE-3 head launches, for a GPU that need not be here.
+
+Run as `python -m tests.cuda.compile_for 90`. It takes real steps on the meta device, and prints each kernel's use of
+resources as a line of JSON.
+"""
+
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from benchmarks.llama import llama_8b
+from pdspec.core.plan import Phase
+from pdspec.kernels.triton import TritonKernels
+from pdspec.models.weights import Weights
+from pdspec.runner.graphs import buckets
+from pdspec.runner.load import load_runner, warm_up
+from pdspec.runner.step import Batch, Shape
+
+
+@dataclasses.dataclass
+class PretendDriver:
+    capability: int
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    found = {name.lower(): int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+    found["pipelined"] = "cp.async" in kernel.asm["ptx"] and "ld.global.b16" not in kernel.asm["ptx"]
+    return {"name": kernel.name, "warps": kernel.metadata.num_warps, "shared": kernel.metadata.shared} | found
+
+
+def main(capability):
+    triton.runtime.driver.set_active(PretendDriver(capability))
+    Weights._read = lambda self, name, shape, dtype: torch.zeros(shape, device="meta" if len(shape) > 1 else "cpu")
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    with tempfile.TemporaryDirectory() as folder:
+        config = llama_8b(Path(folder), graph_sizes=(1, 3, 128), layers=7, tokens=4096)
+        loaded = load_runner(config, TritonKernels("meta"))
+    warm_up(loaded.step, loaded.seats, config)
+    at_start = set(compiled)
+    eager = [Shape(Phase.PROMPT, 1, 8192, 1, 1, 8192, 0), Shape(Phase.PROMPT, 37, 1001, 333, 13, 777, 35, 3, True)]
+    for shape in [*buckets(config, lead=0), *eager]:
+        loaded.step(Batch(*torch.zeros(len(Batch._fields), shape.requests, dtype=torch.int64, device="meta")), shape)
+    for key, kernel in compiled.items():
+        print(json.dumps(resources(kernel) | {"late": key not in at_start}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,38 @@
+"""These tests run on a GPU where PyTorch sees one, and otherwise on CPU, under Triton's interpreter.
+
+`make check-cuda` runs them without tests/conftest.py, so they need no web stack, no network and no C++ build.
+"""
+
+import os
+
+import pytest
+import torch
+
+from tests.support import checkpoints, heads
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session")
+def device():
+    torch.set_num_threads(1)
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A small random target, a noisy copy of it, and an EAGLE-3 head.
+
+    The head is random too. It is accepted at high temperatures, where the noise that it shares with the target decides.
+    """
+    folder = tmp_path_factory.mktemp("models")
+    sizes = {"num_hidden_layers": 3, "max_position_embeddings": 96}
+    config = heads.LAYER | {"draft_vocab_size": 200, "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}}
+    return {
+        "target": checkpoints.save(folder / "target", checkpoints.random_model(**sizes)),
+        "STANDALONE": checkpoints.save(folder / "draft", checkpoints.random_model(noise=0.15, **sizes)),
+        "EAGLE3": heads.save_head(
+            folder / "head", config, heads.random_tensors(heads.LAYER, "midlayer", True, draft_vocab=200)
+        ),
+    }

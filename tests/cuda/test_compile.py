@@ -1,0 +1,26 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SHARED_MEMORY = 99 * 1024  # what sm_86 and sm_89 allow a program; sm_80 and sm_90 allow more
+KERNELS = {
+    *("_rms_norm", "_gate", "_rope_and_store", "_attend", "_join", "_floor", "_offer", "_pick"),
+    *("_top", "_build", "_accept", "_copy_slots", "_adjust", "_score"),
+}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_each_launch_of_llama_8b_compiles_at_start_up_and_fits_without_spills(capability):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.cuda.compile_for", str(capability)]
+    kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+    assert {kernel["name"] for kernel in kernels} >= KERNELS
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY, kernel
+        assert kernel["stack"] == kernel["local"] == 0, kernel
+        assert not kernel["late"], kernel
+        assert kernel["pipelined"] or kernel["name"] != "_attend", kernel  # small edits can silently lose this

@@ -1,0 +1,115 @@
+"""Replay equals eager, and overlap changes nothing. On CPU, tests/support/tape.py stands in for CUDA's graphs."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from pdspec.core.plan import Phase
+from pdspec.core.request import Request, Sampling
+from pdspec.engine import offline
+from pdspec.engine.costs import rough_costs
+from pdspec.kernels.reference import ReferenceKernels
+from pdspec.runner import graphs
+from pdspec.runner.load import load_runner
+from pdspec.runner.step import Batch, Shape, Step
+from tests.support import tape
+from tests.support.client import random_prompt
+from tests.support.costs import fix_costs
+from tests.support.offline import joined, longest_step, make_requests, small_config, start, steps_of, with_device
+
+drafters = pytest.mark.parametrize("drafter", [None, "EAGLE3", "STANDALONE"])
+
+
+@pytest.fixture
+def launch(device, monkeypatch):
+    def launch(config):
+        if device.type == "cuda":
+            from pdspec.kernels.triton import TritonKernels
+
+            return start(config, TritonKernels(device))
+        monkeypatch.setattr(graphs, "_PROMPT_ROWS", (24, 64))  # the reference's attention is too slow for more
+        return start(config, ReferenceKernels(), tape.record)
+
+    return launch
+
+
+@drafters
+def test_every_batch_size_falling_and_rising_with_a_nearly_full_pool(models, launch, drafter):
+    config = small_config(models, drafter, tokens=200)
+    eager, _ = launch(config)
+    replayed, loaded = launch(with_device(config, graph_sizes=(1, 2, 4), overlap=True))
+    for turn, count in enumerate([5, 4, 3, 2, 1, 2, 3, 4, 5]):
+        requests = make_requests(count, tokens=9, seed=turn)
+        expected = steps_of(eager, requests)
+        assert steps_of(replayed, requests) == expected
+        assert longest_step(expected) > 1 or not drafter
+    assert loaded.runner.graphs.replays > 30
+
+
+@pytest.mark.parametrize("drafter", ["EAGLE3", "STANDALONE"])
+def test_penalties_masks_and_logprobs_go_through_the_same_graphs(models, launch, monkeypatch, drafter):
+    options = {
+        "repetition_penalty": 3.0,
+        "presence_penalty": 2.0,
+        "bias_tokens": (7,),
+        "bias_values": (9.0,),
+        "logprobs": 2,
+    }
+    stops = {"stop_token_ids": tuple(range(60)), "min_new_tokens": 8}
+    requests = [
+        dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, **own))
+        for request, own in zip(make_requests(4), [options, options | stops, {}, stops], strict=True)
+    ]
+
+    def run(engine):
+        events = sorted(offline.generate(engine, zip("abcd", requests, strict=True)), key=lambda event: event.id)
+        return [token for e in events for token in e.tokens], [score.logprob for e in events for score in e.scores]
+
+    (tokens, logprobs), engine = (
+        run(launch(small_config(models))[0]),
+        launch(small_config(models, drafter, graph_sizes=(4,), overlap=True))[0],
+    )
+    monkeypatch.setattr(Step, "_lay_out", lambda *_: pytest.fail("a step ran eagerly"))
+    assert run(engine) == (tokens, pytest.approx(logprobs, abs=1e-3))
+
+
+@drafters
+def test_a_replay_runs_none_of_the_steps_python_and_padding_writes_only_the_sink(models, launch, monkeypatch, drafter):
+    engine, loaded = launch(small_config(models, drafter, graph_sizes=(4,)))
+    assert loaded.pool[0].any() and not loaded.pool[1:].any()  # capturing ran nothing but padding
+    monkeypatch.setattr(Step, "_lay_out", lambda *_: pytest.fail("a step ran eagerly"))
+    steps_of(engine, make_requests(1))
+    assert not loaded.pool[10:].any()
+
+
+@pytest.mark.parametrize("drafter", ["EAGLE3", "STANDALONE"])
+def test_the_budget_and_the_last_position_give_plain_tokens_under_graphs(models, launch, drafter, monkeypatch):
+    requests = [Request(tuple(random_prompt(n)), n, Sampling(96 - n, 20.0, seed=n)) for n in (70, 81, 95)]
+    expected = joined(steps_of(launch(small_config(models))[0], requests))
+    config = small_config(models, drafter, graph_sizes=(3,), overlap=True)
+    config = dataclasses.replace(config, speculation=dataclasses.replace(config.speculation, adaptive=True))
+    fix_costs(monkeypatch, rough_costs("cuda"))  # under which guesses pay
+    steps = steps_of(launch(config)[0], requests)
+    assert joined(steps) == expected
+    assert longest_step(steps) > 1
+
+
+@drafters
+def test_the_step_runs_on_the_meta_device(models, drafter):
+    config = dataclasses.replace(small_config(models, drafter, graph_sizes=(1, 4)), role="decode")
+    step = load_runner(config, ReferenceKernels("meta")).step
+    shapes = graphs.buckets(config, lead=1)
+    assert {shape.phase for shape in shapes} == set(Phase) - ({Phase.RESUME} if not drafter else set())
+    for shape in {shape.phase: shape for shape in shapes}.values():
+        batch = Batch(*torch.zeros(len(Batch._fields), shape.requests, dtype=torch.int64, device="meta"))
+        assert step(batch, shape).shape == (
+            shape.requests,
+            1 + shape.width * (1 + 41 * shape.options) + 21 * bool(drafter),
+        )
+
+
+def test_a_step_that_no_bucket_covers_runs_eagerly(models, launch):
+    captured = launch(small_config(models, graph_sizes=(2, 4)))[1].runner.graphs
+    sizes = [captured.covering(Shape(Phase.DECODE, n, n, n, 1, 0, 0)) for n in range(1, 6)]
+    assert [shape and shape.requests for shape in sizes] == [2, 2, 4, 4, None]

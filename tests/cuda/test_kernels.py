@@ -1,0 +1,185 @@
+"""Each Triton kernel against the reference."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pdspec.kernels.interface import Candidates, Draws, KvCache, Rotary, Rows, Rules
+from pdspec.kernels.reference import ReferenceKernels
+from pdspec.models.config import RopeConfig
+from pdspec.models.rope import rope_table
+from tests.support.offline import longest_step, make_requests, small_config, start, steps_of
+from tests.support.tensors import make_kv, make_rows, random_tree
+
+# The interpreter computes both sides of each `where`, and NumPy warns about the side that is thrown away.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 3e-3, torch.float32: 3e-5}
+
+
+@pytest.fixture
+def both(device):
+    pytest.importorskip("triton")
+    from pdspec.kernels.triton import TritonKernels
+
+    torch.manual_seed(0)
+    return TritonKernels(device), ReferenceKernels(device)
+
+
+def close(actual, expected, dtype):
+    assert_close(actual.float(), expected.float(), atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@dtypes
+def test_norm_and_residual(both, device, dtype):
+    x, add = torch.randn(2, 5, 577).to(device, dtype)
+    weight, streams = torch.randn(577, device=device), [x.clone(), x.clone()]
+    close(*(k.rms_norm(x, weight, 1e-5) for k in both), dtype)
+    close(*(k.rms_norm(stream, weight, 1e-5, add) for k, stream in zip(both, streams, strict=True)), dtype)
+    close(*streams, dtype)
+
+
+@dtypes
+def test_gated_product(both, device, dtype):
+    weight, bias, x = (torch.randn(2600, 40) / 8).to(dtype), torch.randn(2600).to(dtype), torch.randn(3, 40).to(dtype)
+    close(*(k.linear(x.to(device, k.activation_dtype(dtype)), k.pack(weight, bias, True)) for k in both), dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "group", "head_dim", "page_size", "window"),
+    [
+        (torch.bfloat16, 2, 4, 128, 16, 0),
+        (torch.float16, 1, 3, 64, 16, 0),
+        (torch.float16, 1, 1, 128, 5, 50),
+        (torch.float32, 1, 2, 64, 4, 0),
+        (torch.float16, 1, 7, 10, 4, 9),
+    ],
+    ids=str,
+)
+def test_rope_and_attention_on_ragged_prompts_trees_and_decodes(
+    both, device, dtype, heads, group, head_dim, page_size, window
+):
+    host = make_kv(heads, 2, head_dim, dtype, page_size, pages_each=48)
+    caches = [KvCache(host.data.to(device, copy=True), host.page_table.to(device)) for _ in both]
+    norms = (*(torch.rand(2, head_dim, device=device) + 0.5), 1e-6) if group == 3 else ()
+    rotary = Rotary(rope_table(RopeConfig("default", 1e4), head_dim, 200).to(device), *norms)
+    steps = [
+        [(0, 0, [0] * 127), (1, 0, [0]), (2, 0, [0] * 32)],
+        [(2, 32, [0]), (0, 127, [0]), (1, 1, [0])],  # the first slot of a page, and the last
+        [(1, 2, [0] * 4, random_tree(4)), (2, 33, [0] * 9, random_tree(9))],
+        [(2, 33, [0] * 9, random_tree(9)), (1, 2, [0] * 20), (0, 128, [0] * 64, random_tree(64))],
+    ]
+    for runs in steps:
+        rows = Rows(*(tensor.to(device) for tensor in make_rows(host, *runs).tensors), len(runs))
+        qkv = torch.randn(len(rows.tokens), heads * (group + 2) * head_dim).to(device, dtype)
+        q, expected = (k.rope_and_store(qkv, rows, rotary, kv, 1) for k, kv in zip(both, caches, strict=True))
+        close(q, expected, dtype)
+        close(caches[0].data, caches[1].data, dtype)
+        close(*(k.attention(q, rows, caches[0], 1, window) for k in both), dtype)
+
+
+def test_attention_reads_nothing_beyond_a_request(both, device):
+    host = make_kv(1, 1, 64, torch.float16, 16)
+    kv = KvCache(host.data.fill_(torch.nan).to(device), host.page_table.to(device))
+    rows = Rows(*(tensor.to(device) for tensor in make_rows(host, (1, 0, [0] * 19)).tensors))
+    qkv = torch.randn(19, 192).to(device, torch.float16)
+    q = both[0].rope_and_store(qkv, rows, Rotary(torch.ones(19, 64, device=device)), kv, 0)
+    assert both[0].attention(q, rows, kv, 0).isfinite().all()
+
+
+SETTINGS = [
+    [0, 0, 1, 0],
+    [1, 0, 1, 0],
+    [0.7, 50, 1, 0],
+    [0.6, 0, 0.9, 0],
+    [1.5, 0, 1, 0.05],
+    [2, 300, 0.5, 0.001],
+    [1, 1, 1, 0],
+    [1, 99999, 1e-9, 0],
+    [1e-6, 0, 1, 0],
+]
+
+
+@dtypes
+@pytest.mark.parametrize("vocab", [70, 5000])
+def test_the_sampler_draws_and_ranks_the_same_tokens(both, device, dtype, vocab):
+    logits = (3 * torch.randn(len(SETTINGS), vocab) - 8 * (torch.arange(len(SETTINGS))[:, None] % 2)).to(device, dtype)
+    logits[:, 3:20] = -torch.inf
+    seeds = torch.randint(-(2**63), 2**63 - 1, (len(SETTINGS),))
+    draws = Draws(*(x.to(device) for x in (torch.tensor(SETTINGS), seeds, torch.arange(len(SETTINGS)) * 999)))
+    ids = torch.randperm(2 * vocab)[:vocab].to(device, torch.int32)
+    assert torch.equal(*(k.sample(logits, draws) for k in both))
+    (tokens, scores), (expected_tokens, expected_scores) = (k.rank(logits, draws, 4, ids) for k in both)
+    assert torch.equal(tokens, expected_tokens)
+    assert_close(scores, expected_scores, atol=1e-4, rtol=1e-4)
+
+
+@dtypes
+def test_bias_penalties_masks_and_logprobs(both, device, dtype):
+    vocab, logits = 2100, (3 * torch.randn(5, 2100)).to(device, dtype)
+    rules = Rules(
+        *torch.tensor([[0, 0, 1, 1, 2], [0, 3, 2, 0, 3], [0, 1, 1, 0, 0]]),
+        torch.tensor([[1, 1.3, 0.4, -0.7], [0, 9, 9, 9], [1, 1, 2, 0]]),
+        torch.randn(3, vocab),
+        torch.randint(0, 6, (3, vocab), dtype=torch.int32),
+        torch.randint(-(2**31), 2**31, (3, 4, 66), dtype=torch.int32),
+        torch.tensor([[9, 2070, 5, 2070]] * 3),
+        torch.tensor([[1, 3, 5, 11]] * 3),
+    )
+    close(*(k.adjust(logits, Rules(*(tensor.to(device) for tensor in rules))) for k in both), dtype)
+    tokens, wanted = torch.tensor([[0, 5, 2099, 7, 7], [20, 3, 0, 1, -1]], device=device)
+    actual, expected = (k.score(logits, tokens, wanted) for k in both)
+    for row, count in enumerate(wanted[:4].tolist()):
+        close(actual[row, : 1 + count], expected[row, : 1 + count], torch.float32)
+        best = actual[row, 21 : 21 + count].long()
+        assert torch.equal(logits[row, best], logits[row].topk(count).values) and len(best.unique()) == count
+
+
+def test_broken_logits_still_give_a_token_of_the_vocabulary(both, device):
+    logits = torch.tensor([[torch.nan], [-torch.nan], [-torch.inf], [torch.inf]], device=device).repeat(1, 70)
+    for settings in SETTINGS[:2] + SETTINGS[5:6]:
+        zeros = torch.zeros(4, dtype=torch.int64, device=device)
+        tokens, _ = both[0].rank(logits, Draws(torch.tensor([settings] * 4, device=device).float(), zeros, zeros), 2)
+        assert tokens.min() >= 0 and tokens.max() < 70
+
+
+@pytest.mark.parametrize(("count", "guesses"), [(5, 5), (36, 15), (300, 63)])
+def test_trees_are_built_and_accepted_alike(both, device, count, guesses):
+    parents = torch.tensor([[torch.randint(0, 1 + i // 3, ()).item() for i in range(count)] for _ in range(6)])
+    scores, drops = torch.zeros(6, 1 + count), torch.randint(0, 4, (6, count)) / 4  # with many ties
+    for i in range(count):
+        scores[:, 1 + i] = scores.gather(1, parents[:, i, None])[:, 0] - drops[:, i]
+    scores[0, 1:] = -torch.inf
+    tokens = torch.arange(1, 1 + count).repeat(6, 1)
+    candidates = Candidates(*(x.contiguous().to(device) for x in (tokens, scores[:, 1:], parents)))
+    assert_close(*(k.top(candidates.scores, 4) for k in both))
+    built = [k.build_trees(candidates, guesses, 20) for k in both]
+    assert_close(*built)
+
+    trees = built[1][0]
+    # Each node's sample is its last child, so paths are long and take late branches.
+    samples = torch.zeros_like(trees.tokens).scatter_reduce(1, trees.parents, trees.tokens, "amax")
+    offered = torch.tensor([guesses, guesses, guesses, guesses // 2, 1, 0], device=device)
+    actual, expected = (k.accept(trees, offered, samples) for k in both)
+    assert torch.equal(actual.depth, expected.depth) and expected.depth.max() >= 1
+    on_path = torch.arange(1 + guesses, device=device) <= expected.depth[:, None]
+    assert torch.equal(actual.path, expected.path * on_path)
+
+
+def test_compaction_moves_paths_down_in_order(both, device):
+    host = make_kv(3, 5, 96, torch.bfloat16)
+    caches = [KvCache(host.data.normal_().to(device), host.page_table)]
+    caches.append(KvCache(caches[0].data.clone(), host.page_table))
+    source = torch.tensor([[5, 7, 8, 13], [22, 23, 26, 24]], device=device)
+    destination = torch.tensor([[5, 6, 7, 8], [21, 22, 23, 24]], device=device)
+    for kernels, kv in zip(both, caches, strict=True):
+        kernels.copy_slots(kv, source, destination)
+    assert torch.equal(caches[0].data, caches[1].data)
+
+
+def test_a_model_and_its_head_generate_the_references_tokens_in_the_same_steps(both, models):
+    config = small_config(models, "EAGLE3")
+    actual, expected = (steps_of(start(config, kernels)[0], make_requests(3, tokens=6)) for kernels in both)
+    assert actual == expected
+    assert longest_step(actual) >= 3
