@@ -1,0 +1,1 @@
+"""Moves pages from one worker's pool to another's."""

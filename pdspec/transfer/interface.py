@@ -1,0 +1,28 @@
+"""What a transport provides: it serves this worker's pool to peers, and reads from theirs."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from pdspec.core.layout import Span
+from pdspec.core.messages import Endpoint
+
+
+class Connection(Protocol):
+    def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
+        """Copies the peer's pages into this pool's, or raises TransferError.
+
+        Either way, once it returns nothing more will be written. It may block for ever on a peer that has stopped.
+        """
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    name: str
+    link: str  # for the log
+    metadata: bytes  # what a peer's `connect` needs
+
+    def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> Connection:
+        """For reading `spans` of each page, or else whole pages. Only the calling thread uses the connection."""
+
+    def close(self) -> None: ...

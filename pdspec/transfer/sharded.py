@@ -1,0 +1,76 @@
+"""Reads between workers of any tensor-parallel sizes. Each rank takes its own heads from whichever ranks have them."""
+
+import dataclasses
+import struct
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from pdspec.core.errors import TransferError
+from pdspec.core.layout import PageLayout, Rank, Span
+from pdspec.core.messages import Endpoint
+from pdspec.transfer.interface import Connection, Transport
+
+_LENGTH = struct.Struct("<I")
+
+# Has the other ranks start the same read. Each future gives an error, or None, once that rank's read has ended.
+Delegate = Callable[[Endpoint, Sequence[int], Sequence[int]], list[Future[str | None]]]
+
+
+class ShardedTransport:
+    """One rank's transport, addressed by whole workers. A worker's metadata is that of each of its ranks in turn."""
+
+    def __init__(
+        self,
+        own: Transport,
+        layout: PageLayout,
+        rank: Rank,
+        others: Sequence[bytes] = (),
+        delegate: Delegate = lambda peer, remote, local: [],
+    ) -> None:
+        self.name, self.link = own.name, own.link
+        self.metadata = b"".join(_LENGTH.pack(len(each)) + each for each in (own.metadata, *others))
+        self._own, self._layout, self._rank, self._delegate = own, layout, rank, delegate
+
+    def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> Connection:
+        ranks, connection = _split(peer.metadata), _Connection(peer, self._delegate)
+        try:
+            for source, wanted in self._layout.spans(self._rank, len(ranks)).items():
+                connection.parts.append(self._own.connect(dataclasses.replace(peer, metadata=ranks[source]), wanted))
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def close(self) -> None:
+        self._own.close()
+
+
+class _Connection:
+    def __init__(self, peer: Endpoint, delegate: Delegate) -> None:
+        self.parts: list[Connection] = []
+        self._peer, self._delegate = peer, delegate
+
+    def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
+        delegated = self._delegate(self._peer, remote, local)
+        try:
+            for part in self.parts:
+                part.read(remote, local)
+        finally:  # the pages are held until no rank can write to them
+            errors = [error for future in delegated if (error := future.result())]
+        if errors:
+            raise TransferError(errors[0])
+
+    def close(self) -> None:
+        for part in self.parts:
+            part.close()
+
+
+def _split(metadata: bytes) -> list[bytes]:
+    ranks = []
+    while metadata:
+        end = _LENGTH.size + _LENGTH.unpack_from(metadata)[0]
+        ranks.append(metadata[_LENGTH.size : end])
+        metadata = metadata[end:]
+    if not ranks:
+        raise TransferError("the peer serves no pages")
+    return ranks

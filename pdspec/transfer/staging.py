@@ -1,0 +1,60 @@
+"""A pool's pages as host memory, for a transport that can send and receive nothing else."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Buffers = list[NDArray[np.uint8]]  # for each page, each piece
+Pieces = Sequence[tuple[int, int]]  # offset and size
+
+
+class HostPages:
+    """For a pool in host memory: the pages themselves."""
+
+    def __init__(self, pool: Tensor) -> None:
+        self.pool = pool
+
+    def fetch(self, pages: Sequence[int], pieces: Pieces) -> Buffers:
+        return _cut(self.pool.numpy(), pages, pieces)
+
+    @contextlib.contextmanager
+    def fill(self, pages: Sequence[int], pieces: Pieces) -> Iterator[Buffers]:
+        """Buffers to receive into. Once the block ends, the pool has what they were given."""
+        yield self.fetch(pages, pieces)
+
+
+class StagedPages(HostPages):
+    """For a pool on a GPU: pinned copies, made on a stream of their own so that they never queue behind a step."""
+
+    def __init__(self, pool: Tensor) -> None:
+        super().__init__(pool)
+        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
+
+    def fetch(self, pages: Sequence[int], pieces: Pieces) -> Buffers:
+        staged = self._allocate(len(pages))
+        self._copy([(staged[i, a : a + n], self.pool[p, a : a + n]) for i, p in enumerate(pages) for a, n in pieces])
+        return _cut(staged.numpy(), range(len(pages)), pieces)
+
+    @contextlib.contextmanager
+    def fill(self, pages: Sequence[int], pieces: Pieces) -> Iterator[Buffers]:
+        staged = self._allocate(len(pages))
+        yield _cut(staged.numpy(), range(len(pages)), pieces)
+        self._copy([(self.pool[p, a : a + n], staged[i, a : a + n]) for i, p in enumerate(pages) for a, n in pieces])
+
+    def _allocate(self, pages: int) -> Tensor:
+        return torch.empty(pages, self.pool.shape[1], dtype=torch.uint8, pin_memory=self.pool.is_cuda)
+
+    def _copy(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            for destination, source in pairs:
+                destination.copy_(source, non_blocking=True)
+        if self._stream:
+            self._stream.synchronize()
+
+
+def _cut(memory: NDArray[np.uint8], pages: Sequence[int], pieces: Pieces) -> Buffers:
+    return [memory[page, offset : offset + size] for page in pages for offset, size in pieces]

@@ -1,0 +1,116 @@
+"""Pages over TCP, for hosts without NIXL.
+
+A request is three frames: the server's secret, page ids, and the offset and size of each piece wanted of a page, all as
+little-endian uint32. The reply is one frame for each piece of each page, or one empty frame for a refusal.
+"""
+
+import hmac
+import secrets
+import struct
+import threading
+from collections.abc import Sequence
+from socket import gethostbyname
+
+import numpy as np
+import zmq
+from torch import Tensor
+
+from pdspec.core.errors import TransferError
+from pdspec.core.layout import Span
+from pdspec.core.messages import Endpoint
+from pdspec.transfer.staging import Buffers, HostPages, StagedPages
+
+_METADATA = struct.Struct("<H16s40s")  # port, secret, and a CURVE public key or zeros
+_BYTES_AT_ONCE = 16 << 20
+_PAGES_AT_ONCE = 1024
+
+_Socket = zmq.Socket[bytes]
+
+
+class ZmqTransport:
+    name = "zmq"
+
+    def __init__(self, pool: Tensor, host: str, timeout: float, encrypted: bool = False) -> None:
+        self._pages = StagedPages(pool) if pool.is_cuda else HostPages(pool)
+        self._timeout = timeout
+        self._secret = secrets.token_bytes(16)
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        server = self._context.socket(zmq.ROUTER)
+        server.setsockopt(zmq.MAXMSGSIZE, 4 * _PAGES_AT_ONCE)
+        server.setsockopt(zmq.IPV6, ":" in host)
+        public, private = zmq.curve_keypair() if encrypted else (b"", b"")
+        if encrypted:
+            server.curve_secretkey, server.curve_server = private, True
+        port = server.bind_to_random_port(_url(host))
+        self.link = f"ZeroMQ over {_url(host)}:{port}"
+        self.metadata = _METADATA.pack(port, self._secret, public)
+        threading.Thread(target=self._serve, args=[server], name="zmq-pages", daemon=True).start()
+
+    def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> "_Connection":
+        spans = spans or [Span(0, 0, self._pages.pool.shape[1])]
+        return _Connection(self._context.socket(zmq.DEALER), self._pages, peer, spans, self._timeout)
+
+    def close(self) -> None:
+        self._context.term()
+
+    def _serve(self, server: _Socket) -> None:
+        with server:
+            try:
+                while True:
+                    sender, *request = server.recv_multipart()
+                    pieces = [buffer.data for buffer in self._fetch(request)]
+                    server.send_multipart([sender, *pieces] if pieces else [sender, b""], copy=False)
+            except zmq.ContextTerminated:
+                return
+
+    def _fetch(self, request: list[bytes]) -> Buffers:
+        if len(request) != 3 or not hmac.compare_digest(request[0], self._secret):
+            return []
+        if len(request[1]) % 4 or len(request[2]) % 8:
+            return []
+        pages, pieces = np.frombuffer(request[1], "<u4").tolist(), list(struct.iter_unpack("<II", request[2]))
+        count, page_bytes = self._pages.pool.shape
+        if any(page >= count for page in pages) or any(offset + size > page_bytes for offset, size in pieces):
+            return []
+        return self._pages.fetch(pages, pieces)
+
+
+class _Connection:
+    def __init__(
+        self, socket: _Socket, pages: HostPages, peer: Endpoint, spans: Sequence[Span], timeout: float
+    ) -> None:
+        port, self._secret, key = _METADATA.unpack(peer.metadata)
+        if any(key):
+            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+            socket.curve_serverkey = key
+        socket.heartbeat_ivl, socket.heartbeat_timeout, socket.handshake_ivl = 2000, 5000, 5000  # for a stopped peer
+        socket.maxmsgsize = 1024 + max(span.size for span in spans)
+        self._socket, self._pages, self._spans, self._timeout = socket, pages, spans, timeout
+        self._lost = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        socket.setsockopt(zmq.IPV6, ":" in peer.host)
+        socket.connect(f"{_url(peer.host)}:{port}")
+        self._poller = zmq.Poller()
+        self._poller.register(socket, zmq.POLLIN)
+        self._poller.register(self._lost, zmq.POLLIN)
+
+    def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
+        step = max(1, min(_BYTES_AT_ONCE // self._pages.pool.shape[1], _PAGES_AT_ONCE))
+        wanted = np.array([(span.remote, span.size) for span in self._spans], "<u4").tobytes()
+        for first in range(0, len(remote), step):
+            self._socket.send_multipart([self._secret, np.array(remote[first : first + step], "<u4").tobytes(), wanted])
+            ready = dict(self._poller.poll(int(self._timeout * 1000)))
+            if self._socket not in ready:
+                raise TransferError("the connection was lost" if ready else f"no reply in {self._timeout:g} s")
+            with self._pages.fill(local[first : first + step], [(s.local, s.size) for s in self._spans]) as buffers:
+                for buffer in buffers:  # a message arrives whole, so this does not wait
+                    if self._socket.recv_into(buffer.data, flags=zmq.NOBLOCK) != len(buffer):
+                        raise TransferError("the peer refused the read, or its pages are of another size")
+
+    def close(self) -> None:
+        self._lost.close()
+        self._socket.close()
+
+
+def _url(host: str) -> str:
+    return f"tcp://[{host}]" if ":" in host else f"tcp://{gethostbyname(host)}"

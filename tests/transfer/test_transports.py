@@ -1,0 +1,109 @@
+import queue
+import secrets
+import socket
+import struct
+import threading
+
+import pytest
+import torch
+import zmq
+
+from pdspec.core.config import TransferConfig
+from pdspec.core.errors import TransferError
+from pdspec.core.layout import Span
+from pdspec.core.messages import Endpoint
+from pdspec.transfer.puller import Puller, Read
+from pdspec.transfer.select import open_transport
+from pdspec.transfer.staging import StagedPages
+from tests.support.processes import TRANSPORTS
+
+
+class Side:
+    def __init__(self, backend, pages=80, page_bytes=300_000):
+        self.pool = torch.randint(0, 256, (pages, page_bytes), dtype=torch.uint8)
+        boot_id = secrets.token_hex(8)
+        self.transport = open_transport(TransferConfig(backend, timeout=5), self.pool, boot_id)
+        self.endpoint = Endpoint(backend, "127.0.0.1", boot_id, self.transport.metadata)
+        self.ended = queue.SimpleQueue()
+        self.puller = Puller(self.transport, self.ended.put)
+
+    def read(self, source, remote, local):
+        self.puller.start(Read("", source, remote, local))
+        return self.ended.get(timeout=20).error
+
+
+@pytest.fixture
+def side():
+    sides = []
+    yield lambda *args, **options: sides.append(Side(*args, **options)) or sides[-1]
+    for each in sides:
+        each.puller.close()
+        each.transport.close()
+
+
+@pytest.mark.parametrize("backend", TRANSPORTS)
+def test_scattered_pages_arrive_and_no_others_change(side, backend):
+    source, sink = side(backend), side(backend)
+    remote, local = torch.randperm(80)[:70].tolist(), torch.randperm(80)[:70].tolist()
+    expected = sink.pool.clone()
+    expected[local] = source.pool[remote]
+    assert sink.read(source.endpoint, remote, local) is None
+    assert torch.equal(sink.pool, expected)
+
+
+@pytest.mark.parametrize("backend", TRANSPORTS)
+def test_a_bad_read_fails_and_the_next_one_works(side, backend):
+    source, other, sink = side(backend, 4), side(backend, 4, 1000), side(backend, 4)
+    assert sink.read(source.endpoint, [4], [0])
+    assert sink.read(other.endpoint, [1], [0])
+    assert sink.read(source.endpoint, [3], [0]) is None
+    assert torch.equal(sink.pool[0], source.pool[3])
+
+
+def test_zmq_serves_only_those_who_know_its_secret_and_survives_noise(side):
+    source, sink = side("zmq", 4), side("zmq", 4)
+    (port,) = struct.unpack_from("<H", source.endpoint.metadata)
+    with socket.create_connection(("127.0.0.1", port)) as noise:
+        noise.sendall(bytes(range(256)) * 10)
+    with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
+        stranger.connect(f"tcp://127.0.0.1:{port}")
+        for frames in ([bytes(16), bytes(4), bytes(8)], [b""], [b"a", b"b", b"c"]):
+            stranger.send_multipart(frames)
+            assert stranger.recv_multipart() == [b""]
+    assert sink.read(source.endpoint, [1], [2]) is None
+
+
+def test_zmq_notices_a_peer_that_has_gone(side):
+    source, sink = side("zmq", 4), side("zmq", 4)
+    assert sink.read(source.endpoint, [1], [2]) is None
+    source.transport.close()
+    assert "lost" in sink.read(source.endpoint, [1], [2])
+
+
+def test_a_stuck_peer_holds_up_only_itself(side):
+    stuck, healthy, sink = side("zmq", 4), side("zmq", 4), side("zmq", 4)
+    released, connect = threading.Event(), sink.transport.connect
+
+    def connect_or_hang(peer):
+        if peer == stuck.endpoint and released.wait(20):
+            raise TransferError("gone")
+        return connect(peer)
+
+    sink.transport.connect = connect_or_hang
+    sink.puller.start(Read("stuck", stuck.endpoint, [0], [0]))
+    assert sink.read(healthy.endpoint, [1], [1]) is None
+    released.set()
+    assert sink.ended.get(timeout=20).error == "gone"
+
+
+@pytest.mark.parametrize("backend", [*TRANSPORTS, "staged"])
+def test_spans_of_pages_arrive_between_pools_of_different_page_sizes(side, backend):
+    source, sink = (side(backend.replace("staged", "zmq"), 4, size) for size in (1000, 600))
+    if backend == "staged":  # as a GPU's pages go
+        source.transport._pages, sink.transport._pages = StagedPages(source.pool), StagedPages(sink.pool)
+    expected = sink.pool.clone()
+    expected[[0, 2], 10:110], expected[[0, 2], 300:] = source.pool[[3, 1], 900:], source.pool[[3, 1], :300]
+    connection = sink.transport.connect(source.endpoint, [Span(900, 10, 100), Span(0, 300, 300)])
+    connection.read([3, 1], [0, 2])
+    connection.close()
+    assert torch.equal(sink.pool, expected)
