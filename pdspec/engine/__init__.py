@@ -1,0 +1,1 @@
+"""The one loop: commands in, events out."""

@@ -1,0 +1,154 @@
+"""The decode side of hand-overs: which reads are under way, and the pages that they hold."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from collections.abc import Sequence as Pages
+from dataclasses import dataclass, field
+
+from pdspec.core.messages import Endpoint, Handoff, Pulled
+from pdspec.core.plan import SINK_PAGE
+from pdspec.scheduling.pages import PagePool
+from pdspec.scheduling.sequence import Sequence
+from pdspec.transfer.interface import Transport
+from pdspec.transfer.puller import Puller, Read
+
+log = logging.getLogger(__name__)
+
+_READ_BYTES = 256 << 20
+_READ_SHARE = 8  # one read takes at most this part of the pool
+
+
+@dataclass(slots=True)
+class _Arrival:
+    reads: set[Read] = field(default_factory=set)
+    announced: int = 0  # pages
+    deadline: float = math.inf  # set once all have been announced
+    error: str = ""
+    reported: bool = False
+
+
+class Arrivals:
+    """A read that has begun cannot be cancelled, so it holds its pages until it ends, even after its request has moved
+    on. A peer has one read under way at a time, so a stuck peer holds at most one read's worth of pages.
+    """
+
+    def __init__(
+        self,
+        transport: Transport | None,
+        pool: PagePool,
+        page_size: int,
+        page_bytes: int,
+        timeout: float,
+        on_end: Callable[[Read], None],
+    ) -> None:
+        self.bytes_received = self.failures = 0
+        self.seconds = 0.0
+        self._pool = pool
+        self._page_size = page_size
+        self._page_bytes = page_bytes
+        self._pages_at_once = max(1, min(_READ_BYTES // page_bytes, pool.total // _READ_SHARE))
+        self._timeout = timeout
+        self._puller = Puller(transport, on_end) if transport else None
+        self._arrivals: dict[str, _Arrival] = {}
+        self._stalled: set[Read] = set()
+
+    def __len__(self) -> int:
+        return len(self._arrivals)
+
+    @property
+    def stalled_pages(self) -> int:
+        return sum(len(_held(read)) for read in self._stalled)
+
+    def complete(self, id: str) -> bool:
+        """Whether all of the request's pages have been announced."""
+        return id in self._arrivals and self._arrivals[id].deadline < math.inf
+
+    def pull(self, sequence: Sequence, handoff: Handoff) -> None:
+        """Starts to read those of the announced pages that the prefix cache did not have."""
+        arrival, start = self._arrivals.setdefault(sequence.id, _Arrival()), handoff.first_page
+        end, needed, last = (
+            start + len(handoff.pages),
+            -(-len(sequence.tokens) // self._page_size),
+            handoff.first_token >= 0,
+        )
+        if start != arrival.announced or end > needed or (last and end < needed):
+            arrival.error = f"the hand-over names pages {start} to {end} of {needed}"
+        arrival.announced = end
+        for first in range(max(start, sequence.computed // self._page_size), end, self._pages_at_once):
+            stop = min(first + self._pages_at_once, end)
+            self._read(
+                sequence.id, handoff.source, handoff.pages[first - start : stop - start], sequence.pages[first:stop]
+            )
+        if last:
+            arrival.deadline = time.monotonic() + self._timeout
+
+    def probe(self, id: str, source: Endpoint) -> None:
+        self._arrivals[id] = _Arrival(deadline=time.monotonic() + self._timeout)
+        self._read(id, source, [SINK_PAGE], [SINK_PAGE])
+
+    def end(self, read: Read) -> None:
+        self._pool.release(_held(read))
+        if read in self._stalled:
+            self._stalled.remove(read)
+            return
+        arrival = self._arrivals[read.id]
+        arrival.reads.remove(read)
+        if read.error:
+            self._give_up(arrival, read.error)
+        elif _held(read):
+            self.bytes_received += len(read.local) * self._page_bytes
+            self.seconds += read.seconds
+
+    def finished(self) -> list[Pulled]:
+        """The requests that have just got all their pages, or given up on them."""
+        events = []
+        for id, arrival in self._arrivals.items():
+            if arrival.reads and arrival.deadline < time.monotonic():
+                self._give_up(arrival, "the pages did not come in time")
+            if self.complete(id) and not arrival.reads and not arrival.reported:
+                arrival.reported = True
+                events.append(Pulled(id, arrival.error))
+        return events
+
+    def settle(self, id: str, intact: bool) -> bool:
+        """Whether the request's pages can be trusted: they all came, and the lease held throughout."""
+        arrival = self._arrivals[id]
+        reason = arrival.error or (
+            "its pages are still moving" if arrival.reads else "" if intact else "the lease lapsed"
+        )
+        self.abandon(id)
+        if reason:
+            self.failures += 1
+            log.warning("The hand-over of %s failed, so its prompt is computed here: %s", id, reason)
+        return not reason
+
+    def abandon(self, id: str) -> None:
+        if arrival := self._arrivals.pop(id, None):
+            self._give_up(arrival, "abandoned")
+
+    def close(self) -> None:
+        if self._puller:
+            self._puller.close()
+
+    def _read(self, id: str, source: Endpoint, remote: Pages[int], local: Pages[int]) -> None:
+        arrival, long_ago = self._arrivals[id], time.monotonic() - self._timeout
+        if not self._puller or any(read.source == source and read.began < long_ago for read in self._stalled):
+            self._give_up(arrival, "an earlier read from that peer is stuck" if self._puller else "no transport")
+        elif not arrival.error:
+            arrival.reads.add(read := Read(id, source, remote, local))
+            self._pool.hold(_held(read))
+            self._puller.start(read)
+
+    def _give_up(self, arrival: _Arrival, reason: str) -> None:
+        arrival.error = arrival.error or reason
+        while arrival.reads and self._puller:
+            if self._puller.cancel(read := arrival.reads.pop()):
+                self._pool.release(_held(read))
+            else:
+                self._stalled.add(read)
+
+
+def _held(read: Read) -> Pages[int]:
+    return () if read.local[0] == SINK_PAGE else read.local

@@ -1,0 +1,50 @@
+"""Checks a new request, and compiles its grammar without holding up the engine."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from pdspec.core.errors import RequestError
+from pdspec.core.request import MOST_ALTERNATIVES, Request
+from pdspec.core.worker import TextAssets, WorkerInfo
+from pdspec.sampling.constraint import Constraint, Grammars
+from pdspec.scheduling.sequence import Route, Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    id: str
+    constraint: Future[Constraint]
+
+
+class Compiler:
+    def __init__(self, text: TextAssets, vocab_size: int, on_done: Callable[[Compiled], None]) -> None:
+        self._grammars = Grammars(text, vocab_size)
+        self._threads = ThreadPoolExecutor(4, "grammar")
+        self._on_done = on_done
+
+    def start(self, sequence: Sequence) -> None:
+        future = self._threads.submit(self._grammars.constrain, sequence.request)
+        future.add_done_callback(lambda done: self._on_done(Compiled(sequence.id, done)))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def check(request: Request, route: Route, info: WorkerInfo) -> None:
+    """The balancer has checked all this for its users. Kernels trust their indices, so it is checked again."""
+    tokens, sampling = request.tokens, request.sampling
+    if route is not Route.LOCAL and not info.endpoint.metadata:
+        raise RequestError("route", "a colocated worker takes no part in hand-overs")
+    if not 0 < request.prompt_len <= len(tokens) <= request.max_len:
+        raise RequestError("tokens", "must be a prompt, then at most max_new_tokens more")
+    ids = (*tokens, *sampling.bias_tokens, *sampling.stop_token_ids)
+    if min(ids) < 0 or max(ids) >= info.vocab_size:
+        raise RequestError("tokens", f"ids must be from 0 to {info.vocab_size - 1}")
+    if len(sampling.bias_tokens) != len(sampling.bias_values):
+        raise RequestError("logit_bias", "needs one value for each token")
+    if not (0 if request.echo_from else -1) <= sampling.logprobs <= MOST_ALTERNATIVES:
+        raise RequestError("logprobs", f"must be from 0 to {MOST_ALTERNATIVES}")
+    needed = len(tokens) if route is Route.OUTBOUND else request.max_len
+    if request.max_len > info.context_length or needed > info.pool_tokens:
+        raise RequestError("tokens", f"{request.max_len} is more than this worker's context or KV pool holds")

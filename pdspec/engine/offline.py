@@ -1,0 +1,31 @@
+"""Runs an engine on the calling thread, with no server around it."""
+
+from collections.abc import Iterable, Iterator
+
+from pdspec.core import messages as m
+from pdspec.core.errors import GenerationError, RequestError
+from pdspec.core.request import Request
+from pdspec.engine.engine import Engine
+
+
+def generate(engine: Engine, requests: Iterable[tuple[str, Request]], at_once: int = 64) -> Iterator[m.Tokens]:
+    """Each step of each request. The requests are drawn as they are needed."""
+    events: list[m.Event] = []
+    engine.on_events = events.extend
+    waiting, live = iter(requests), 0
+    while True:
+        while live < at_once and (entry := next(waiting, None)):
+            engine.submit(m.Generate(*entry))
+            live += 1
+        if not live:
+            return
+        engine.turn()
+        for event in events:
+            if isinstance(event, m.Refused):
+                raise RequestError(event.field, event.problem)
+            if isinstance(event, m.Failed):
+                raise GenerationError(event.problem)
+            if isinstance(event, m.Tokens):
+                live -= event.finished
+                yield event
+        events.clear()

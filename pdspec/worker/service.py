@@ -1,0 +1,162 @@
+"""Serves an engine over gRPC, and routes its events to the balancer that asked for them."""
+
+import asyncio
+import dataclasses
+import hmac
+import logging
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from pdspec.core import messages as m
+from pdspec.core import tracing
+from pdspec.core.config import Security
+from pdspec.core.errors import ConfigError
+from pdspec.core.worker import COLOCATED, CORDONED, DECODE, DRAINING, PREFILL, SERVING, Change, TextAssets
+from pdspec.engine.engine import Engine
+from pdspec.rpc import convert, worker_pb2, worker_pb2_grpc
+from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address, batches
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Outbox = asyncio.Queue[m.Event | None]
+
+_WORK = {m.Generate: "generate", m.Prefill: "prefill", m.Reserve: "decode"}
+
+
+class WorkerService:
+    def __init__(self, engine: Engine, text: TextAssets, security: Security) -> None:
+        self.state = SERVING
+        self._engine = engine
+        self._text = text
+        self._security = security
+        self._sessions: set[Outbox] = set()
+        self._owners: dict[str, Outbox] = {}  # from an id's first command to its Abort, which always comes
+        self._spans: dict[str, tracing.Span] = {}
+        loop = asyncio.get_running_loop()
+        engine.on_events = lambda events: loop.call_soon_threadsafe(self._route, events)
+
+    async def start(self, host: str, port: int) -> tuple[grpc.aio.Server, int, int]:
+        """The server, its port, and a loopback port without TLS for the worker's own HTTP routes."""
+        server, security = grpc.aio.server(options=CHANNEL_OPTIONS), self._security
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, server)  # type: ignore[no-untyped-call]
+        try:
+            if security.certificate and security.private_key:
+                pair = Path(security.private_key).read_bytes(), Path(security.certificate).read_bytes()
+                port = server.add_secure_port(address(host, port), grpc.ssl_server_credentials([pair]))
+            else:
+                port = server.add_insecure_port(address(host, port))
+            own_port = server.add_insecure_port("127.0.0.1:0")
+        except RuntimeError as error:
+            raise ConfigError(f"cannot listen for gRPC on {address(host, port)}") from error
+        await server.start()
+        return server, port, own_port
+
+    async def drain(self) -> None:
+        """Tells each balancer to send no more, and returns once all that they had sent is done."""
+        self._enter(DRAINING)
+        await asyncio.sleep(0.3)  # for requests that were placed before the news came
+        while self._owners:
+            await asyncio.sleep(0.05)
+
+    async def Describe(self, request: Any, context: Context) -> Any:
+        await self._authorise(context)
+        return convert.to_message(self._engine.info)
+
+    async def GetTextAssets(self, request: Any, context: Context) -> Any:
+        await self._authorise(context)
+        return convert.to_message(self._text)
+
+    async def GetStats(self, request: Any, context: Context) -> Any:
+        await self._authorise(context)
+        return convert.to_message(self._engine.stats)
+
+    async def Configure(self, request: Any, context: Context) -> Any:
+        await self._authorise(context)
+        change, engine = convert.from_message(Change, request), self._engine
+        if problem := self._objection(change):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        log.info("An operator asks for %s", change)
+        if change.speculation:
+            engine.speculation.enabled = change.speculation == "on"
+        if change.role:
+            engine.info, self.state = dataclasses.replace(engine.info, role=change.role), SERVING
+            for outbox in self._sessions:  # each balancer connects again, and finds the new role
+                outbox.put_nowait(None)
+        elif change.state:
+            self._enter(change.state)
+        return worker_pb2.Empty()
+
+    async def Session(self, requests: AsyncIterator[Any], context: Context) -> AsyncIterator[Any]:
+        await self._authorise(context)
+        if _header(context, BOOT_ID_HEADER) != self._engine.info.endpoint.boot_id:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker has restarted")
+        outbox: Outbox = asyncio.Queue()
+        outbox.put_nowait(m.Status("", self.state))
+        self._sessions.add(outbox)
+        reader = asyncio.create_task(self._read(requests, outbox))
+        try:
+            async for events in batches(outbox):
+                yield convert.events.pack(events)
+        finally:
+            self._sessions.remove(outbox)
+            reader.cancel()
+
+    def _objection(self, change: Change) -> str:
+        if self.state == DRAINING:
+            return "it is shutting down"
+        if change.state not in ("", SERVING, CORDONED) or change.role not in ("", PREFILL, DECODE):
+            return f"it does not know {change}"
+        if change.role and self._engine.info.role == COLOCATED:
+            return "a colocated worker has no transport, so it can take no other role"
+        if change.role and (self.state != CORDONED or self._owners):
+            return f"it is {self.state} with {len(self._owners)} requests; cordon it, and wait until it has none"
+        return ""
+
+    def _enter(self, state: str) -> None:
+        self.state = state
+        for outbox in self._sessions:
+            outbox.put_nowait(m.Status("", state))
+
+    async def _read(self, requests: AsyncIterator[Any], outbox: Outbox) -> None:
+        try:
+            async for batch in requests:
+                for command in convert.commands.unpack(batch):
+                    self._submit(command, outbox)
+        finally:
+            outbox.put_nowait(None)
+            for id in [id for id, owner in self._owners.items() if owner is outbox]:
+                self._submit(m.Abort(id), outbox)
+
+    def _submit(self, command: m.Command, outbox: Outbox) -> None:
+        if self._owners.setdefault(command.id, outbox) is not outbox:
+            log.warning("Ignoring a command for %s, which belongs to another session", command.id)
+            return
+        if isinstance(command, m.Generate | m.Prefill | m.Reserve):
+            work, request = _WORK[type(command)], command.request
+            log.info(
+                "Request %s: %s, from %d tokens", command.id, work, len(request.tokens), extra={"request": command.id}
+            )
+            self._spans[command.id] = tracing.start(work, request.trace, command.id)
+        elif isinstance(command, m.Abort):
+            del self._owners[command.id]
+            if span := self._spans.pop(command.id, None):
+                span.end()
+        self._engine.submit(command)
+
+    def _route(self, events: list[m.Event]) -> None:
+        for event in events:
+            if outbox := self._owners.get(event.id):
+                outbox.put_nowait(event)
+
+    async def _authorise(self, context: Context) -> None:
+        token, offered = self._security.token, _header(context, TOKEN_HEADER)
+        if token and not (isinstance(offered, bytes) and hmac.compare_digest(offered, token.encode())):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster token is missing or wrong")
+
+
+def _header(context: Context, name: str) -> str | bytes | None:
+    return next((value for key, value in context.invocation_metadata() or () if key == name), None)
