@@ -1,0 +1,1 @@
+"""The registry of workers, placement, and the life of a request."""

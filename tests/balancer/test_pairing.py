@@ -1,0 +1,70 @@
+"""Which workers serve together, and which of them gets a request."""
+
+import threading
+
+import pytest
+
+from tests.support.client import generate_body, random_prompt, wait_until
+from tests.support.cluster import PLAIN, Cluster, colocated, make_config, split
+
+
+@pytest.mark.parametrize(
+    ("decode", "named"),
+    [
+        ("--dtype float16", "dtype is 'bfloat16' against 'float16'"),
+        ("--page-size 8", "page_size is 16 against 8"),
+        (PLAIN, "drafter is 'NGRAM' against 'NONE'"),
+        ("--model {other}", "weights is '"),
+    ],
+)
+def test_workers_that_differ_are_never_paired(tiny, tiny_draft, decode, named):
+    with split(tiny, decode=decode.format(other=tiny_draft), balancer="--no-prefill-fallback") as cluster:
+        for path, body in (("/ready", None), ("/generate", generate_body("a") | {"stream": True})):
+            status, reply = cluster.call(path, body)
+            assert status == 503
+            assert named in reply["error"]["message"]
+        assert cluster.call("/health")[0] == 200
+
+
+def test_two_models_behind_one_balancer_are_never_spliced(tiny, tiny_draft):
+    body, answers = generate_body(random_prompt(30), 200), set()
+    for model in (tiny, tiny_draft):
+        with colocated(model) as server:
+            answers.add(tuple(server.ok("/generate", body)["output_ids"]))
+    with Cluster(
+        [make_config(m, role=role, backend="zmq") for role in ("prefill", "decode") for m in (tiny, tiny_draft)]
+    ) as cluster:
+        assert {tuple(reply["output_ids"]) for reply in cluster.all_at_once([body] * 24)} == answers
+
+
+@pytest.mark.parametrize("policy", ["cache_aware", "round_robin"])
+def test_load_is_shared_among_all_workers(tiny, policy):
+    with split(tiny, counts=(2, 3), balancer=f"--policy {policy}") as cluster:
+        body = generate_body([random_prompt(32, seed) for seed in range(12)], 8)
+        assert len(cluster.ok("/generate", body)) == 12
+        cluster.wait_idle()
+        cached = [worker["kv_pages"]["cached"] for worker in cluster.workers()]
+        assert min(cached[:2]) > 0 and cached[2:] == [8, 8, 8]
+
+
+@pytest.mark.parametrize("small", ["prefill", "decode"])
+def test_a_prompt_that_fits_only_one_side_is_refused_at_once(tiny, small):
+    with split(tiny, **{small: "--max-total-tokens 32"}) as cluster:
+        status, reply = cluster.call("/generate", generate_body(random_prompt(33), 4) | {"stream": True})
+        assert status == 400
+        assert "33" in reply["error"]["message"]
+        assert "32" in reply["error"]["message"]
+
+
+def test_a_full_queue_answers_429(tiny):
+    allowed = threading.Event()
+    with split(tiny, "--max-running-requests 1 --max-queued-requests 1") as cluster:
+        cluster.intercept_reads(lambda read, pool, local: allowed.wait(20) and read())
+        admitted = []
+        for counter in ("running_requests", "queued_requests"):
+            admitted.append(cluster.send("/generate", generate_body("a")))
+            wait_until(lambda counter=counter: cluster.workers()[1][counter] == 1)
+        refused = cluster.send("/generate", generate_body("a")).getresponse()
+        allowed.set()
+        assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
+        assert [connection.getresponse().status for connection in admitted] == [200, 200]
