@@ -1,0 +1,89 @@
+"""The HTTP application of a balancer or a worker."""
+
+import hmac
+
+from fastapi import FastAPI, Request, Response
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pdspec import __version__
+from pdspec.api import admin
+from pdspec.api.chat import chat_routes
+from pdspec.api.completions import completion_routes
+from pdspec.api.native import native_routes
+from pdspec.api.operations import OPEN_ROUTES, operations_routes
+from pdspec.api.reply import Frontend, request_id
+from pdspec.api.responses import describe_error, error_body, error_response
+from pdspec.core.config import Security
+from pdspec.core.errors import PdspecError
+
+
+def create_app(
+    frontend: Frontend,
+    security: Security,
+    grpc_port: int | None = None,
+    generates: bool = True,
+    owns_workers: bool = True,
+) -> ASGIApp:
+    """A worker gives its `grpc_port`, and `generates` only if it is colocated."""
+    app = FastAPI(title="pdspec", version=__version__, docs_url=None, redoc_url=None)
+    if generates:
+        for routes in (chat_routes, completion_routes, native_routes):
+            app.include_router(routes(frontend))
+    app.include_router(operations_routes(frontend, grpc_port, owns_workers))
+    app.include_router(admin.admin_routes(frontend, is_balancer=grpc_port is None))
+
+    @app.exception_handler(PdspecError)
+    async def refuse(request: Request, error: PdspecError) -> Response:
+        return error_response(describe_error(error))
+
+    @app.exception_handler(ClientDisconnect)
+    async def ignore(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=400)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        hint = "" if generates else "; this worker has one role, and requests go to the balancer"
+        message = f"{request.method} {request.scope['path']}: {error.detail}{hint}"
+        response = error_response(error_body(error.status_code, message))
+        response.headers.update(error.headers or {})
+        return response
+
+    return _Gate(app, security)
+
+
+class _Gate:
+    """Checks the key, and gives every response its request's id."""
+
+    def __init__(self, app: ASGIApp, security: Security) -> None:
+        self._app = app
+        self._security = security
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def labelled(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                id = scope.get("request_id") or request_id(Request(scope))
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", id.encode())]
+            await send(message)
+
+        scope["send_body"] = send  # for a stream's events, which no middleware needs to see
+        await (self._refusal(scope) or self._app)(scope, receive, labelled)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        security = self._security
+        if scope["path"].startswith(admin.PREFIX):
+            if not security.token:
+                return error_response(error_body(403, "the admin routes are off until --cluster-token is given"))
+            name, keys = "cluster token", [security.token]
+        elif security.api_key and scope["path"] not in OPEN_ROUTES:
+            name, keys = "API key", [security.api_key, security.cluster_token or security.api_key]
+        else:
+            return None
+        scheme, _, offered = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and any(
+            hmac.compare_digest(offered.encode("latin-1"), key.encode()) for key in keys
+        ):
+            return None
+        return error_response(error_body(401, f"give the {name} as 'Authorization: Bearer KEY'"))
