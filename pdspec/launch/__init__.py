@@ -1,0 +1,1 @@
+"""Flags and processes. The only reader of argv and the environment."""

@@ -1,0 +1,72 @@
+"""The `pdspec` command."""
+
+import contextlib
+import gc
+import importlib
+import os
+import resource
+import sys
+from argparse import Namespace
+
+from pdspec import __version__
+from pdspec.core import tracing
+from pdspec.core.errors import ConfigError, PdspecError
+from pdspec.core.worker import COLOCATED
+from pdspec.launch import flags, logs
+from pdspec.launch.config_file import expand_config
+from pdspec.launch.dry_run import dry_run
+
+_COMMANDS = {
+    "up": flags.up_parser,
+    "serve": flags.serve_parser,
+    "lb": flags.lb_parser,
+    "chat": flags.chat_parser,
+    "bench": flags.bench_parser,
+    "doctor": flags.doctor_parser,
+    "check-draft": flags.check_draft_parser,
+    "train-draft": flags.train_draft_parser,
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *argv = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command == "--version":
+        print(f"pdspec {__version__}")
+        return 0
+    if command in ("-h", "--help"):
+        lines = [f"  {name:12} {parser().description}" for name, parser in _COMMANDS.items()]
+        print("usage: pdspec COMMAND [flags]\n", *lines, "\nEach command has its own --help.", sep="\n")
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise ConfigError(f"there is no command {command!r}; there are {', '.join(_COMMANDS)}")
+        parser = _COMMANDS[command]()
+        problems: list[str] = []
+        argv = expand_config(parser, argv, problems)
+        if "--dry-run" in argv:
+            logs.configure(command, "info", "text")
+            return dry_run(parser, argv, problems)
+        if problems:
+            raise ConfigError("; ".join(problems))
+        args = parser.parse_args(argv)
+        role = getattr(args, "disaggregation_mode", "balancer" if command in ("up", "lb") else COLOCATED)
+        _prepare_process(command if role == COLOCATED else role, args)
+        importlib.import_module(f"pdspec.launch.{command.replace('-', '_')}").run(args, argv)
+    except PdspecError as error:
+        print(f"pdspec: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _prepare_process(name: str, args: Namespace) -> None:
+    gc.set_threshold(20_000)  # imports make many lasting objects, and tokens many brief ones; few of either form cycles
+    logs.configure(name, args.log_level, args.log_format)
+    if endpoint := getattr(args, "otlp_traces_endpoint", None):
+        tracing.export_to(endpoint, f"pdspec-{name}")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children only ever exec
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # each stream is a descriptor, and the default can be 256
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

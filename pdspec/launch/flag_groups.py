@@ -1,0 +1,205 @@
+"""The groups of flags that commands share, under SGLang's names wherever it has one."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from pdspec.core.config import BalancerConfig, BatchTable, NgramConfig, SchedulerConfig
+from pdspec.core.errors import ConfigError
+
+DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
+TOOL_FORMATS = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3", "mistral": "mistral"}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(f"pdspec {command}", "%(prog)s [flags]", description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(message.replace("unrecognized arguments:", f"{self.prog} does not take"))
+
+
+def add_server(parser: Parser, default_port: int) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--port", type=port, default=default_port, help="(default: %(default)s)")
+    add("--api-key", help="guards every route but the probes (default: $PDSPEC_API_KEY)")
+    add("--cluster-token", help="guards gRPC, KV and /admin (default: $PDSPEC_CLUSTER_TOKEN, or the API key)")
+    add("--ssl-certfile", metavar="FILE", help="serve HTTP and gRPC over TLS")
+    add("--ssl-keyfile", metavar="FILE")
+    add("--ssl-ca-certs", metavar="FILE", help="who signed the certificates of https:// workers")
+    add("--max-queued-requests", type=count, help=f"beyond this, 429 (default: {BalancerConfig().max_waiting})")
+    add(
+        "--request-timeout",
+        type=seconds,
+        default=BalancerConfig().request_seconds,
+        help="seconds (default: %(default)g)",
+    )
+    add("--drain-timeout", type=number(float, 0), default=30, help="seconds for streams after SIGTERM (default: 30)")
+    add("--otlp-traces-endpoint", metavar="URL", help="as in http://collector:4318/v1/traces")
+    add("--random-seed", type=int, help="makes the seeds of unseeded requests repeatable")
+    add("--enable-metrics", action="store_true", help="always so")
+    add_process(parser)
+
+
+PLACEMENT = ("policy", "max_retries", "failover_timeout", "prefill_fallback", "local_prefill_tokens")
+
+
+def add_placement(parser: Parser) -> None:
+    add, config, shown = (
+        parser.add_argument_group("placement and fail-over").add_argument,
+        BalancerConfig(),
+        "(default: %(default)s)",
+    )
+    policies = ["cache_aware", "round_robin", "power_of_two", "random"]
+    add("--policy", type=lambda text: text.replace("-", "_"), choices=policies, default=config.policy, help=shown)
+    add(
+        "--max-retries",
+        type=number(int, 0),
+        default=config.max_retries,
+        help=f"deaths that an answer outlives {shown}",
+    )
+    add(
+        "--failover-timeout",
+        type=number(float, 0),
+        default=config.failover_seconds,
+        help=f"seconds to wait for a worker {shown}",
+    )
+    add(
+        "--prefill-fallback",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="decode prefills while no prefill is up",
+    )
+    add(
+        "--local-prefill-tokens",
+        type=number(int, 0),
+        default=config.local_prefill_tokens,
+        help=f"decode computes up to this many of a prompt that it has mostly cached; 0 for never {shown}",
+    )
+
+
+def add_process(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--log-level", type=str.lower, choices=["debug", "info", "warning", "error", "critical"], default="info")
+    add("--log-format", choices=["text", "json"], default="text")
+    add("--dry-run", action="store_true", help="list every flag that would be refused, and start nothing")
+    add("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
+
+
+def add_worker(parser: Parser, model: str | None) -> None:
+    add_model(parser, model)
+    add_memory(parser)
+    add_speculation(parser)
+    add = parser.add_argument_group("transfer").add_argument
+    add(
+        "--disaggregation-transfer-backend",
+        choices=["nixl", "ucx", "mooncake", "zmq"],
+        help="(default: nixl, else zmq)",
+    )
+    add("--disaggregation-ib-device", help="a name, a comma list, or a JSON map by GPU")
+
+
+def add_model(parser: Parser, model: str | None) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model-path", "--model", default=model, required=not model, help="a folder or a hub name")
+    add("--tokenizer-path", help="(default: the model)")
+    add("--revision")
+    add("--download-dir")
+    add("--trust-remote-code", action="store_true", help="no effect: a model's own code is never run")
+    add("--dtype", choices=["auto", "bfloat16", "float16", "float32", *DTYPE_ALIASES], default="auto")
+    add("--context-length", type=count, help="(default: the model's)")
+    add("--served-model-name")
+    add("--chat-template", metavar="FILE", help="a Jinja file")
+    add("--tool-call-parser", choices=list(TOOL_FORMATS), help="(default: from the chat template)")
+    add("--reasoning-parser", choices=["qwen3", "deepseek-r1"], help="no effect: <think> is always parsed")
+    add("--load-format", choices=["auto", "safetensors", "dummy"], default="auto")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: cuda where there is a GPU)")
+    add("--base-gpu-id", type=number(int, 0), default=0, help="the GPU of rank 0")
+    add("--tp-size", "--tp", "--tensor-parallel-size", type=number(int, 1, 64), default=1, help="ranks in a worker")
+    add("--threads", type=number(int, 1, 1024), help="of a CPU worker (default: one for each core)")
+    add("--watchdog-timeout", type=seconds, default=300, help="seconds that one step may take")
+
+
+def add_memory(parser: Parser) -> None:
+    scheduler = SchedulerConfig()
+    add = parser.add_argument_group("memory and scheduling").add_argument
+    add(
+        "--mem-fraction-static",
+        type=number(float, 0.001, 1),
+        help="of a GPU, for weights and KV (default: 0.85); of free host memory, for KV (0.25)",
+    )
+    add("--max-total-tokens", type=count, help="the KV pool's size, instead of a fraction")
+    add("--page-size", type=number(int, 1, 4096), default=scheduler.page_size, help="(default: %(default)s)")
+    add("--max-running-requests", type=count, default=scheduler.max_running, help="(default: %(default)s)")
+    add("--chunked-prefill-size", type=_chunk, help="-1 for none (default: 8192 on a GPU, 512 on CPU)")
+    add("--disable-radix-cache", action="store_true", help="no prefix cache")
+    add("--disable-overlap-schedule", action="store_true", help="read each step before planning the next")
+    add("--cuda-graph-max-bs", "--cuda-graph-max-bs-decode", type=count, help="the largest batch to capture")
+    add("--cuda-graph-bs", type=count, nargs="+", help="the batch sizes to capture")
+    add("--disable-cuda-graph", action="store_true")
+
+
+def add_speculation(parser: Parser) -> None:
+    group = parser.add_argument_group("speculation")
+
+    def add(*names: str, **options: Any) -> None:
+        options.setdefault("metavar", "N")
+        group.add_argument(*(f"--speculative-{name}" for name in names), **options)
+
+    add(
+        "algorithm",
+        type=str.upper,
+        metavar="NAME",
+        help="NGRAM, EAGLE, EAGLE3, STANDALONE, NONE, or as in EAGLE3,NGRAM",
+    )
+    add("draft-model-path", "draft-model", metavar="PATH")
+    add("draft-model-revision", metavar="REVISION")
+    add("num-steps", type=count, help="the depth of a draft model's tree")
+    add("eagle-topk", type=count, help="the nodes that it follows at each depth")
+    add("num-draft-tokens", type=_count_or_table, help="a tree's nodes, with the root; for NGRAM, also as 0-1|10,2-3|6")
+    add("token-map", metavar="FILE", help="the target's token ids that an EAGLE-1 or 2 head may guess")
+    group.add_argument(
+        "--speculative-adaptive",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="verify only the guesses that are likely to pay",
+    )
+    ngram, shown = NgramConfig(), "(default: %(default)s)"
+    add("ngram-min-match-window-size", type=_count_or_table, help=f"also by batch size (default: {ngram.min_window})")
+    add("ngram-max-match-window-size", type=count, default=ngram.max_window, help=shown)
+    add("ngram-min-bfs-breadth", type=number(int, 1, 64), default=ngram.min_breadth, help=shown)
+    add("ngram-max-bfs-breadth", type=number(int, 1, 64), default=ngram.max_breadth, help=shown)
+    add("ngram-match-type", type=str.upper, choices=["BFS", "PROB"], default=ngram.match_type, metavar=None, help=shown)
+    add("ngram-branch-length", "ngram-max-trie-depth", type=number(int, 2, 256), default=ngram.depth, help=shown)
+    add("ngram-capacity", type=count, default=ngram.capacity, help=shown)
+
+
+def number(kind: Callable[[str], Any], least: float, most: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if least <= (value := kind(text)) <= most:
+                return value
+        except ValueError:
+            pass
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {bounds}")
+
+    return parse
+
+
+count = number(int, 1)
+seconds = number(float, 0.001, 1e9)
+port = number(int, 0, 65535)
+
+
+def _chunk(text: str) -> int:
+    return 2**31 if text == "-1" else int(count(text))
+
+
+def _count_or_table(text: str) -> int | BatchTable:
+    try:
+        return BatchTable.parse(text) if "|" in text else int(count(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

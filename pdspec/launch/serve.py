@@ -1,0 +1,108 @@
+"""`pdspec serve`: one worker."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+import uvloop
+
+from pdspec.api.app import create_app
+from pdspec.api.reply import Frontend
+from pdspec.balancer.lifecycle import Dispatcher
+from pdspec.balancer.registry import Member, Registry
+from pdspec.core.config import EngineConfig, Security
+from pdspec.core.worker import COLOCATED, PREFILL, TextAssets
+from pdspec.launch.flag_groups import TOOL_FORMATS
+from pdspec.launch.http import bind, serve_http, url_of
+from pdspec.launch.settings import balancer_config, engine_config, note_idle_flags, security_config
+from pdspec.models import hub
+from pdspec.models.config import parse_config
+from pdspec.models.text import load_text_assets
+from pdspec.transfer.select import choose_backend, ucx_settings
+
+if TYPE_CHECKING:
+    from pdspec.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+def run(args: Namespace, argv: list[str]) -> None:
+    config = engine_config(args, args.disaggregation_mode)
+    note_idle_flags(args, config)
+    security = security_config(args)
+    if args.supervised_socket is None:
+        sock = bind(args.host, args.port)
+    else:
+        sock = socket.socket(fileno=args.supervised_socket)
+        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    text = dataclasses.replace(preflight(config), tool_format=TOOL_FORMATS.get(args.tool_call_parser, ""))
+
+    from pdspec.engine.build import build_engine  # torch is slow to import, so all that can fail without it comes first
+
+    engine = build_engine(_apply_network_settings(config), text)
+    gc.freeze()  # or each full collection would walk all that torch imported, in the middle of a stream
+    try:
+        uvloop.run(_serve(engine, text, sock, args, security))
+    finally:
+        gc.unfreeze()
+
+
+def preflight(config: EngineConfig) -> TextAssets:
+    """Refuses what cannot be served before any weights are downloaded."""
+    choose_backend(config.transfer)
+    parse_config(hub.read_config(config.model))
+    return load_text_assets(config.model, config.tokenizer or config.model, config.chat_template)
+
+
+async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: Namespace, security: Security) -> None:
+    from pdspec.worker.service import WorkerService
+    from pdspec.worker.supervisor import running
+
+    role = engine.info.role
+    fixed_port = args.disaggregation_bootstrap_port if role == PREFILL else None
+    service, url = WorkerService(engine, text, security), url_of(sock, security)
+    server, grpc_port, own_port = await service.start(sock.getsockname()[0], fixed_port or 0)
+    # Its HTTP routes reach the engine just as a balancer's do.
+    registry = Registry([Member(url, role, own_port)], security)
+    frontend = Frontend(Dispatcher(registry, balancer_config(args)), args.random_seed)
+
+    async def drain() -> None:
+        """What is not done in time is moved to another worker by its balancer."""
+        own = asyncio.create_task(frontend.drain(args.drain_timeout))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(service.drain(), args.drain_timeout)
+        await own
+
+    try:
+        async with running(engine, args.watchdog_timeout):
+            app = create_app(frontend, security, grpc_port, generates=role == COLOCATED)
+            log.info("Serving %s at %s", engine.info.model_name, url)
+            await serve_http(app, sock, security, drain, registry.run())
+            await server.stop(None)  # first, so that its streams move at once
+    finally:
+        await server.stop(None)
+
+
+def _apply_network_settings(config: EngineConfig) -> EngineConfig:
+    """A user's own setting wins."""
+    loopback = "lo" if sys.platform == "linux" else "lo0"  # a worker's ranks share a host, and nothing else calls them
+    ranks = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    for name, value in (ranks | ucx_settings(config.transfer, config.device.kind == "cuda")).items():
+        os.environ.setdefault(name, value)
+    link = f"transports {os.environ.get('UCX_TLS', 'all')} on devices {os.environ.get('UCX_NET_DEVICES', 'all')}"
+    return dataclasses.replace(config, transfer=dataclasses.replace(config.transfer, ucx=link))
+
+
+def _exit_with_supervisor() -> None:
+    """Standard input is a pipe from `pdspec up`, so it closes however that process ends."""
+    while os.read(0, 1):
+        pass
+    os._exit(1)

@@ -1,0 +1,191 @@
+"""From flags to configs. Each flag is honoured, refused with the reason, or noted as having no effect."""
+
+import json
+import logging
+import os
+import ssl
+from argparse import Namespace
+from pathlib import Path
+
+from pdspec.core.config import (
+    BalancerConfig,
+    BatchTable,
+    DeviceConfig,
+    DraftConfig,
+    EngineConfig,
+    MemoryConfig,
+    ModelSource,
+    NgramConfig,
+    SchedulerConfig,
+    Security,
+    SpeculationConfig,
+    TransferConfig,
+    TreeShape,
+)
+from pdspec.core.errors import ConfigError
+from pdspec.core.worker import COLOCATED, PREFILL
+from pdspec.launch.flag_groups import DTYPE_ALIASES
+from pdspec.launch.machine import usable_cores, visible_gpus
+
+log = logging.getLogger(__name__)
+
+_MEMORY_FRACTION = {"cpu": MemoryConfig().fraction, "cuda": 0.85}
+_CHUNK_ROWS = {"cpu": SchedulerConfig().chunk_rows, "cuda": 8192}
+_GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+
+def engine_config(args: Namespace, role: str) -> EngineConfig:
+    device = _device(args)
+    dummy = args.load_format == "dummy"
+    backend = args.disaggregation_transfer_backend
+    return EngineConfig(
+        model=ModelSource(args.model_path, args.revision, args.download_dir, dummy),
+        role=role,
+        tokenizer=ModelSource(args.tokenizer_path, None, args.download_dir) if args.tokenizer_path else None,
+        chat_template=args.chat_template,
+        served_name=args.served_model_name,
+        dtype=DTYPE_ALIASES.get(args.dtype, args.dtype),
+        context_length=args.context_length,
+        threads=args.threads or usable_cores(),
+        device=device,
+        speculation=_speculation(args, dummy),
+        scheduler=SchedulerConfig(
+            page_size=args.page_size,
+            max_running=args.max_running_requests,
+            max_queued=args.max_queued_requests,
+            chunk_rows=args.chunked_prefill_size or _CHUNK_ROWS[device.kind],
+            prefix_cache=not args.disable_radix_cache,
+        ),
+        memory=MemoryConfig(args.mem_fraction_static or _MEMORY_FRACTION[device.kind], args.max_total_tokens),
+        transfer=TransferConfig(
+            backend="nixl" if backend in ("ucx", "mooncake") else backend,
+            host=args.host,
+            rdma_devices=_rdma_devices(args.disaggregation_ib_device, device),
+            encrypted=bool(args.ssl_certfile),
+        ),
+        cache_dir=str(Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pdspec")),  # noqa: PTH111
+    )
+
+
+def balancer_config(args: Namespace) -> BalancerConfig:
+    return BalancerConfig(
+        policy=args.policy,
+        max_retries=args.max_retries,
+        failover_seconds=args.failover_timeout,
+        prefill_fallback=args.prefill_fallback,
+        local_prefill_tokens=args.local_prefill_tokens,
+        max_waiting=args.max_queued_requests or BalancerConfig().max_waiting,
+        request_seconds=args.request_timeout,
+    )
+
+
+def api_key(args: Namespace) -> str | None:
+    return args.api_key or os.environ.get("PDSPEC_API_KEY", "").strip() or None
+
+
+def security_config(args: Namespace) -> Security:
+    if bool(args.ssl_certfile) != bool(args.ssl_keyfile):
+        raise ConfigError("--ssl-certfile and --ssl-keyfile go together")
+    try:
+        context = (
+            ssl.create_default_context(cafile=args.ssl_ca_certs) if args.ssl_ca_certs or args.ssl_certfile else None
+        )
+        if context and args.ssl_certfile:
+            context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile, password="")
+    except OSError as error:
+        raise ConfigError(f"cannot use --ssl-certfile, --ssl-keyfile or --ssl-ca-certs: {error}") from error
+    token = args.cluster_token or os.environ.get("PDSPEC_CLUSTER_TOKEN", "").strip() or None
+    return Security(api_key(args), token, args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)
+
+
+def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
+    speculation, role = config.speculation, config.role
+    reasons = {
+        "a model's own code is never run": ["trust_remote_code"],
+        "thoughts are always set apart": ["reasoning_parser"],
+        "this is a CPU worker": [
+            *("base_gpu_id", "cuda_graph_max_bs", "cuda_graph_bs", "disable_cuda_graph", "disable_overlap_schedule")
+        ]
+        * (config.device.kind == "cpu"),
+        "this is a GPU worker": ["threads"] * (config.device.kind == "cuda"),
+        "the balancer draws the seeds": ["random_seed"] * (role != COLOCATED),
+        "it is for prefill workers": ["disaggregation_bootstrap_port"] * (role != PREFILL),
+        "no draft model runs": [
+            f"speculative_{name}" for name in ("num_steps", "eagle_topk", "draft_model_path", "token_map")
+        ]
+        * (not speculation.draft),
+        "--max-total-tokens sizes the pool": ["mem_fraction_static"] * bool(args.max_total_tokens),
+    }
+    for reason, names in reasons.items():
+        if given := [f"--{name.replace('_', '-')}" for name in names if getattr(args, name, None)]:
+            log.info("No effect, as %s: %s", reason, ", ".join(given))
+    if args.disaggregation_transfer_backend == "mooncake":
+        log.warning("pdspec has no Mooncake backend; using nixl, which also moves KV over RDMA")
+
+
+def _device(args: Namespace) -> DeviceConfig:
+    if args.device == "cpu" or (args.device == "auto" and not visible_gpus()):
+        return DeviceConfig("cpu", args.base_gpu_id, args.tp_size)  # a step is over when its launch returns
+    most = args.cuda_graph_max_bs or max(args.cuda_graph_bs or [min(args.max_running_requests, _GRAPH_SIZES[-1])])
+    sizes = {size for size in args.cuda_graph_bs or (*_GRAPH_SIZES, most) if size <= most}
+    graph_sizes = () if args.disable_cuda_graph else tuple(sorted(sizes))
+    return DeviceConfig("cuda", args.base_gpu_id, args.tp_size, graph_sizes, not args.disable_overlap_schedule)
+
+
+def _speculation(args: Namespace, dummy: bool) -> SpeculationConfig:
+    path, given = args.speculative_draft_model_path, args.speculative_algorithm
+    names = [name.strip() for name in given.split(",")] if given else [] if path else ["NGRAM"]
+    models = [name for name in names if name != "NGRAM"]
+    if names == ["NONE"]:
+        return SpeculationConfig()
+    if len(models) > 1 or not set(models) <= {"EAGLE", "EAGLE3", "STANDALONE"}:
+        raise ConfigError(
+            f"--speculative-algorithm {given} is not supported; use NONE, NGRAM, one of EAGLE, EAGLE3 and STANDALONE, "
+            "or one of those with NGRAM, as in EAGLE3,NGRAM"
+        )
+    if models and not path:
+        raise ConfigError(f"--speculative-algorithm {given} needs --speculative-draft-model-path")
+    draft = None
+    if models or not names:
+        source = ModelSource(path, args.speculative_draft_model_revision, args.download_dir, dummy)
+        draft = DraftConfig(models[0] if models else None, source, _tree_shape(args), args.speculative_token_map)
+    return SpeculationConfig(draft, _ngram(args) if "NGRAM" in names else None, args.speculative_adaptive)
+
+
+def _tree_shape(args: Namespace) -> TreeShape:
+    steps, topk = args.speculative_num_steps or 3, args.speculative_eagle_topk or 2
+    if isinstance(args.speculative_num_draft_tokens, BatchTable):
+        raise ConfigError("--speculative-num-draft-tokens can be set by batch size only for NGRAM alone")
+    return TreeShape(steps, topk, args.speculative_num_draft_tokens or min(1 + steps * topk, 64))
+
+
+def _ngram(args: Namespace) -> NgramConfig:
+    def split(value: int | BatchTable | None, default: int) -> tuple[int, BatchTable]:
+        return (default, value) if isinstance(value, BatchTable) else (value or default, BatchTable())
+
+    nodes, nodes_by_batch = split(args.speculative_num_draft_tokens, NgramConfig().nodes)
+    min_window, min_window_by_batch = split(args.speculative_ngram_min_match_window_size, NgramConfig().min_window)
+    return NgramConfig(
+        nodes=nodes,
+        min_window=min_window,
+        max_window=args.speculative_ngram_max_match_window_size,
+        min_breadth=args.speculative_ngram_min_bfs_breadth,
+        max_breadth=args.speculative_ngram_max_bfs_breadth,
+        match_type=args.speculative_ngram_match_type,
+        depth=args.speculative_ngram_branch_length,
+        capacity=args.speculative_ngram_capacity,
+        nodes_by_batch=nodes_by_batch,
+        min_window_by_batch=min_window_by_batch,
+    )
+
+
+def _rdma_devices(value: str | None, device: DeviceConfig) -> tuple[str, ...]:
+    """Those of all this worker's GPUs. Among them, UCX gives each rank the nearest."""
+    if value and value.lstrip().startswith("{"):
+        gpus = range(device.first_gpu, device.first_gpu + device.tp_size)
+        try:
+            value = ",".join(str(json.loads(value)[str(gpu)]) for gpu in gpus)
+        except (ValueError, KeyError):
+            listed = " and ".join(map(str, gpus))
+            raise ConfigError(f"--disaggregation-ib-device is not a JSON map with an entry for GPU {listed}") from None
+    return tuple(dict.fromkeys(name.strip() for name in (value or "").split(",") if name.strip()))

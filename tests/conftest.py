@@ -1,0 +1,60 @@
+import gc
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from pdspec.core.config import TransferConfig
+from pdspec.launch.cli import main
+from pdspec.transfer.select import ucx_settings
+from tests.support import checkpoints, language
+
+os.environ |= ucx_settings(TransferConfig())  # loopback only
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are the CPU's; tests/cuda/on_gpu.py is for a GPU
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and OpenMP's threads would spin against each other
+torch.set_num_threads(1)
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+gc.set_threshold(20_000)  # as the commands do
+
+
+def pytest_collection_modifyitems(items):
+    """Files that start processes or interpret kernels go first, so that both cores stay busy to the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("cuda", "launch", "engine"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cost_cache(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random Llama in bf16, with a byte-level tokenizer."""
+    return checkpoints.save(tmp_path_factory.mktemp("tiny"), checkpoints.random_model())
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory):
+    """`tiny` with noise in its weights: it agrees with it often, but not always."""
+    return checkpoints.save(tmp_path_factory.mktemp("draft"), checkpoints.random_model(noise=0.15))
+
+
+@pytest.fixture(scope="session")
+def learned(tmp_path_factory):
+    """A small target that has learnt a toy language."""
+    return language.train_target(tmp_path_factory.mktemp("learned"))
+
+
+@pytest.fixture(scope="session")
+def learned_head(tmp_path_factory, learned):
+    """An EAGLE-3 head for it, from `pdspec train-draft`."""
+    folder = tmp_path_factory.mktemp("head")
+    data = language.write_prompts(folder / "prompts.jsonl", 300)
+    command = f"train-draft --model {learned} --data {data} --output {folder}/head --threads 1"
+    assert main(f"{command} --max-new-tokens 48 --epochs 4 --batch-tokens 128".split()) == 0
+    return f"{folder}/head"

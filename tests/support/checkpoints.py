@@ -1,0 +1,51 @@
+"""Small random checkpoints, written by transformers."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EOS = 256
+VOCAB = 259
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}<s>assistant:"
+
+transformers.utils.logging.disable_progress_bar()
+
+
+def random_model(family="llama", noise=0.0, seed=0, **overrides):
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 104,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 512,
+        "bos_token_id": EOS + 1,
+        "eos_token_id": EOS,
+    }
+    config = transformers.AutoConfig.for_model(family, **sizes | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    values, jitter = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
+    for name, parameter in model.named_parameters():
+        # Large enough that attention, and so every slot of KV, changes the output.
+        scale = 0.2 if parameter.ndim == 1 else 1.0 if "embed" in name else 1.2 * parameter.shape[1] ** -0.5
+        sample = torch.randn(parameter.shape, generator=values) + noise * torch.randn(parameter.shape, generator=jitter)
+        parameter.copy_(sample * scale + ("norm" in name))
+    return model
+
+
+def save(folder, model, dtype=torch.bfloat16, **options):
+    model.to(dtype).save_pretrained(folder, **options)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>", "<s>", "<pad>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=TEMPLATE)

@@ -1,0 +1,52 @@
+"""A toy language that a small target learns in seconds: each letter follows, by a fixed table, from the two before.
+
+A draft is given the newest letter, and can know the one before it only through the target's features.
+"""
+
+import json
+import random
+
+import torch
+import transformers
+
+from tests.support import checkpoints
+
+LETTERS = "abcdefghijklmnop"
+FIRST_ID = ord("a") - ord("!")
+TABLE = torch.stack([torch.randperm(16, generator=torch.Generator().manual_seed(row)) for row in range(16)])
+
+
+def prompts(count, seed, longest=12):
+    """Of six letters or more, as the target is often wrong in its first few positions."""
+    generator = random.Random(seed)
+    starts = torch.tensor([[generator.randrange(16) for _ in range(2)] for _ in range(count)])
+    texts = _continue(starts, longest).tolist()
+    return ["".join(LETTERS[i] for i in text[: generator.randint(6, longest)]) for text in texts]
+
+
+def _continue(text, length):
+    while text.shape[1] < length:
+        text = torch.cat([text, TABLE[text[:, -1], text[:, -2], None]], 1)
+    return text
+
+
+def train_target(folder):
+    torch.manual_seed(0)
+    config = checkpoints.random_model(num_hidden_layers=4, intermediate_size=192).config
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    optimizer, steps = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.98)), 400
+    for step in range(steps):
+        tokens = _continue(torch.randint(16, (16, 2) if step % 4 else (6, 2)), 16 if step % 4 else 64) + FIRST_ID
+        optimizer.param_groups[0]["lr"] = 4e-3 * min((step + 1) / 20, 1, 3 * (1 - step / steps))
+        model(tokens, labels=tokens).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    checkpoints.save(folder, model)
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    return str(folder)
+
+
+def write_prompts(path, count):
+    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts(count, seed=0)))
+    return str(path)
