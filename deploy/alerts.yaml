@@ -1,0 +1,75 @@
+groups:
+  - name: pdspec
+    rules:
+      - alert: PdspecNoDecodeWorker
+        expr: >
+          max by (namespace, job) (pdspec_workers{role="decode"}) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No decode worker takes requests. The balancer's /server_info lists the problems."
+      - alert: PdspecNoPrefillWorker
+        expr: >
+          max by (namespace, job) (pdspec_workers{role="prefill"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "No prefill worker takes requests, so decode computes the prompts and streams stutter."
+      - alert: PdspecAnswersFail
+        expr: >
+          sum by (namespace, job) (rate(pdspec_answers_total{outcome="error"}[5m]))
+          > 0.01 * sum by (namespace, job) (rate(pdspec_answers_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 1% of answers end in an error."
+      - alert: PdspecRequestsRejected
+        expr: >
+          sum by (namespace, job) (rate(pdspec_answers_total{outcome="rejected"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The queue is full and requests get 429. Add workers of the role that has the queue."
+      - alert: PdspecSlowFirstToken
+        expr: >
+          histogram_quantile(0.99, sum by (namespace, job, le) (rate(pdspec_time_to_first_token_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One request in a hundred waits over 10 s for its first token."
+      - alert: PdspecWorkersDie
+        expr: >
+          sum by (namespace, job) (increase(pdspec_failovers_total[15m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "Answers keep moving between workers."
+      - alert: PdspecHandoversFail
+        expr: >
+          rate(pdspec_handoff_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "KV does not reach {{ $labels.worker }}. Run pdspec doctor there."
+      - alert: PdspecTransferStuck
+        expr: >
+          pdspec_stalled_pages > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A stopped peer holds pages of {{ $labels.worker }}. Restart that peer."
+      - alert: PdspecPoolTooSmall
+        expr: >
+          rate(pdspec_preemptions_total[5m]) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} keeps computing requests again for want of pages."
+      - alert: PdspecAcceptanceCollapsed
+        expr: >
+          rate(pdspec_guesses_accepted_total{drafter="model", depth="1"}[15m])
+          < 0.1 * rate(pdspec_guesses_reached_total{drafter="model", depth="1"}[15m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The draft model is almost never right on {{ $labels.worker }}. Run pdspec check-draft."

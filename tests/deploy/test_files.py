@@ -1,0 +1,36 @@
+import json
+import re
+from pathlib import Path
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from pdspec.launch.cli import main
+from tests.support.cluster import split
+
+DEPLOY = Path("deploy")
+
+
+def test_the_dockerfiles_pass_hadolint(run):
+    assert run("hadolint", *DEPLOY.glob("Dockerfile.*")) == ""
+
+
+def test_the_compose_commands_are_accepted():
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"].values()
+    assert [main([*service["command"].split(), "--dry-run"]) for service in services] == [0, 0, 0]
+
+
+def test_rules_and_panels_parse_and_name_only_metrics_that_a_live_cluster_has(run, tiny, tmp_path):
+    panels = json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
+    queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
+    rules = [{"record": f"panel{number}", "expr": query} for number, query in enumerate(queries)]
+    (tmp_path / "panels.yaml").write_text(yaml.dump({"groups": [{"name": "panels", "rules": rules}]}))
+    assert run("promtool", "check", "rules", DEPLOY / "alerts.yaml", tmp_path / "panels.yaml").count("SUCCESS") == 2
+
+    with split(tiny, "--no-speculative-adaptive") as cluster:
+        cluster.ids("abc" * 9)
+        exported = cluster.ok("/metrics")
+    live = {sample.name for family in text_string_to_metric_families(exported) for sample in family.samples}
+    files = [*DEPLOY.glob("*.*ml"), *DEPLOY.glob("*.json"), *Path("helm").rglob("*.yaml"), *Path("docs").glob("*.md")]
+    named = {name for file in files for name in re.findall(r"\bpdspec_[a-z_]+", file.read_text())}
+    assert len(named) > 20 and not {name for name in named if name not in live and f"{name}_sum" not in live}

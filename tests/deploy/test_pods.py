@@ -1,0 +1,164 @@
+"""The chart's containers as local processes, with their own commands, environment and probes.
+
+Each pod has a loopback address of its own, and a file stands in for the cluster's DNS.
+"""
+
+import base64
+import contextlib
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import yaml
+
+from pdspec.launch.cli import main
+from tests.support.client import Client, wait_until
+from tests.support.cluster import PLAIN, colocated
+from tests.support.processes import free_port
+
+RESOLVER = """
+import json, os, socket
+real = socket.getaddrinfo
+
+def resolve(host, *args, **options):
+    if not str(host).endswith(".svc"):
+        return real(host, *args, **options)
+    with open(os.environ["TEST_DNS"]) as file:
+        return [entry for address in json.load(file).get(host, ()) for entry in real(address, *args, **options)]
+
+socket.getaddrinfo = resolve
+"""
+
+
+class Kubelet(contextlib.ExitStack):
+    def __init__(self, run, folder):
+        super().__init__()
+        self._run, self._folder, self._addresses = run, folder, (f"127.0.0.{n}" for n in itertools.count(10))
+        self.pods, self.port = {}, free_port()
+        self._settings = (
+            f"workers.port={free_port()},balancer.port={self.port},service.port={self.port},balancer.host=127.0.0.1"
+        )
+        (folder / "sitecustomize.py").write_text(RESOLVER)
+
+    def apply(self, model):
+        values = f"{self._settings},model.path={model},model.args={{--max-total-tokens=2048,--threads=1}}"
+        values += ",secrets.apiKey=key,secrets.clusterToken=token"
+        rendered = self._run(
+            "helm", "template", "pdspec", "helm/pdspec", "-f", "helm/pdspec/examples/cpu.yaml", "--set", values
+        )
+        self.objects = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(rendered)}
+
+    def launch(self, spec, address):
+        (container,) = spec["containers"]
+        # What Kubernetes gives every pod near a Service named pdspec, unless told not to.
+        environment = {"PDSPEC_PORT": "tcp://10.0.0.1:8000", "PDSPEC_SERVICE_HOST": "10.0.0.1"}
+        for variable in container["env"]:
+            source = variable.get("valueFrom", {})
+            if secret := source.get("secretKeyRef"):
+                data = self.objects["Secret", secret["name"]]["data"]
+                if secret["key"] in data or not secret["optional"]:
+                    environment[variable["name"]] = base64.b64decode(data[secret["key"]]).decode()
+            else:
+                environment[variable["name"]] = (
+                    address if source else variable["value"].replace("/cache", str(self._folder))
+                )
+        assert container["command"][0] == "pdspec"
+        words = [
+            re.sub(r"\$\((\w+)\)", lambda m: environment[m[1]], word)
+            for word in container["command"] + container["args"]
+        ]
+        environment |= {"PYTHONPATH": str(self._folder), "TEST_DNS": str(self._folder / "dns")}
+        process = self.enter_context(subprocess.Popen([sys.executable, "-m", *words], env=os.environ | environment))
+        self.callback(process.kill)
+        return process
+
+    def start(self, component):
+        template = self.objects["Deployment", f"pdspec-{component}"]["spec"]["template"]
+        address = "127.0.0.1" if component == "balancer" else next(self._addresses)
+        self.pods[address] = template, None
+        self._publish()
+        self.pods[address] = template, self.launch(template["spec"], address)
+        return address
+
+    def wait_ready(self, address):
+        (container,) = self.pods[address][0]["spec"]["containers"]
+        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+        for probe in (container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")):
+            wait_until(lambda probe=probe: Client(f"http://{address}:{ports[probe['port']]}").ready(probe["path"]), 120)
+
+    def stop(self, address):
+        template, process = self.pods.pop(address)
+        self._publish()
+        process.terminate()
+        assert process.wait(template["spec"]["terminationGracePeriodSeconds"]) == 0
+
+    def _publish(self):
+        names = {
+            f"{name}.default.svc": [
+                a
+                for a, (t, _) in self.pods.items()
+                if each["spec"]["selector"].items() <= t["metadata"]["labels"].items()
+            ]
+            for (kind, name), each in self.objects.items()
+            if kind == "Service"
+        }
+        (self._folder / "new").write_text(json.dumps(names))
+        (self._folder / "new").replace(self._folder / "dns")
+
+
+def test_they_serve_and_change_model_under_load_in_either_order_of_roles(run, tmp_path, tiny, tiny_draft):
+    answers = {}
+    for model in (tiny, tiny_draft):
+        with colocated(model, PLAIN) as server:
+            answers[model] = server.ids("Hello", 100)
+    with Kubelet(run, tmp_path) as kubelet, ThreadPoolExecutor(2) as pool:
+        kubelet.apply(tiny)
+        pods = {component: kubelet.start(component) for component in ("balancer", "prefill", "decode")}
+        for address in pods.values():
+            kubelet.wait_ready(address)
+        client, done = Client(f"http://127.0.0.1:{kubelet.port}", "key"), threading.Event()
+        assert Client(client.url).call("/v1/models")[0] == 401
+        assert kubelet.launch(kubelet.objects["Pod", "pdspec-test"]["spec"], "").wait(60) == 0
+
+        def load():
+            while not done.is_set():
+                assert client.ids("Hello", 100) in answers.values()
+
+        loads = [pool.submit(load) for _ in range(2)]
+        try:
+            for model, order in ((tiny_draft, ("prefill", "decode")), (tiny, ("decode", "prefill"))):
+                kubelet.apply(model)
+                for role in order:
+                    kubelet.wait_ready(new := kubelet.start(role))
+                    wait_until(
+                        lambda new=new: any(new in worker["url"] for worker in client.workers())
+                    )  # minReadySeconds
+                    kubelet.stop(pods[role])
+                    pods[role] = new
+                assert client.ids("Hello", 100) == answers[model]
+                wait_until(lambda: client.total("handoff_bytes"))
+        finally:
+            done.set()
+        for each in loads:
+            each.result()
+        assert client.metric("answers_total", outcome="error") == 0
+
+
+def test_the_rdma_example_is_accepted_and_an_absent_device_fails_the_launch(run, capsys):
+    rendered = run("helm", "template", "helm/pdspec", "-f", "helm/pdspec/examples/llama-8b-eagle3-rdma.yaml")
+    containers = [
+        each["spec"]["template"]["spec"]["containers"][0]
+        for each in yaml.safe_load_all(rendered)
+        if each["kind"] == "Deployment"
+    ]
+    commands = [
+        [word.replace("$(POD_IP)", "127.0.0.1") for word in each["command"][1:] + each["args"]] for each in containers
+    ]
+    assert [main([*command, "--dry-run"]) for command in commands] == [0, 0, 0]
+    assert main([*commands[-1], "--port=0", "--disaggregation-ib-device=absent0"]) == 2
+    assert "no RDMA device absent0" in capsys.readouterr().err
