@@ -1,0 +1,100 @@
+// This machine's limits: prints bytes read a second, and floating-point operations a second, on the given threads.
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
+#ifdef __AVX512F__
+using Vector = float __attribute__((vector_size(64)));
+#elif defined(__AVX2__)
+using Vector = float __attribute__((vector_size(32)));
+#else
+using Vector = float __attribute__((vector_size(16)));
+#endif
+
+volatile float sink = 1;
+
+// A new thread may otherwise share a core for much of a short run.
+void take_core([[maybe_unused]] int index) {
+#ifdef __linux__
+  cpu_set_t allowed, own;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  CPU_ZERO(&own);
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
+    if (CPU_ISSET(cpu, &allowed) && !index--) CPU_SET(cpu, &own);
+  sched_setaffinity(0, sizeof own, &own);
+#endif
+}
+
+template <class Work>
+double best_seconds(int threads, Work work) {
+  double best = 1e9;
+  for (int run = 0; run < 15; ++run) {
+    const auto began = std::chrono::steady_clock::now();
+    std::vector<std::thread> team;
+    for (int thread = 0; thread < threads; ++thread)
+      team.emplace_back([=] {
+        take_core(thread);
+        work(thread);
+      });
+    for (auto& member : team) member.join();
+    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+  }
+  return best;
+}
+
+// One core reads faster from several places at once.
+template <int kStreams>
+double read_seconds(int threads, const Vector* data, size_t count) {
+  return best_seconds(threads, [=](int thread) {
+    const size_t each = count / threads / kStreams - 72;  // so that the streams fall in different cache sets
+    Vector sums[kStreams] = {};
+    for (size_t i = 0; i < each; ++i)
+      for (int s = 0; s < kStreams; ++s) sums[s] += data[(thread * kStreams + s) * each + i];
+    for (Vector sum : sums) sink = sum[0];
+  });
+}
+
+// How many lanes a second `multiply_add` gets through.
+template <class MultiplyAdd>
+double rate(int threads, MultiplyAdd multiply_add) {
+  const size_t rounds = 30'000'000;
+  const double seconds = best_seconds(threads, [=](int) {
+    const Vector a = Vector{} + sink * 0, b = Vector{} + sink;
+    Vector x[12];
+    for (Vector& each : x) each = Vector{} + sink;
+    for (size_t i = 0; i < rounds; ++i)
+#pragma GCC unroll 12
+      for (Vector& each : x) each = multiply_add(each, a, b);
+    for (Vector each : x) sink = each[0];
+  });
+  return 12.0 * sizeof(Vector) / sizeof(float) * rounds * threads / seconds;
+}
+
+int main(int, char** argv) {
+  const int threads = atoi(argv[1]);
+  const size_t bytes = size_t{1} << 30, count = bytes / sizeof(Vector);
+  auto* data = static_cast<Vector*>(aligned_alloc(2 << 20, bytes));
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  memset(data, 63, bytes);
+  const double read = std::min({read_seconds<1>(threads, data, count), read_seconds<2>(threads, data, count),
+                                read_seconds<4>(threads, data, count), read_seconds<8>(threads, data, count)});
+  double products = rate(threads, [](Vector x, Vector a, Vector b) { return x * a + b; });
+#ifdef __AVX512BF16__
+  const auto pairs = [](Vector x, Vector a, Vector b) { return _mm512_dpbf16_ps(x, __m512bh(a), __m512bh(b)); };
+  products = std::max(products, 2 * rate(threads, pairs));
+#endif
+  printf("%g %g\n", bytes / read, 2 * products);
+}

@@ -1,0 +1,48 @@
+"""Llama-3.1-8B and an EAGLE-3 head for it, with made-up weights."""
+
+import json
+from pathlib import Path
+
+from pdspec.core.config import (
+    DeviceConfig,
+    DraftConfig,
+    EngineConfig,
+    MemoryConfig,
+    ModelSource,
+    SchedulerConfig,
+    SpeculationConfig,
+    TreeShape,
+)
+
+_SIZES = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+}
+
+
+def llama_8b(folder: Path, graph_sizes: tuple[int, ...], tokens: int, layers: int = 32, **sizes: int) -> EngineConfig:
+    """Writes the two configs to `folder`."""
+    sources = []
+    for name, own in (
+        ("target", {"num_hidden_layers": layers}),
+        ("head", {"num_hidden_layers": 1, "draft_vocab_size": 32000}),
+    ):
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(_SIZES | own | sizes))
+        sources.append(ModelSource(str(folder / name), dummy=True))
+    return EngineConfig(
+        sources[0],
+        device=DeviceConfig(graph_sizes=graph_sizes),
+        speculation=SpeculationConfig(DraftConfig("EAGLE3", sources[1], TreeShape(3, 4, 16)), adaptive=False),
+        scheduler=SchedulerConfig(chunk_rows=8192),
+        memory=MemoryConfig(max_tokens=tokens),
+    )

@@ -1,0 +1,64 @@
+"""Starts a server for one measurement, and reads its use of memory and processor."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+
+PDSPEC = [sys.executable, "-m", "pdspec"]
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+    start_seconds: float
+
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def largest_resident_bytes(self) -> int:
+        return max(process.memory_info().rss for process in self.family())
+
+    def idle_share_of_a_core(self, seconds: float = 10) -> float:
+        def used() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in self.family())
+
+        before = used()
+        time.sleep(seconds)
+        return (used() - before) / seconds
+
+
+@contextlib.contextmanager
+def start(command: list[str], probe: str = "/ready") -> Iterator[Server]:
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        port = sock.getsockname()[1]
+    url, began = f"http://127.0.0.1:{port}", time.monotonic()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+        try:
+            while not _answers(url + probe):
+                if process.poll() is not None or time.monotonic() - began > 600:
+                    log.seek(0)
+                    raise SystemExit(f"{' '.join(command)} did not start:\n{log.read()}")
+                time.sleep(0.1)
+            yield Server(url, psutil.Process(process.pid), time.monotonic() - began)
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _answers(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(url, timeout=5):
+            return True
+    except OSError:
+        return False
