@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from pdspec.core.config import TransferConfig
@@ -12,7 +13,7 @@ from pdspec.transfer.select import ucx_settings
 from tests.support import checkpoints, language
 
 os.environ |= ucx_settings(TransferConfig())  # loopback only
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are the CPU's; tests/cuda/on_gpu.py is for a GPU
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are the CPU's; `make check-cuda` is for a GPU
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and OpenMP's threads would spin against each other
 torch.set_num_threads(1)
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
@@ -45,16 +46,34 @@ def tiny_draft(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def learned(tmp_path_factory):
-    """A small target that has learnt a toy language."""
-    return language.train_target(tmp_path_factory.mktemp("learned"))
+def made_once(tmp_path_factory):
+    """Gives the folder that `make` fills. Of the processes that share a run, only the first to ask calls it."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def get(name, make):
+        with FileLock(shared / f"{name}.lock"):
+            if not (shared / name).exists():
+                make(unfinished := tmp_path_factory.mktemp(name) / name)
+                unfinished.rename(shared / name)
+        return str(shared / name)
+
+    return get
 
 
 @pytest.fixture(scope="session")
-def learned_head(tmp_path_factory, learned):
+def learned(made_once):
+    """A small target that has learnt a toy language."""
+    return made_once("learned", language.train_target)
+
+
+@pytest.fixture(scope="session")
+def learned_head(made_once, learned):
     """An EAGLE-3 head for it, from `pdspec train-draft`."""
-    folder = tmp_path_factory.mktemp("head")
-    data = language.write_prompts(folder / "prompts.jsonl", 300)
-    command = f"train-draft --model {learned} --data {data} --output {folder}/head --threads 1"
-    assert main(f"{command} --max-new-tokens 48 --epochs 4 --batch-tokens 128".split()) == 0
-    return f"{folder}/head"
+
+    def train(folder):
+        data = language.write_prompts(folder.with_name("prompts.jsonl"), 300)
+        command = f"train-draft --model {learned} --data {data} --output {folder} --threads 1"
+        assert main(f"{command} --max-new-tokens 48 --epochs 4 --batch-tokens 128".split()) == 0
+
+    return made_once("head", train)
