@@ -19,10 +19,14 @@ TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 3e-3, torch.float32: 3e-5}
 
 
 @pytest.fixture
-def both(device):
+def both(device, monkeypatch):
     pytest.importorskip("triton")
     from pdspec.kernels.triton import TritonKernels
 
+    if device.type == "cpu":
+        from tests.support.interpreter import skip_idle_work
+
+        skip_idle_work(monkeypatch)
     torch.manual_seed(0)
     return TritonKernels(device), ReferenceKernels(device)
 
