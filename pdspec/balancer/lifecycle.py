@@ -39,7 +39,7 @@ class Dispatcher:
         """During an upgrade there are two models. The one that is whole and least loaded takes the next request."""
 
         def rank(group: Group) -> tuple[bool, int]:
-            whole = any(link.info.role == COLOCATED or self.registry.pairs.partners(link) for link in group.decode)
+            whole = any(self.registry.is_whole(link) for link in group.decode)
             return not whole, min(link.load for link in group.decode)
 
         return min(self.registry.groups(), key=rank)

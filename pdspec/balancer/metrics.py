@@ -2,6 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from pdspec.balancer.journey import STAGES
+
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 600)
 
 
@@ -27,5 +29,5 @@ class Metrics:
         self.workers = Gauge("pdspec_workers", "Workers that take requests", ["role"], registry=registry)
         for outcome in ("stop", "length", "abort", "error", "rejected"):  # so that rates start from zero
             self.answers.labels(outcome)
-        for stage in ("queued", "prefilling", "transferring", "decoding"):
+        for stage in STAGES:
             self.failovers.labels(stage)

@@ -116,15 +116,19 @@ class Registry:
         links = [link for link in self.links if link.info.role != PREFILL and link.info.fingerprint.model == model]
         links = [link for link in links if link.usable or (last_resort and link.state == DRAINING)]
         # A decode worker computes its own prompts only while none that has a prefill worker is up.
-        whole = [link for link in links if link.info.role == COLOCATED or self.pairs.partners(link)]
+        whole = [link for link in links if self.is_whole(link)]
         decode = whole or links * self._prefill_fallback
         return Group(model, self._texts[model], decode) if decode else None
+
+    def is_whole(self, link: Link) -> bool:
+        """Whether a worker that decodes has what it was meant to have for prompts: itself, or a prefill worker."""
+        return link.info.role == COLOCATED or bool(self.pairs.partners(link))
 
     def check_ready(self) -> None:
         """A new balancer first gives its other workers a moment, or decode would get a burst of prompts to compute."""
         groups, now = self.groups(), time.monotonic()
         self._warm_at = self._warm_at or now + _WARM_UP_SECONDS
-        whole = any(link.info.role == COLOCATED or self.pairs.partners(link) for g in groups for link in g.decode)
+        whole = any(self.is_whole(link) for group in groups for link in group.decode)
         if whole and len(self.links) >= len(self.members) and self.pairs.settled:
             self._warm_at = now
         if now < self._warm_at:

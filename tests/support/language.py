@@ -44,7 +44,6 @@ def train_target(folder):
         optimizer.zero_grad()
     checkpoints.save(folder, model)
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
-    return str(folder)
 
 
 def write_prompts(path, count):
