@@ -42,6 +42,7 @@ class Request:
     cache_salt: str = ""  # requests share pages and n-grams only with those of the same salt
     family: str = ""  # names the choices of one prompt, which share its pages even without a prefix cache
     trace: str = ""  # a W3C traceparent
+    client: str = ""  # names whose load this is part of: clients that wait take turns, and the largest is refused first
 
     @property
     def max_len(self) -> int:

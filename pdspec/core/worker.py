@@ -107,3 +107,5 @@ class WorkerStats:
     step_seconds: float = 0.0
     acceptance: tuple[Acceptance, ...] = ()
     request_ids: tuple[str, ...] = ()
+    recomputed_tokens: int = 0  # computed again after a pre-emption
+    kernel_fallbacks: tuple[str, ...] = ()  # operations that failed the launch check

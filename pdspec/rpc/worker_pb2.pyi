@@ -107,7 +107,7 @@ class Sampling(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., grammar: _Optional[str] = ..., logprobs: _Optional[int] = ..., max_guesses: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "family", "trace")
+    __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "family", "trace", "client")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +115,7 @@ class Request(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_len: int
     sampling: Sampling
@@ -122,7 +123,8 @@ class Request(_message.Message):
     cache_salt: str
     family: str
     trace: str
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., echo_from: _Optional[int] = ..., cache_salt: _Optional[str] = ..., family: _Optional[str] = ..., trace: _Optional[str] = ...) -> None: ...
+    client: str
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., echo_from: _Optional[int] = ..., cache_salt: _Optional[str] = ..., family: _Optional[str] = ..., trace: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("logprob", "top_tokens", "top_logprobs")
@@ -411,7 +413,7 @@ class Acceptance(_message.Message):
     def __init__(self, drafter: _Optional[str] = ..., depth: _Optional[int] = ..., reached: _Optional[int] = ..., accepted: _Optional[int] = ...) -> None: ...
 
 class WorkerStats(_message.Message):
-    __slots__ = ("free_pages", "cached_pages", "held_pages", "running_requests", "queued_requests", "handoff_bytes", "handoff_failures", "preemptions", "decode_steps", "decode_tokens", "stalled_pages", "queued_tokens", "prompt_tokens", "cached_tokens", "handoff_seconds", "verified_guesses", "draft_depth", "guesses_per_request", "cost_error", "speculating", "step_counts", "step_seconds", "acceptance", "request_ids")
+    __slots__ = ("free_pages", "cached_pages", "held_pages", "running_requests", "queued_requests", "handoff_bytes", "handoff_failures", "preemptions", "decode_steps", "decode_tokens", "stalled_pages", "queued_tokens", "prompt_tokens", "cached_tokens", "handoff_seconds", "verified_guesses", "draft_depth", "guesses_per_request", "cost_error", "speculating", "step_counts", "step_seconds", "acceptance", "request_ids", "recomputed_tokens", "kernel_fallbacks")
     FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
     HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -436,6 +438,8 @@ class WorkerStats(_message.Message):
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     free_pages: int
     cached_pages: int
     held_pages: int
@@ -460,4 +464,6 @@ class WorkerStats(_message.Message):
     step_seconds: float
     acceptance: _containers.RepeatedCompositeFieldContainer[Acceptance]
     request_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., running_requests: _Optional[int] = ..., queued_requests: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., stalled_pages: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., verified_guesses: _Optional[int] = ..., draft_depth: _Optional[int] = ..., guesses_per_request: _Optional[float] = ..., cost_error: _Optional[float] = ..., speculating: _Optional[bool] = ..., step_counts: _Optional[_Iterable[int]] = ..., step_seconds: _Optional[float] = ..., acceptance: _Optional[_Iterable[_Union[Acceptance, _Mapping]]] = ..., request_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    recomputed_tokens: int
+    kernel_fallbacks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., running_requests: _Optional[int] = ..., queued_requests: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., stalled_pages: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., verified_guesses: _Optional[int] = ..., draft_depth: _Optional[int] = ..., guesses_per_request: _Optional[float] = ..., cost_error: _Optional[float] = ..., speculating: _Optional[bool] = ..., step_counts: _Optional[_Iterable[int]] = ..., step_seconds: _Optional[float] = ..., acceptance: _Optional[_Iterable[_Union[Acceptance, _Mapping]]] = ..., request_ids: _Optional[_Iterable[str]] = ..., recomputed_tokens: _Optional[int] = ..., kernel_fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
