@@ -5,9 +5,7 @@ A program takes one *tile* (neighbouring rows of one request, with all the query
 Decoding has few small tiles, so their keys are split until the GPU is full, and a second kernel joins the parts.
 """
 
-import functools
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -16,48 +14,35 @@ from torch import Tensor
 
 from pdspec.kernels.interface import KvCache, Rows
 from pdspec.kernels.triton.bits import bit_length, count_bits, nth_highest_bit
+from pdspec.kernels.triton.tiles import AttentionShape, TileTable, Tiling
 
 _MOST_SPLITS = 32
 _PROGRAMS_EACH = 2  # that a multiprocessor should have, to hide the latency of memory
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-class _Tiling(NamedTuple):
-    queries: int  # rows x the query heads of a KV head
-    keys: int
-    warps: int
-    stages: int
-
-
-@functools.cache
-def _tilings(group: int, dim: int, dtype: torch.dtype) -> list[_Tiling]:
-    """From small to large. Each fits the 99 KB of shared memory that the smallest supported GPUs have."""
-    least = max(16, triton.next_power_of_2(group))
-    if dim * dtype.itemsize > 256 or dtype == torch.float32:
-        return [_Tiling(least, 16, 4, 1)]
-    # Except on Hopper, a product's operands pass through registers, where a large tile leaves room for fewer keys.
-    keys = 64 if _INTERPRETED or triton.runtime.driver.active.get_current_target().arch == 90 else 32
-    larger = [_Tiling(64, keys, 4, 3), _Tiling(128, keys, 8, 3)]
-    return [_Tiling(least, 64, 4, 3), *(tiling for tiling in larger if tiling.queries > least)]
-
-
 class Attention:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, tiles: TileTable) -> None:
+        self._table = tiles
         self._processors = 6  # under the interpreter: enough that keys are split
         if device.type == "cuda":
             self._processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._compiled: set[tuple[object, ...]] = set()
         self._tiles: tuple[Rows, int, Tensor] | None = None  # those of the last call, which later layers share
 
-    def __call__(self, q: Tensor, rows: Rows, kv: KvCache, layer: int, window: int) -> Tensor:
+    def __call__(self, q: Tensor, rows: Rows, kv: KvCache, layer: int, window: int, forced: Tiling | None) -> Tensor:
         pages = kv.layer(layer)
         group = q.shape[1] // (pages.shape[1] * pages.shape[4])
-        tilings = _tilings(group, pages.shape[4], q.dtype)
+        tilings = (
+            [forced] if forced else self._table.tilings(AttentionShape(group, pages.shape[4], pages.shape[3], q.dtype))
+        )
         if layer == 0:
             self._tiles = None
         if (
-            network := (q.dtype, group, window, pages.shape, pages.stride())
-        ) not in self._compiled and not _INTERPRETED:
+            (network := (q.dtype, group, window, pages.shape, pages.stride())) not in self._compiled
+            and not _INTERPRETED
+            and not forced
+        ):
             self._compiled.add(network)
             for tiling in tilings:  # compiles each now, at start-up, rather than when a batch first needs it
                 self._run(q, rows, pages, kv.page_table, window, tiling, splits=2)
@@ -69,7 +54,7 @@ class Attention:
         return self._run(q, rows, pages, kv.page_table, window, tiling, splits)
 
     def _run(
-        self, q: Tensor, rows: Rows, pages: Tensor, table: Tensor, window: int, tiling: _Tiling, splits: int
+        self, q: Tensor, rows: Rows, pages: Tensor, table: Tensor, window: int, tiling: Tiling, splits: int
     ) -> Tensor:
         _, kv_heads, _, page_size, dim = pages.shape
         heads, block_dim = q.shape[1] // dim, max(16, triton.next_power_of_2(dim))

@@ -10,6 +10,7 @@ from pdspec.kernels.reference import ReferenceKernels
 from pdspec.kernels.triton import logits as logit_ops
 from pdspec.kernels.triton import rowwise, sampler, tree
 from pdspec.kernels.triton.attention import Attention
+from pdspec.kernels.triton.tiles import TileTable, Tiling
 
 
 class TritonKernels(ReferenceKernels):
@@ -19,7 +20,8 @@ class TritonKernels(ReferenceKernels):
 
     def __init__(self, device: str | torch.device, group: Group = ALONE) -> None:
         super().__init__(device, group)
-        self._attention = Attention(self.device)
+        self.tiles = TileTable(self.device)
+        self._attention = Attention(self.device, self.tiles)
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -34,8 +36,11 @@ class TritonKernels(ReferenceKernels):
     def rope_and_store(self, qkv: Tensor, rows: Rows, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
         return rowwise.rope_and_store(qkv, rows, rotary, kv.layer(layer))
 
-    def attention(self, q: Tensor, rows: Rows, kv: KvCache, layer: int, window: int = 0) -> Tensor:
-        return self._attention(q, rows, kv, layer, window)
+    def attention(
+        self, q: Tensor, rows: Rows, kv: KvCache, layer: int, window: int = 0, tiling: Tiling | None = None
+    ) -> Tensor:
+        """A sweep passes the `tiling` that it is timing. Otherwise the tile table decides."""
+        return self._attention(q, rows, kv, layer, window, tiling)
 
     def adjust(self, logits: Tensor, rules: Rules) -> Tensor:
         return logit_ops.adjust(logits, rules)
