@@ -44,6 +44,7 @@ class Loaded:
     dtype: str
     context_length: int
     machine: str  # what the speed of a step depends on, beside the networks
+    fallbacks: tuple[str, ...] = ()  # the names of what failed the launch check, and runs another way
 
 
 def load_runner(
