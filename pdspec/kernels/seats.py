@@ -7,10 +7,12 @@ from the seats and writes them back, so the host sends it little more than count
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from pdspec.core.plan import SINK_PAGE, PageGrant, Seating, Tree
+from pdspec.core.plan import SINK_PAGE, PageGrant, Seating
 from pdspec.kernels.copies import upload
 from pdspec.kernels.interface import Draws, Rows, Trees
 
@@ -59,17 +61,10 @@ class Seats:
             seats, indices, pages = upload(entries, self.device, torch.int32).unbind(1)
             self.page_table[seats, indices] = pages
 
-    def plant(self, trees: Sequence[tuple[int, Tree]]) -> None:
-        """Gives seats trees that were made on the host."""
-        entries = []
-        for seat, tree in trees:
-            depths, masks = [0], [1]
-            for node, (token, parent) in enumerate(zip(tree.tokens, tree.parents, strict=True), 1):
-                depths.append(depths[parent] + 1)
-                masks.append(masks[parent] | (1 << node if node < 63 else -(1 << 63)))
-                entries.append((seat, node, token, parent, depths[node], masks[node]))
-        if entries:
-            columns = upload(entries, self.device).T
+    def plant(self, nodes: NDArray[np.int64]) -> None:
+        """Gives seats trees that were made on the host. `nodes` is [6, nodes]: seat, node, then the fields of Trees."""
+        if nodes.size:
+            columns = upload(nodes, self.device)
             self.trees[:, columns[0], columns[1]] = columns[2:]
 
     def clear_sink(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from pdspec.core.plan import Outcome, Plan, Tree, Work
@@ -82,7 +83,14 @@ class Runner:
             if self._drafter:
                 self._drafter.seat(seating.seat, seating.absorbed)
         self._seats.grant(plan.grants)
-        self._seats.plant([(work.seat, work.tree) for work in plan.work if work.tree])
+        nodes = []
+        for work in plan.work:
+            levels, masks, tree = [0], [1], work.tree or Tree()
+            for node, (token, parent) in enumerate(zip(tree.tokens, tree.parents, strict=True), 1):
+                levels.append(levels[parent] + 1)
+                masks.append(masks[parent] | (1 << node if node < 63 else -(1 << 63)))
+                nodes.append((work.seat, node, token, parent, levels[node], masks[node]))
+        self._seats.plant(np.array(nodes, np.int64).T)
         for work in plan.work:
             if work.masks:
                 self._step.options.mask(work.seat, work.masks)

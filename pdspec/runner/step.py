@@ -48,6 +48,15 @@ class Shape(NamedTuple):
     options: bool = False  # whether any request has a bias, a penalty, a mask or logprobs
 
 
+class Forwarded(NamedTuple):
+    """What the target's pass leaves for the rest of the step."""
+
+    run: Ragged
+    rows: Rows
+    root_rows: Tensor  # [requests]
+    outputs: tuple[Tensor, ...]  # by row
+
+
 class _Draw(NamedTuple):
     """The target's choice at each node."""
 
@@ -79,18 +88,31 @@ class Step:
 
     def __call__(self, batch: Batch, shape: Shape) -> Tensor:
         """For each request: how many guesses were accepted, `width` tokens, its next tree, and the tokens' scores."""
-        self._seats.clear_sink()
         if shape.phase is Phase.RESUME:
             assert self._drafter
+            self._seats.clear_sink()
             frontier = self._drafter.resume(batch.seats, shape.draft_rows)
             return functional.pad(self._expand(self._drafter, batch.seats, frontier, shape), (1 + shape.width, 0))
+        return self.finish(self.forward(batch, shape), batch, shape)
 
+    def forward(self, batch: Batch, shape: Shape) -> Forwarded:
+        """The first half. It needs no grammar mask, so the host computes those while it runs."""
+        self._seats.clear_sink()
         run, rows, root_rows = self._lay_out(batch, shape)
         outputs = self._forward(rows)
         self.hidden = outputs[0]
         if self.observer:
             self.observer(rows, outputs)
-        draw = self._sample(run, rows, root_rows, batch, shape)
+        return Forwarded(run, rows, root_rows, outputs)
+
+    def finish(self, forwarded: Forwarded, batch: Batch, shape: Shape) -> Tensor:
+        """The second half: sample, accept, draft.
+
+        Since the first half, a request in `batch` may have lost its last guesses, or have been replaced by padding.
+        One that is replaced stays as it was before the step.
+        """
+        _, _, root_rows, outputs = forwarded
+        draw = self._sample(forwarded, batch, shape)
 
         roots, chosen = self._seats.lengths[batch.seats] + batch.known - 1, draw.rows
         accepted = Accepted(batch.guesses[:, None], batch.guesses)  # all zero, where there are no guesses
@@ -135,18 +157,20 @@ class Step:
         slots = state.slots(run.seats, index)
         return run, Rows(tokens, prefixes + tree.depths, slots, run.seats, prefixes, tree.masks, run.runs), root_rows
 
-    def _sample(self, run: Ragged, rows: Rows, root_rows: Tensor, batch: Batch, shape: Shape) -> _Draw:
-        hidden, positions = self.hidden, rows.positions
+    def _sample(self, forwarded: Forwarded, batch: Batch, shape: Shape) -> _Draw:
+        run, rows, root_rows, outputs = forwarded
+        hidden = outputs[0]
+        positions = rows.positions
         if shape.phase is Phase.PROMPT:  # in a decode step every row is a node
             run = self._seats.spread(batch.seats, 1 + batch.guesses, shape.nodes)
             wanted = root_rows[run.owners] + run.offsets
             hidden, positions = hidden[wanted], positions[wanted]
+        drawn = positions + 1
         logits = adjusted = self._target.logits(hidden)
         if shape.options:
-            adjusted = self._kernels.adjust(
-                logits, self.options.rules(run.seats, run.offsets, batch.masked[run.owners])
-            )
-        tokens = self._kernels.group.agree(self._kernels.sample(adjusted, self._seats.draws(run.seats, positions + 1)))
+            rules = self.options.rules(run.seats, run.offsets, batch.masked[run.owners], drawn)
+            adjusted = self._kernels.adjust(logits, rules)
+        tokens = self._kernels.group.agree(self._kernels.sample(adjusted, self._seats.draws(run.seats, drawn)))
         node = torch.arange(shape.width, device=tokens.device)
         return _Draw((run.starts[:, None] + node).clamp(max=shape.nodes - 1), tokens, logits, run.seats)
 

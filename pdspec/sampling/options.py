@@ -22,6 +22,7 @@ class SeatOptions:
         (_, count, nodes), device = seats.trees.shape, seats.device
         self.logprobs = torch.full((count,), -1, device=device)
         self._seats = seats
+        self._min_lengths = torch.zeros(count, dtype=torch.int64, device=device)  # below which the seat's masks apply
         self._penalties = torch.zeros(count, 4, device=device)
         self._biases = sparse_zeros(count, vocab_size, dtype=torch.float32, device=device)
         self._counts = sparse_zeros(count, vocab_size, dtype=torch.int32, device=device)
@@ -45,7 +46,9 @@ class SeatOptions:
         words = torch.frombuffer(bytearray(masks), dtype=torch.int32).view(-1, self._masks.shape[2])
         self._masks[seat, : len(words)].copy_(words.pin_memory() if self._masks.is_cuda else words, non_blocking=True)
 
-    def rules(self, seats: Tensor, nodes: Tensor, masked: Tensor) -> Rules:
+    def rules(self, seats: Tensor, nodes: Tensor, masked: Tensor, positions: Tensor) -> Rules:
+        """All are int64 [rows]. `positions` are those of the tokens being drawn."""
+        masked = masked | (positions < self._min_lengths[seats])
         trees = Trees(*self._seats.trees)
         tables = self._penalties, self._biases, self._counts, self._masks, trees.tokens, trees.masks
         return Rules(seats, nodes, masked, *tables)
