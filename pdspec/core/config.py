@@ -168,12 +168,12 @@ class DeviceConfig:
 
 @dataclass(frozen=True, slots=True)
 class TransferConfig:
-    backend: str | None = None  # nixl where it is installed, else zmq
+    backend: str | None = None  # nixl, libfabric or zmq; None is nixl where it is installed, else zmq
     host: str = "127.0.0.1"
     rdma_devices: tuple[str, ...] = ()
     ucx: str = "its default transports"  # the UCX settings in force, for the log
     lease_seconds: float = 30.0
-    timeout: float = 20.0  # for pages to come, once all have been announced
+    timeout: float = 20.0  # the longest that a peer may send nothing, while pages are wanted from it
     encrypted: bool = False
 
 

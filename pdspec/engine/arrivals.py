@@ -1,8 +1,6 @@
 """The decode side of hand-overs: which reads are under way, and the pages that they hold."""
 
 import logging
-import math
-import time
 from collections.abc import Callable
 from collections.abc import Sequence as Pages
 from dataclasses import dataclass, field
@@ -17,21 +15,23 @@ from pdspec.transfer.puller import Puller, Read
 log = logging.getLogger(__name__)
 
 _READ_BYTES = 256 << 20
-_READ_SHARE = 8  # one read takes at most this part of the pool
+_READ_SHARE = 8  # one batch of reads takes at most this part of the pool
 
 
 @dataclass(slots=True)
 class _Arrival:
     reads: set[Read] = field(default_factory=set)
     announced: int = 0  # pages
-    deadline: float = math.inf  # set once all have been announced
+    complete: bool = False  # whether that is all of them
     error: str = ""
     reported: bool = False
 
 
 class Arrivals:
     """A read that has begun cannot be cancelled, so it holds its pages until it ends, even after its request has moved
-    on. A peer has one read under way at a time, so a stuck peer holds at most one read's worth of pages.
+    on. A peer has one batch of reads under way at a time, so a stuck peer holds at most one batch's worth of pages.
+
+    A request gives up when its peer has sent nothing for `timeout`, however long it has queued behind other requests.
     """
 
     def __init__(
@@ -50,7 +50,11 @@ class Arrivals:
         self._page_bytes = page_bytes
         self._pages_at_once = max(1, min(_READ_BYTES // page_bytes, pool.total // _READ_SHARE))
         self._timeout = timeout
-        self._puller = Puller(transport, on_end) if transport else None
+        self._puller: Puller | None = None
+        if transport:
+            self._puller = Puller(
+                transport, on_end, page_bytes=page_bytes, batch_pages=self._pages_at_once, timeout=timeout
+            )
         self._arrivals: dict[str, _Arrival] = {}
         self._stalled: set[Read] = set()
 
@@ -63,7 +67,7 @@ class Arrivals:
 
     def complete(self, id: str) -> bool:
         """Whether all of the request's pages have been announced."""
-        return id in self._arrivals and self._arrivals[id].deadline < math.inf
+        return id in self._arrivals and self._arrivals[id].complete
 
     def pull(self, sequence: Sequence, handoff: Handoff) -> None:
         """Starts to read those of the announced pages that the prefix cache did not have."""
@@ -78,15 +82,14 @@ class Arrivals:
         arrival.announced = end
         for first in range(max(start, sequence.computed // self._page_size), end, self._pages_at_once):
             stop = min(first + self._pages_at_once, end)
-            self._read(
-                sequence.id, handoff.source, handoff.pages[first - start : stop - start], sequence.pages[first:stop]
-            )
+            remote = handoff.pages[first - start : stop - start]
+            self._read(Read(sequence.id, handoff.source, remote, sequence.pages[first:stop]))
         if last:
-            arrival.deadline = time.monotonic() + self._timeout
+            arrival.complete = True
 
     def probe(self, id: str, source: Endpoint) -> None:
-        self._arrivals[id] = _Arrival(deadline=time.monotonic() + self._timeout)
-        self._read(id, source, [SINK_PAGE], [SINK_PAGE])
+        self._arrivals[id] = _Arrival(complete=True)
+        self._read(Read(id, source, [SINK_PAGE], [SINK_PAGE], probe=True))
 
     def end(self, read: Read) -> None:
         self._pool.release(_held(read))
@@ -104,10 +107,11 @@ class Arrivals:
     def finished(self) -> list[Pulled]:
         """The requests that have just got all their pages, or given up on them."""
         events = []
+        stuck = self._puller.stuck() if self._puller and self._arrivals else ()
         for id, arrival in self._arrivals.items():
-            if arrival.reads and arrival.deadline < time.monotonic():
-                self._give_up(arrival, "the pages did not come in time")
-            if self.complete(id) and not arrival.reads and not arrival.reported:
+            if stuck and any(read.source in stuck for read in arrival.reads):
+                self._give_up(arrival, f"no pages came in {self._timeout:g} s (--disaggregation-transfer-timeout)")
+            if arrival.complete and not arrival.reads and not arrival.reported:
                 arrival.reported = True
                 events.append(Pulled(id, arrival.error))
         return events
@@ -132,12 +136,14 @@ class Arrivals:
         if self._puller:
             self._puller.close()
 
-    def _read(self, id: str, source: Endpoint, remote: Pages[int], local: Pages[int]) -> None:
-        arrival, long_ago = self._arrivals[id], time.monotonic() - self._timeout
-        if not self._puller or any(read.source == source and read.began < long_ago for read in self._stalled):
-            self._give_up(arrival, "an earlier read from that peer is stuck" if self._puller else "no transport")
+    def _read(self, read: Read) -> None:
+        arrival = self._arrivals[read.id]
+        if not self._puller:
+            self._give_up(arrival, "no transport")
+        elif read.source in self._puller.stuck():
+            self._give_up(arrival, "an earlier read from that peer is stuck")
         elif not arrival.error:
-            arrival.reads.add(read := Read(id, source, remote, local))
+            arrival.reads.add(read)
             self._pool.hold(_held(read))
             self._puller.start(read)
 

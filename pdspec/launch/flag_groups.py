@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pdspec.core.config import BalancerConfig, BatchTable, NgramConfig, SchedulerConfig
+from pdspec.core.config import BalancerConfig, BatchTable, NgramConfig, SchedulerConfig, TransferConfig
 from pdspec.core.errors import ConfigError
 
 DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
@@ -95,10 +95,15 @@ def add_worker(parser: Parser, model: str | None) -> None:
     add = parser.add_argument_group("transfer").add_argument
     add(
         "--disaggregation-transfer-backend",
-        choices=["nixl", "ucx", "mooncake", "zmq"],
+        choices=["nixl", "ucx", "mooncake", "libfabric", "zmq"],
         help="(default: nixl, else zmq)",
     )
     add("--disaggregation-ib-device", help="a name, a comma list, or a JSON map by GPU")
+    add(
+        "--disaggregation-transfer-timeout",
+        type=seconds,
+        help=f"seconds that a KV transfer may make no progress (default: {TransferConfig().timeout:g})",
+    )
 
 
 def add_model(parser: Parser, model: str | None) -> None:

@@ -26,7 +26,8 @@ from pdspec.launch.settings import balancer_config, engine_config, note_idle_fla
 from pdspec.models import hub
 from pdspec.models.config import parse_config
 from pdspec.models.text import load_text_assets
-from pdspec.transfer.select import choose_backend, ucx_settings
+from pdspec.transfer.links import ipc_obstacles
+from pdspec.transfer.select import UCX_SHOW_READS, choose_backend, transport_settings
 
 if TYPE_CHECKING:
     from pdspec.engine.engine import Engine
@@ -47,7 +48,7 @@ def run(args: Namespace, argv: list[str]) -> None:
 
     from pdspec.engine.build import build_engine  # torch is slow to import, so all that can fail without it comes first
 
-    engine = build_engine(_apply_network_settings(config), text)
+    engine = build_engine(_apply_network_settings(config, args.log_format), text)
     gc.freeze()  # or each full collection would walk all that torch imported, in the middle of a stream
     try:
         uvloop.run(_serve(engine, text, sock, args, security))
@@ -91,12 +92,19 @@ async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: 
         await server.stop(None)
 
 
-def _apply_network_settings(config: EngineConfig) -> EngineConfig:
+def _apply_network_settings(config: EngineConfig, log_format: str) -> EngineConfig:
     """A user's own setting wins."""
     loopback = "lo" if sys.platform == "linux" else "lo0"  # a worker's ranks share a host, and nothing else calls them
-    ranks = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    for name, value in (ranks | ucx_settings(config.transfer, config.device.kind == "cuda")).items():
+    gpu = config.device.kind == "cuda"
+    defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    defaults |= transport_settings(config.transfer, gpu)
+    if gpu and log_format == "text":
+        defaults |= UCX_SHOW_READS
+    for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    if gpu and config.role != COLOCATED and choose_backend(config.transfer) == "nixl":
+        for obstacle in ipc_obstacles(os.environ):
+            log.warning("KV cannot move between this machine's GPUs by CUDA IPC, as %s", obstacle)
     link = f"transports {os.environ.get('UCX_TLS', 'all')} on devices {os.environ.get('UCX_NET_DEVICES', 'all')}"
     return dataclasses.replace(config, transfer=dataclasses.replace(config.transfer, ucx=link))
 

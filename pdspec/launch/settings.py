@@ -61,6 +61,7 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
             backend="nixl" if backend in ("ucx", "mooncake") else backend,
             host=args.host,
             rdma_devices=_rdma_devices(args.disaggregation_ib_device, device),
+            timeout=args.disaggregation_transfer_timeout or TransferConfig().timeout,
             encrypted=bool(args.ssl_certfile),
         ),
         cache_dir=str(Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pdspec")),  # noqa: PTH111
@@ -110,6 +111,7 @@ def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
         "this is a GPU worker": ["threads"] * (config.device.kind == "cuda"),
         "the balancer draws the seeds": ["random_seed"] * (role != COLOCATED),
         "it is for prefill workers": ["disaggregation_bootstrap_port"] * (role != PREFILL),
+        "a colocated server moves no KV": ["disaggregation_transfer_timeout"] * (role == COLOCATED),
         "no draft model runs": [
             f"speculative_{name}" for name in ("num_steps", "eagle_topk", "draft_model_path", "token_map")
         ]

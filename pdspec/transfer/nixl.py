@@ -1,4 +1,4 @@
-"""One-sided reads over UCX, through NIXL: shared memory, TCP or RDMA, as UCX finds best."""
+"""One-sided reads through NIXL: over UCX, which picks CUDA IPC, shared memory, RDMA or TCP, or over libfabric."""
 
 import contextlib
 import importlib
@@ -15,11 +15,25 @@ from pdspec.core.errors import ConfigError, TransferError
 from pdspec.core.layout import Span
 from pdspec.core.messages import Endpoint
 from pdspec.kernels.copies import using
+from pdspec.transfer.links import LinkInfo, Location, ucx_link
 
 nixl = importlib.import_module("nixl_cu13._bindings")
 
 _POOL = struct.Struct("<QQQq")
-_IDLE_POLL_MICROSECONDS = 100_000
+_LIBFABRIC_IDLE_SECONDS = 600  # after which a peer is taken to have gone
+
+
+class _Plugin(NamedTuple):
+    name: str
+    parameters: dict[str, str]
+    idle_poll_microseconds: int
+    needs: str = ""  # the end of the message if it cannot start
+
+
+# UCX's progress thread wakes for events. libfabric's sleeps out its delay, and reads are posted by that thread.
+_UCX = _Plugin("UCX", {"ucx_error_handling_mode": "peer"}, 100_000)
+_LIBFABRIC = _Plugin("LIBFABRIC", {}, 200, "; it needs libfabric.so.1, libhwloc.so.15 and NVIDIA's driver on this host")
+_PLUGINS = {"nixl": _UCX, "libfabric": _LIBFABRIC}
 
 
 class _Pool(NamedTuple):
@@ -44,66 +58,101 @@ class _Pool(NamedTuple):
 
 
 class NixlTransport:
-    name = "nixl"
-
-    def __init__(self, pool: Tensor, boot_id: str, settings: str) -> None:
+    def __init__(self, pool: Tensor, boot_id: str, settings: str, name: str = "nixl") -> None:
+        """`name` is nixl for UCX, with the `settings` that are in force, or libfabric."""
+        self.name = name
+        self._plugin = plugin = _PLUGINS[name]
+        self.link = f"UCX with {settings}" if plugin is _UCX else "libfabric"
         # The public wrapper fixes the progress thread's delay at 0, which spins a whole core.
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
-        config.pthrDelay = _IDLE_POLL_MICROSECONDS
+        config.pthrDelay = plugin.idle_poll_microseconds
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._pool = pool
         self._own = own = _Pool(pool.data_ptr(), len(pool), pool.shape[1], pool.get_device())
+        # The location rides in the agent's name, which every release takes as it comes.
+        agent_name = "@".join([f"pdspec-{boot_id}", *Location.here()])
         try:
             with using(pool.device):
-                self._agent = nixl.nixlAgent(f"pdspec-{boot_id}", config)
-                backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
+                self._agent = nixl.nixlAgent(agent_name, config)
+                backends = [self._agent.createBackend(plugin.name, plugin.parameters)]
                 region = nixl.nixlRegDList(own.memory, [(own.address, pool.numel(), max(own.gpu, 0), "")])
                 self._agent.registerMem(region, backends)
         except Exception as error:  # NIXL's exceptions share no base class
-            raise ConfigError(f"NIXL could not start UCX with {settings}: {error}") from error
-        self.link = f"UCX with {settings}"
+            raise ConfigError(f"NIXL could not start {self.link}: {error}{plugin.needs}") from error
         self.metadata = _POOL.pack(*own) + self._agent.getLocalMD()
 
     def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> "_Connection":
-        return _Connection(self._agent, self._own, self._pool.device, peer, spans)
+        return _Connection(self._agent, self._plugin, self._own, self._pool.device, peer, spans)
 
     def close(self) -> None:
         del self._agent
 
 
 class _Connection:
-    def __init__(self, agent: Any, ours: _Pool, device: torch.device, peer: Endpoint, spans: Sequence[Span]) -> None:
-        self._agent, self._ours, self._device = agent, ours, device
-        with _as_transfer_error(), using(device):
-            self._theirs = theirs = _Pool(*_POOL.unpack_from(peer.metadata))
-            self._peer = agent.loadRemoteMD(peer.metadata[_POOL.size :])
+    def __init__(
+        self, agent: Any, plugin: _Plugin, ours: _Pool, device: torch.device, peer: Endpoint, spans: Sequence[Span]
+    ) -> None:
+        self._agent = agent
+        self._plugin = plugin
+        self._ours = ours
+        self._device = device
         self._spans = spans or [Span(0, 0, ours.page_bytes)]
+        self._read_at = time.monotonic()
+        with _as_transfer_error():
+            self._theirs = theirs = _Pool(*_POOL.unpack_from(peer.metadata))
         needed = max(span.remote + span.size for span in self._spans)
         if theirs.page_bytes < needed or (not spans and theirs.page_bytes > needed):
             raise TransferError(f"the peer's pages are {theirs.page_bytes} bytes, and {needed} were expected")
+        with _as_transfer_error(), using(device):  # last, since from here on the connection must be closed
+            self._peer: bytes = agent.loadRemoteMD(peer.metadata[_POOL.size :])
+        gpu = device.type == "cuda"
+        if plugin is _UCX:
+            location = Location(*self._peer.decode(errors="replace").split("@")[1:3])
+            self.link = ucx_link(Location.here(), location, gpu)
+        else:
+            self.link = LinkInfo("libfabric", gpu, "check that fi_info lists EFA, as libfabric falls back to TCP")
 
     def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
         if not all(0 <= page < self._theirs.pages for page in remote):
             raise TransferError("the peer has no such page")
         ours = self._ours.describe(local, [(span.local, span.size) for span in self._spans])
         theirs = self._theirs.describe(remote, [(span.remote, span.size) for span in self._spans])
+        self._transfer(ours, theirs)
+        self._read_at = time.monotonic()
+
+    def alive(self) -> bool:
+        if self._plugin is not _UCX:  # libfabric keeps no watch on a peer
+            return time.monotonic() < self._read_at + _LIBFABRIC_IDLE_SECONDS
+        # A read of no bytes sends nothing, and fails once UCX has seen the peer's socket close or its keepalive fail.
+        nothing = [(0, 0)]
+        try:
+            self._transfer(self._ours.describe([0], nothing), self._theirs.describe([0], nothing))
+        except TransferError:
+            return False
+        return True
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception), using(self._device):  # NIXL may have dropped a dead peer already
+            self._agent.invalidateRemoteMD(self._peer)
+
+    def _transfer(self, ours: Any, theirs: Any) -> None:
         with _as_transfer_error(), using(self._device):
             handle = self._agent.createXferReq(nixl.NIXL_READ, ours, theirs, self._peer, b"", [])
             try:
+                status = self._agent.postXferReq(handle, b"")
+                if status == nixl.NIXL_IN_PROG:  # it may have ended while this thread waited for the GIL
+                    status = self._agent.getXferStatus(handle)
                 # Nothing cancels a read, so there is no deadline here: it ends, or its connection dies.
-                status, pause = self._agent.postXferReq(handle, b""), 50e-6
+                pause = 50e-6
                 while status == nixl.NIXL_IN_PROG:
                     time.sleep(pause)
-                    status, pause = self._agent.getXferStatus(handle), min(pause * 1.1, 0.02)
+                    status = self._agent.getXferStatus(handle)
+                    pause = min(pause * 1.1, 0.02)
             finally:
                 self._agent.releaseXferReq(handle)
         if status != nixl.NIXL_SUCCESS:
             raise TransferError(f"NIXL ended the read with {status}")
-
-    def close(self) -> None:
-        with contextlib.suppress(Exception):  # NIXL may have dropped a dead peer already
-            self._agent.invalidateRemoteMD(self._peer)
 
 
 @contextlib.contextmanager

@@ -1,18 +1,26 @@
 """Runs reads off the engine's thread, with one thread for each peer, so that a stuck peer holds up only itself."""
 
 import logging
-import queue
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pdspec.core.messages import Endpoint
 from pdspec.transfer.interface import Connection, Transport
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 600  # after which a peer's connection and thread are dropped
+_CHECK_SECONDS = 1.0  # between looks at whether an idle peer has gone
+_POSTS_IN_TIMEOUT = 4  # so a link may slow down by this factor before it is taken for stuck
+
+_MEASURE_BYTES = 64 << 20
+_MEASURE_PAGES = 256
+_MEASURE_ROUNDS = 5
+_MEASURE_GROWTH = 8
+_MEASURE_SECONDS = 0.05  # a round that takes this long is large enough
 
 
 @dataclass(eq=False, slots=True)
@@ -21,26 +29,59 @@ class Read:
     source: Endpoint
     remote: Sequence[int]
     local: Sequence[int]
-    began: float = 0.0
-    seconds: float = 0.0
+    probe: bool = False  # its one page holds nothing, so it can be read again and again to measure the link
+    began: bool = False
+    seconds: float = 0.0  # its share of the time of the batch that it went in
     cancelled: bool = False
     error: str | None = None
 
 
+@dataclass(eq=False, slots=True)
+class _Peer:
+    endpoint: Endpoint
+    wake: threading.Condition
+    reads: deque[Read] = field(default_factory=deque)
+    progress_at: float = math.inf  # when its thread last got something done; infinite while that thread is idle
+    # The rest belongs to the peer's thread.
+    connection: Connection | None = None
+    measured: bool = False
+    post_pages: float = math.inf  # the most in one post, going by the speed of the last
+
+
 class Puller:
-    def __init__(self, transport: Transport, on_end: Callable[[Read], None]) -> None:
-        """`on_end` is called once for each read, on another thread, when nothing more will be written to its pages."""
+    """Only a peer's own thread opens, uses and closes its connection, so none is closed under a read."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        on_end: Callable[[Read], None],
+        *,
+        page_bytes: int = 1,
+        batch_pages: int = 0,
+        timeout: float = math.inf,
+    ) -> None:
+        """`on_end` is called once for each read, on another thread, when nothing more will be written to its pages.
+
+        Each call into a transport waits for the GIL, so queued reads go as one batch, of at most `batch_pages`.
+        """
         self._transport = transport
         self._on_end = on_end
+        self._page_bytes = page_bytes
+        self._batch_pages = batch_pages
+        self._timeout = timeout
         self._lock = threading.Lock()
-        self._peers: dict[Endpoint, queue.SimpleQueue[Read | None]] = {}
+        self._peers: dict[Endpoint, _Peer] = {}
+        self._closing = False
 
     def start(self, read: Read) -> None:
         with self._lock:
-            if read.source not in self._peers:
-                self._peers[read.source] = queue.SimpleQueue()
-                threading.Thread(target=self._serve_peer, args=[read.source], name="puller", daemon=True).start()
-            self._peers[read.source].put(read)
+            peer = self._peers.get(read.source)
+            if peer is None:
+                peer = _Peer(read.source, threading.Condition(self._lock))
+                self._peers[read.source] = peer
+                threading.Thread(target=self._serve, args=[peer], name="puller", daemon=True).start()
+            peer.reads.append(read)
+            peer.wake.notify()
 
     def cancel(self, read: Read) -> bool:
         """True if the read had not begun. Then it never will, and `on_end` is not called for it."""
@@ -48,42 +89,106 @@ class Puller:
             read.cancelled = not read.began
             return read.cancelled
 
+    def stuck(self) -> set[Endpoint]:
+        """The peers from which nothing has come for the whole timeout, though it was asked for."""
+        long_ago = time.monotonic() - self._timeout
+        with self._lock:
+            return {peer.endpoint for peer in self._peers.values() if peer.progress_at < long_ago}
+
     def close(self) -> None:
         with self._lock:
-            for reads in self._peers.values():
-                reads.put(None)
+            self._closing = True
+            for peer in self._peers.values():
+                peer.wake.notify()
 
-    def _serve_peer(self, peer: Endpoint) -> None:
-        connection: Connection | None = None
-        while read := self._next_read(peer):
-            with self._lock:
-                if read.cancelled:
-                    continue
-                read.began = time.monotonic()
-            try:
-                connection = connection or self._connect(peer)
-                connection.read(read.remote, read.local)
-            except Exception as error:  # whatever went wrong, the engine must hear that the read is over
-                read.error = str(error) or repr(error)
-                if connection:
-                    connection.close()
-                connection = None
-            read.seconds = time.monotonic() - read.began
-            self._on_end(read)
-        if connection:
-            connection.close()
-
-    def _connect(self, peer: Endpoint) -> Connection:
-        log.info("Reading KV from %s through %s", peer.host, self._transport.link)
-        return self._transport.connect(peer)
-
-    def _next_read(self, peer: Endpoint) -> Read | None:
-        reads = self._peers[peer]
+    def _serve(self, peer: _Peer) -> None:
         while True:
-            try:
-                return reads.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                with self._lock:
-                    if reads.empty():
-                        del self._peers[peer]
-                        return None
+            if batch := self._next_batch(peer):
+                self._run(peer, batch)
+                continue
+            # A connection can keep a dead peer's device memory from being freed. A live one is never dropped for
+            # being idle, since UCX keeps only its first mapping of a GPU's memory open between reads.
+            if peer.connection and (self._closing or not peer.connection.alive()):
+                self._disconnect(peer)
+            with self._lock:
+                if not peer.connection and not peer.reads:
+                    del self._peers[peer.endpoint]
+                    return
+
+    def _next_batch(self, peer: _Peer) -> list[Read]:
+        """Empty if none came in a while."""
+        with self._lock:
+            if not peer.reads and not self._closing:
+                peer.progress_at = math.inf
+                peer.wake.wait(_CHECK_SECONDS)
+            peer.progress_at = time.monotonic()
+            batch: list[Read] = []
+            room = min(self._batch_pages, peer.post_pages)
+            while peer.reads:
+                read = peer.reads[0]
+                if read.cancelled:
+                    peer.reads.popleft()
+                    continue
+                if batch and (len(read.local) > room or read.probe or batch[0].probe):
+                    break
+                read.began = True
+                room -= len(read.local)
+                batch.append(peer.reads.popleft())
+            return batch
+
+    def _run(self, peer: _Peer, batch: list[Read]) -> None:
+        remote = [page for read in batch for page in read.remote]
+        local = [page for read in batch for page in read.local]
+        began = time.monotonic()
+        failure = None
+        try:
+            if not peer.connection:
+                peer.connection = self._transport.connect(peer.endpoint)
+            self._copy(peer, peer.connection, remote, local)
+            if batch[0].probe and not peer.measured:
+                self._measure(peer, peer.connection, batch[0])
+        except Exception as error:  # whatever went wrong, the engine must hear that the reads are over
+            failure = str(error) or repr(error)
+            self._disconnect(peer)
+        seconds_per_page = (time.monotonic() - began) / max(len(local), 1)
+        for read in batch:
+            read.error = failure
+            read.seconds = seconds_per_page * len(read.local)
+            self._on_end(read)
+
+    def _copy(self, peer: _Peer, connection: Connection, remote: list[int], local: list[int]) -> float:
+        """Returns the seconds taken. A post shows no progress until it ends, so a slow link gets smaller ones."""
+        began = time.monotonic()
+        first = 0
+        while first < len(local):
+            count = int(min(len(local) - first, peer.post_pages))
+            posted_at = time.monotonic()
+            connection.read(remote[first : first + count], local[first : first + count])
+            peer.progress_at = time.monotonic()
+            pages_per_second = count / max(peer.progress_at - posted_at, 1e-9)
+            peer.post_pages = max(1, pages_per_second * self._timeout / _POSTS_IN_TIMEOUT)
+            first += count
+        return max(time.monotonic() - began, 1e-9)
+
+    def _measure(self, peer: _Peer, connection: Connection, probe: Read) -> None:
+        """Logs the link's speed, as the best of a few reads that grow while they are quick."""
+        most = max(1, min(_MEASURE_BYTES // self._page_bytes, _MEASURE_PAGES))
+        pages = 1
+        speed = 0.0
+        for _ in range(_MEASURE_ROUNDS):
+            seconds = self._copy(peer, connection, [*probe.remote] * pages, [*probe.local] * pages)
+            speed = max(speed, pages * self._page_bytes / seconds)
+            if seconds < _MEASURE_SECONDS:
+                pages = min(pages * _MEASURE_GROWTH, most)
+        peer.measured = True
+        news = f"Reading KV from {peer.endpoint.host} at {speed / 1e9:.3g} GB/s, through {connection.link.description}"
+        if problem := connection.link.problem(speed):
+            log.warning("%s: %s", news, problem)
+        else:
+            log.info("%s", news)
+
+    def _disconnect(self, peer: _Peer) -> None:
+        if peer.connection:
+            peer.connection.close()
+        peer.connection = None
+        peer.measured = False

@@ -32,22 +32,25 @@ class ShardedTransport:
         self._own, self._layout, self._rank, self._delegate = own, layout, rank, delegate
 
     def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> Connection:
-        ranks, connection = _split(peer.metadata), _Connection(peer, self._delegate)
+        ranks = _split(peer.metadata)
+        parts: list[Connection] = []
         try:
             for source, wanted in self._layout.spans(self._rank, len(ranks)).items():
-                connection.parts.append(self._own.connect(dataclasses.replace(peer, metadata=ranks[source]), wanted))
+                parts.append(self._own.connect(dataclasses.replace(peer, metadata=ranks[source]), wanted))
         except BaseException:
-            connection.close()
+            for part in parts:
+                part.close()
             raise
-        return connection
+        return _Connection(parts, peer, self._delegate)
 
     def close(self) -> None:
         self._own.close()
 
 
 class _Connection:
-    def __init__(self, peer: Endpoint, delegate: Delegate) -> None:
-        self.parts: list[Connection] = []
+    def __init__(self, parts: list[Connection], peer: Endpoint, delegate: Delegate) -> None:
+        self.parts = parts
+        self.link = parts[0].link  # a worker's ranks share a host
         self._peer, self._delegate = peer, delegate
 
     def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
@@ -59,6 +62,10 @@ class _Connection:
             errors = [error for future in delegated if (error := future.result())]
         if errors:
             raise TransferError(errors[0])
+
+    def alive(self) -> bool:
+        """Of this rank's connections. Every rank watches its own."""
+        return all(part.alive() for part in self.parts)
 
     def close(self) -> None:
         for part in self.parts:

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pdspec.kernels.copies import using
+
 Buffers = list[NDArray[np.uint8]]  # for each page, each piece
 Pieces = Sequence[tuple[int, int]]  # offset and size
 
@@ -28,7 +30,11 @@ class HostPages:
 
 
 class StagedPages(HostPages):
-    """For a pool on a GPU: pinned copies, made on a stream of their own so that they never queue behind a step."""
+    """For a pool on a GPU: pinned copies, made on a stream of their own so that they never queue behind a step.
+
+    Its callers are the transport's threads, which start on GPU 0. Leaving a stream returns to the current device, and
+    would make a CUDA context there, so every CUDA call is made with the pool's device current.
+    """
 
     def __init__(self, pool: Tensor) -> None:
         super().__init__(pool)
@@ -46,14 +52,16 @@ class StagedPages(HostPages):
         self._copy([(self.pool[p, a : a + n], staged[i, a : a + n]) for i, p in enumerate(pages) for a, n in pieces])
 
     def _allocate(self, pages: int) -> Tensor:
-        return torch.empty(pages, self.pool.shape[1], dtype=torch.uint8, pin_memory=self.pool.is_cuda)
+        with using(self.pool.device):
+            return torch.empty(pages, self.pool.shape[1], dtype=torch.uint8, pin_memory=self.pool.is_cuda)
 
     def _copy(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            for destination, source in pairs:
-                destination.copy_(source, non_blocking=True)
-        if self._stream:
-            self._stream.synchronize()
+        with using(self.pool.device):
+            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+                for destination, source in pairs:
+                    destination.copy_(source, non_blocking=True)
+            if self._stream:
+                self._stream.synchronize()
 
 
 def _cut(memory: NDArray[np.uint8], pages: Sequence[int], pieces: Pieces) -> Buffers:

@@ -18,6 +18,7 @@ from torch import Tensor
 from pdspec.core.errors import TransferError
 from pdspec.core.layout import Span
 from pdspec.core.messages import Endpoint
+from pdspec.transfer.links import LinkInfo
 from pdspec.transfer.staging import Buffers, HostPages, StagedPages
 
 _METADATA = struct.Struct("<H16s40s")  # port, secret, and a CURVE public key or zeros
@@ -80,6 +81,8 @@ class _Connection:
     def __init__(
         self, socket: _Socket, pages: HostPages, peer: Endpoint, spans: Sequence[Span], timeout: float
     ) -> None:
+        advice = "zmq copies through host memory, so install nixl-cu13 and use the nixl transport"
+        self.link = LinkInfo("ZeroMQ over TCP", pages.pool.is_cuda, advice)
         port, self._secret, key = _METADATA.unpack(peer.metadata)
         if any(key):
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
@@ -106,6 +109,12 @@ class _Connection:
                 for buffer in buffers:  # a message arrives whole, so this does not wait
                     if self._socket.recv_into(buffer.data, flags=zmq.NOBLOCK) != len(buffer):
                         raise TransferError("the peer refused the read, or its pages are of another size")
+
+    def alive(self) -> bool:
+        try:
+            return not self._lost.poll(0)
+        except zmq.ContextTerminated:
+            return False
 
     def close(self) -> None:
         self._lost.close()

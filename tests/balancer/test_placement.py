@@ -48,6 +48,7 @@ def test_pages_move_while_later_chunks_are_computed_and_cached_ones_do_not_move(
         # The third chunk waits until the first has been read.
         prefill._launch = lambda s: (s.batch and s.batch[0].computed >= 80 and wait_until(first_read.is_set), launch(s))
         cluster.intercept_reads(lambda read, pool, local: (read(), sizes.append(len(local)), first_read.set()))
+        cluster.engines[1]._arrivals._puller._batch_pages = 0  # or reads that happen to queue would go as one
         assert cluster.ids(prompt) == plain.ids(prompt)
         assert sizes == [2, 3, 2, 3, 3]
         assert cluster.ids(prompt[:170] + prompt[:30]) == plain.ids(prompt[:170] + prompt[:30])

@@ -35,6 +35,15 @@ def test_sglang_names_and_aliases():
     assert config.speculation.ngram.nodes_by_batch == BatchTable(((0, 1, 10), (2, 3, 20)))
 
 
+def test_the_transfer_timeout(caplog):
+    assert engine_config(parse("--model m"), "decode").transfer.timeout == 20
+    args = parse("--model m --disaggregation-transfer-timeout 2.5")
+    assert engine_config(args, "decode").transfer.timeout == 2.5
+    with caplog.at_level(logging.INFO, "pdspec"):
+        note_idle_flags(args, engine_config(args, "null"))
+    assert caplog.messages == ["No effect, as a colocated server moves no KV: --disaggregation-transfer-timeout"]
+
+
 def test_a_tree_is_no_larger_than_its_steps_can_fill():
     assert TreeShape(steps=3, topk=1, nodes=16).guesses == 3
 
@@ -68,6 +77,7 @@ def test_the_newer_routers_form():
         ("serve --model {m} --max-total-tokens 999999999999", "--max-total-tokens"),
         ("serve --model {m} --chat-template nowhere.jinja", "--chat-template"),
         ("serve --model {m} --disaggregation-ib-device mlx5_none", "mlx5_none"),
+        ("serve --model {m} --disaggregation-transfer-timeout 0", "--disaggregation-transfer-timeout"),
         ("serve --model {m} --speculative-algorithm MEDUSA", "MEDUSA"),
         ("serve --model {m} --speculative-algorithm STANDALONE", "--speculative-draft-model-path"),
         ("serve --model {m} --speculative-num-draft-tokens 65", "64"),

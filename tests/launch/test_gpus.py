@@ -59,8 +59,11 @@ def test_up_gives_each_worker_its_own_gpus_or_shares_them():
 def test_rdma_devices_follow_a_workers_gpus_and_shut_out_tcp():
     flags = '--device cuda --tp 2 --base-gpu-id 1 --disaggregation-ib-device {"0":"a","1":"b,c","2":"c"}'
     assert ucx_settings(make_config("m", flags).transfer, gpu=True) == {
-        "UCX_TLS": "rc,sm,self,cuda_copy,cuda_ipc",
+        "UCX_TLS": "ib,sm,self,cuda_copy,cuda_ipc",
         "UCX_NET_DEVICES": "b:1,c:1",
+        "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+        "UCX_CUDA_IPC_CACHE": "n",
+        "UCX_KEEPALIVE_INTERVAL": "2s",
     }
 
 

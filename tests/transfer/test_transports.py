@@ -1,7 +1,11 @@
+import contextlib
 import queue
 import secrets
+import signal
 import socket
 import struct
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -12,10 +16,12 @@ from pdspec.core.config import TransferConfig
 from pdspec.core.errors import TransferError
 from pdspec.core.layout import Span
 from pdspec.core.messages import Endpoint
+from pdspec.transfer import puller, staging
 from pdspec.transfer.puller import Puller, Read
 from pdspec.transfer.select import open_transport
 from pdspec.transfer.staging import StagedPages
-from tests.support.processes import TRANSPORTS
+from tests.support.client import wait_until
+from tests.support.processes import HAS_NIXL, TRANSPORTS
 
 
 class Side:
@@ -107,3 +113,78 @@ def test_spans_of_pages_arrive_between_pools_of_different_page_sizes(side, backe
     connection.read([3, 1], [0, 2])
     connection.close()
     assert torch.equal(sink.pool, expected)
+
+
+SERVE_POOLS = """
+import sys, torch
+from pdspec.core.config import TransferConfig
+from pdspec.transfer.select import open_transport
+pool = torch.ones(4, 1000, dtype=torch.uint8)
+transports = [open_transport(TransferConfig(backend), pool, "child") for backend in sys.argv[1:]]
+print(*(transport.metadata.hex() for transport in transports), flush=True)
+sys.stdin.read()
+"""
+
+
+def watch(transport):
+    """The calls that are made on its connections, with their results."""
+    calls, connect = [], transport.connect
+
+    def watched(peer):
+        connection = connect(peer)
+        alive, close = connection.alive, connection.close
+        connection.alive = lambda: calls.append(result := alive()) or result
+        connection.close = lambda: close() or calls.append("closed")
+        return connection
+
+    transport.connect = watched
+    return calls
+
+
+def test_a_killed_peers_connection_is_closed_with_no_further_read(side, monkeypatch):
+    monkeypatch.setattr(puller, "_CHECK_SECONDS", 0.02)
+    backends = ["zmq", "nixl"] if HAS_NIXL else ["zmq"]
+    sinks = [side(backend, 4, 1000) for backend in backends]
+    calls = [watch(sink.transport) for sink in sinks]
+    command = [sys.executable, "-c", SERVE_POOLS, *backends]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+        for sink, metadata in zip(sinks, peer.stdout.readline().split(), strict=True):
+            assert sink.read(Endpoint("", "127.0.0.1", "child", bytes.fromhex(metadata)), [1], [2]) is None
+        pools = [sink.pool.clone() for sink in sinks]
+        wait_until(lambda: all(len(each) > 2 for each in calls))
+        assert all(set(each) == {True} for each in calls)
+        peer.send_signal(signal.SIGKILL)
+    wait_until(lambda: all(each[-2:] == [False, "closed"] for each in calls))
+    wait_until(lambda: not any(sink.puller._peers for sink in sinks))
+    assert all(torch.equal(sink.pool, pool) for sink, pool in zip(sinks, pools, strict=True))
+
+
+@pytest.mark.skipif(not HAS_NIXL, reason="NIXL is for Linux")
+def test_nixl_knows_a_peer_on_its_own_machine(side):
+    source, sink = side("nixl", 4), side("nixl", 4)
+    with contextlib.closing(sink.transport.connect(source.endpoint)) as connection:
+        assert connection.link.description == "UCX, within one machine"
+
+
+def test_staging_works_with_the_pools_device_current(monkeypatch):
+    current, seen = [], []
+
+    @contextlib.contextmanager
+    def using(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in (torch.empty, torch.Tensor.copy_):
+                seen.append(list(current))
+            return function(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(staging, "using", using)
+    pages = StagedPages(torch.zeros(2, 8, dtype=torch.uint8))
+    with Watch():
+        pages.fetch([1], [(0, 8)])
+        with pages.fill([1], [(0, 8)]):
+            pass
+    assert seen == [[pages.pool.device]] * 4
