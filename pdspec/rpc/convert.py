@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from pdspec.core.messages import Command, Event
+from pdspec.core.messages import Command, Event, Tokens
 from pdspec.rpc import worker_pb2
 
 Record = TypeVar("Record")
@@ -63,5 +63,33 @@ class _Batches(typing.Generic[Record]):
         return [from_message(self._kinds[name], getattr(item, name)) for name, item in named]
 
 
+class _Events(_Batches[Event]):
+    """Nearly every event is a Tokens without logprobs, one for each request in each step.
+
+    A worker packs them while its engine waits for the GIL, so they are written field by field, with no reflection.
+    """
+
+    def pack(self, records: Iterable[Event]) -> Any:
+        batch = self._batch()
+        add = batch.items.add
+        for event in records:
+            if type(event) is not Tokens or event.scores or event.echoed:
+                add(**{self._names[type(event)]: _as_fields(event)})
+                continue
+            message = add().tokens
+            message.id = event.id
+            message.tokens.extend(event.tokens)
+            # Testing a field costs less than setting it to its default.
+            if event.guesses:
+                message.guesses = event.guesses
+            if event.cached_tokens:
+                message.cached_tokens = event.cached_tokens
+            if event.finished:
+                message.finished = True
+            if event.queued_seconds:
+                message.queued_seconds = event.queued_seconds
+        return batch
+
+
 commands = _Batches[Command](worker_pb2.Commands, worker_pb2.Command, Command)
-events = _Batches[Event](worker_pb2.Events, worker_pb2.Event, Event)
+events = _Events(worker_pb2.Events, worker_pb2.Event, Event)

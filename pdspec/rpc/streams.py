@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import TypeVar
 
-Item = TypeVar("Item")
+from pdspec.core.messages import Command, Generate, Prefill, Reserve
 
 BOOT_ID_HEADER = "boot-id"
 TOKEN_HEADER = "cluster-token-bin"
@@ -23,19 +22,29 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
 ]
 
-_MOST_IN_A_BATCH = 64  # so that even this many prompts of 256K tokens fit one message
+# Packing a message, or unpacking it, holds up an event loop for about 50 ns a token and 10 us a command.
+_TOKENS_IN_A_BATCH = 32768
+_TOKENS_FOR_A_COMMAND = 256
 
 
-async def batches(queue: asyncio.Queue[Item | None]) -> AsyncIterator[list[Item]]:
-    """Whatever has gathered in the queue since the last batch, until a None."""
+async def batches(queue: asyncio.Queue[Command | None]) -> AsyncIterator[list[Command]]:
+    """The commands that have gathered in the queue, until a None. A batch ends once it is a few milliseconds' work."""
     while (first := await queue.get()) is not None:
         batch = [first]
-        while not queue.empty() and len(batch) < _MOST_IN_A_BATCH:
-            if (item := queue.get_nowait()) is None:
+        size = _size(first)
+        while not queue.empty() and size < _TOKENS_IN_A_BATCH:
+            if (command := queue.get_nowait()) is None:
                 yield batch
                 return
-            batch.append(item)
+            batch.append(command)
+            size += _size(command)
         yield batch
+
+
+def _size(command: Command) -> int:
+    if isinstance(command, Generate | Prefill | Reserve):
+        return _TOKENS_FOR_A_COMMAND + len(command.request.tokens)
+    return _TOKENS_FOR_A_COMMAND
 
 
 def address(host: str, port: int) -> str:

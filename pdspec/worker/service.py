@@ -17,12 +17,12 @@ from pdspec.core.errors import ConfigError
 from pdspec.core.worker import COLOCATED, CORDONED, DECODE, DRAINING, PREFILL, SERVING, Change, TextAssets
 from pdspec.engine.engine import Engine
 from pdspec.rpc import convert, worker_pb2, worker_pb2_grpc
-from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address, batches
+from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address
+from pdspec.worker.outbox import Outbox
 
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Outbox = asyncio.Queue[m.Event | None]
 
 _WORK = {m.Generate: "generate", m.Prefill: "prefill", m.Reserve: "decode"}
 
@@ -35,7 +35,7 @@ class WorkerService:
         self._security = security
         self._sessions: set[Outbox] = set()
         self._owners: dict[str, Outbox] = {}  # from an id's first command to its Abort, which always comes
-        self._spans: dict[str, tracing.Span] = {}
+        self._spans: dict[str, tracing.Span] = {}  # of the owned ids that are requests, and not probes or flushes
         loop = asyncio.get_running_loop()
         engine.on_events = lambda events: loop.call_soon_threadsafe(self._route, events)
 
@@ -85,7 +85,7 @@ class WorkerService:
         if change.role:
             engine.info, self.state = dataclasses.replace(engine.info, role=change.role), SERVING
             for outbox in self._sessions:  # each balancer connects again, and finds the new role
-                outbox.put_nowait(None)
+                outbox.close()
         elif change.state:
             self._enter(change.state)
         return worker_pb2.Empty()
@@ -94,12 +94,12 @@ class WorkerService:
         await self._authorise(context)
         if _header(context, BOOT_ID_HEADER) != self._engine.info.endpoint.boot_id:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker has restarted")
-        outbox: Outbox = asyncio.Queue()
-        outbox.put_nowait(m.Status("", self.state))
+        outbox = Outbox()
+        outbox.put(m.Status("", self.state))
         self._sessions.add(outbox)
         reader = asyncio.create_task(self._read(requests, outbox))
         try:
-            async for events in batches(outbox):
+            async for events in outbox.batches():
                 yield convert.events.pack(events)
         finally:
             self._sessions.remove(outbox)
@@ -112,14 +112,14 @@ class WorkerService:
             return f"it does not know {change}"
         if change.role and self._engine.info.role == COLOCATED:
             return "a colocated worker has no transport, so it can take no other role"
-        if change.role and (self.state != CORDONED or self._owners):
-            return f"it is {self.state} with {len(self._owners)} requests; cordon it, and wait until it has none"
+        if change.role and (self.state != CORDONED or self._spans):
+            return f"it is {self.state} with {len(self._spans)} requests; cordon it, and wait until it has none"
         return ""
 
     def _enter(self, state: str) -> None:
         self.state = state
         for outbox in self._sessions:
-            outbox.put_nowait(m.Status("", state))
+            outbox.put(m.Status("", state))
 
     async def _read(self, requests: AsyncIterator[Any], outbox: Outbox) -> None:
         try:
@@ -127,7 +127,7 @@ class WorkerService:
                 for command in convert.commands.unpack(batch):
                     self._submit(command, outbox)
         finally:
-            outbox.put_nowait(None)
+            outbox.close()
             for id in [id for id, owner in self._owners.items() if owner is outbox]:
                 self._submit(m.Abort(id), outbox)
 
@@ -150,7 +150,7 @@ class WorkerService:
     def _route(self, events: list[m.Event]) -> None:
         for event in events:
             if outbox := self._owners.get(event.id):
-                outbox.put_nowait(event)
+                outbox.put(event)
 
     async def _authorise(self, context: Context) -> None:
         token, offered = self._security.token, _header(context, TOKEN_HEADER)

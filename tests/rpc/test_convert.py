@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import subprocess
 import sys
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from pdspec.core import messages, worker
-from pdspec.rpc import convert, worker_pb2
+from pdspec.core.request import Request, Sampling, Score
+from pdspec.rpc import convert, streams, worker_pb2
+from pdspec.worker.outbox import Outbox
 
 ROOT = Path(__file__).parents[2]
 COMMANDS, EVENTS = typing.get_args(messages.Command), typing.get_args(messages.Event)
@@ -45,3 +48,40 @@ def test_the_stubs_are_current(tmp_path):
     assert len(stubs) == 3
     for stub in stubs:
         assert stub.read_text() == (ROOT / stub.relative_to(tmp_path)).read_text(), "run `make proto`"
+
+
+def test_plain_steps_are_packed_as_the_same_bytes_as_by_reflection():
+    steps = [
+        messages.Tokens("a", tokens, guesses, cached, finished, seconds)
+        for tokens in ((), (0,), (5, 2**31))
+        for guesses in (0, 3)
+        for cached in (0, 16)
+        for finished in (False, True)
+        for seconds in (0.0, 0.5)
+    ]
+    expected = worker_pb2.Events(items=[{"tokens": convert.to_message(step)} for step in steps])
+    assert convert.events.pack(steps).SerializeToString() == expected.SerializeToString()
+    assert convert.events.unpack(expected) == steps
+
+
+async def gather(batches):
+    return [batch async for batch in batches]
+
+
+def test_a_step_is_one_message_unless_it_is_heavy_with_logprobs():
+    plain = [messages.Tokens(str(id), (1,), 0, 0, False) for id in range(256)]
+    scored = [messages.Tokens(str(id), (1,), 0, 0, False, echoed=(Score(0, (), ()),) * 600) for id in range(3)]
+    for events, expected in ((plain, [plain]), (scored, [scored[:2], scored[2:]])):
+        outbox = Outbox()
+        for event in events:
+            outbox.put(event)
+        outbox.close()
+        assert asyncio.run(gather(outbox.batches())) == expected
+
+
+def test_long_prompts_are_spread_over_messages():
+    commands = [messages.Generate(str(id), Request((1,) * 8192, 8192, Sampling(1))) for id in range(10)]
+    queue = asyncio.Queue()
+    for command in (*commands, None):
+        queue.put_nowait(command)
+    assert asyncio.run(gather(streams.batches(queue))) == [commands[:4], commands[4:8], commands[8:]]
