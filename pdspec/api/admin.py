@@ -10,7 +10,7 @@ from pdspec.api.fields import Body, Name, documented, parse
 from pdspec.api.operations import all_stats
 from pdspec.api.reply import Frontend
 from pdspec.balancer.registry import Member, check_url
-from pdspec.core.errors import RequestError
+from pdspec.core.errors import RequestError, UnavailableError
 from pdspec.core.worker import CORDONED, SERVING, Change
 
 PREFIX = "/admin"
@@ -64,10 +64,16 @@ def admin_routes(frontend: Frontend, is_balancer: bool) -> APIRouter:
             raise RequestError("body", "give cordon, speculation or role")
         if is_balancer and not body.url and (body.role or body.cordon is not None):
             raise RequestError("url", "is needed to cordon a worker or to change its role")
-        links = [link for link in registry.links if not body.url or link.url == body.url.rstrip("/")]
+        url = body.url.rstrip("/") if body.url else None
+        await registry.await_rejoins(url)
+        links = [link for link in registry.links if url in (None, link.url)]
         if body.url and not links:
             raise RequestError("url", f"no worker at {body.url} is connected")
+        if not links and not is_balancer:
+            raise UnavailableError("the worker is starting")
         await asyncio.gather(*(link.configure(body.change()) for link in links))
+        if body.role:  # so that the operator's next call finds the worker, in its new role
+            await registry.await_rejoins(url, leaving=links)
         return Response()
 
     if not is_balancer:

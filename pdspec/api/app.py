@@ -15,7 +15,7 @@ from pdspec.api.completions import completion_routes
 from pdspec.api.native import native_routes
 from pdspec.api.operations import OPEN_ROUTES, operations_routes
 from pdspec.api.reply import Frontend, request_id
-from pdspec.api.responses import describe_error, error_body, error_response
+from pdspec.api.responses import INTERNAL_ERROR, describe_error, error_body, error_response
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError
 
@@ -38,6 +38,10 @@ def create_app(
     @app.exception_handler(PdspecError)
     async def refuse(request: Request, error: PdspecError) -> Response:
         return error_response(describe_error(error))
+
+    @app.exception_handler(Exception)
+    async def fail(request: Request, error: Exception) -> Response:
+        return error_response(INTERNAL_ERROR)  # the server logs it, as it is raised again after this
 
     @app.exception_handler(ClientDisconnect)
     async def ignore(request: Request, error: ClientDisconnect) -> Response:

@@ -38,6 +38,9 @@ def error_body(status: int, message: str, field: str | None = None) -> dict[str,
     }
 
 
+INTERNAL_ERROR = error_body(500, "an internal error; the server's log has the cause")
+
+
 def describe_error(error: Exception) -> dict[str, Any]:
     if isinstance(error, RequestError):
         return error_body(400, str(error), error.field)
@@ -45,7 +48,7 @@ def describe_error(error: Exception) -> dict[str, Any]:
         if isinstance(error, kind):
             return error_body(status, str(error))
     log.error("A request failed", exc_info=error)
-    return error_body(500, "an internal error; the server's log has the cause")
+    return INTERNAL_ERROR
 
 
 def error_response(body: dict[str, Any]) -> Response:

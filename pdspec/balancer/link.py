@@ -37,6 +37,7 @@ class Link:
         self._stub: Any = worker_pb2_grpc.WorkerStub(channel)  # type: ignore[no-untyped-call]
         self._headers: list[tuple[str, str | bytes]] = [(TOKEN_HEADER, token.encode())] if token else []
         self._outbox: asyncio.Queue[m.Command | None] = asyncio.Queue()
+        self._calls: set[asyncio.Future[Any]] = set()
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -59,6 +60,9 @@ class Link:
                 yield link
             finally:
                 link.close()
+                # Closing the channel cancels its calls. A change of role ends the session before its own reply comes.
+                if link._calls:
+                    await asyncio.wait(link._calls)
 
     @property
     def usable(self) -> bool:
@@ -96,14 +100,24 @@ class Link:
                 self.state = event.state
 
     async def _call(self, method: Any, message: Any = None, seconds: float = _CALL_SECONDS) -> Any:
+        if self.lost:
+            raise UnavailableError(f"the worker at {self.url} was lost")
+        ended = asyncio.get_running_loop().create_future()
+        self._calls.add(ended)
         try:
             return await method(message or worker_pb2.Empty(), metadata=self._headers, timeout=seconds)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
                 raise RequestError("url", f"the worker at {self.url} refused: {error.details()}") from error
             raise UnavailableError(f"the worker at {self.url} did not answer: {error.details()}") from error
-        except grpc.aio.UsageError as error:
-            raise UnavailableError(f"the worker at {self.url} was lost") from error
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # It is the call that was cancelled, with its channel, and not the caller.
+            raise UnavailableError(f"the worker at {self.url} was lost") from None
+        finally:
+            self._calls.remove(ended)
+            ended.set_result(None)
 
     async def _open(self, host: str) -> None:
         info = convert.from_message(WorkerInfo, await self._call(self._stub.Describe))

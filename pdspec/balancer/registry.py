@@ -4,6 +4,7 @@ import asyncio
 import logging
 import ssl
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -19,8 +20,11 @@ from pdspec.core.worker import COLOCATED, DRAINING, PREFILL, PROTOCOL_VERSION, T
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
+_POLL_SECONDS = 0.01
+_REJOIN_SECONDS = 10.0  # that an operator's call waits for a worker that is changing its role
 _WARM_UP_SECONDS = 10.0  # that a new balancer, once it could serve, waits for the rest of its workers
 _UNREACHED = "not reached yet"
+_ENDED = "it ended the session"
 
 ModelKey = tuple[str, ...]
 
@@ -68,6 +72,7 @@ class Registry:
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._http: aiohttp.ClientSession | None = None
         self._warm_at: float | None = None
+        self._rejoining: dict[str, float] = {}  # by when each worker that ended its session should be back
 
     async def run(self) -> None:
         """Keeps a link to each member, whatever the order in which they start, stop and restart."""
@@ -93,6 +98,22 @@ class Registry:
         """The worker gets nothing new, and is dropped once its requests are done."""
         self.members.pop(url, None)
         self._tend()
+
+    async def await_rejoins(self, url: str | None, leaving: Collection[Link] = ()) -> None:
+        """Waits, for a bounded time, for the worker at `url`, or for all, to come back from a change of role.
+
+        Such a worker ends its session, and is linked again. `leaving` are links whose sessions are about to end.
+        """
+
+        def away() -> bool:
+            now = time.monotonic()
+            due = [other for other, deadline in self._rejoining.items() if now < deadline]
+            due += {link.url for link in leaving} - {link.url for link in self.links if link not in leaving}
+            return any(url in (None, other) and other in self.members for other in due)
+
+        deadline = time.monotonic() + _REJOIN_SECONDS
+        while away() and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
 
     def note(self, url: str, problem: str | None) -> None:
         if problem is None:
@@ -143,6 +164,7 @@ class Registry:
             if url not in self.members and not any(link.url == url and link.inboxes for link in self.links):
                 self._keepers.pop(url).cancel()
                 self._problems.pop(url, None)
+                self._rejoining.pop(url, None)
         for url in self.members.keys() - self._keepers.keys() if self._http else ():
             self._problems[url] = _UNREACHED
             self._keepers[url] = asyncio.create_task(self._keep_linked(self.members[url]))
@@ -156,7 +178,7 @@ class Registry:
                 port = member.own_port or await self._ask_grpc_port(member.url, tls_name)
                 async with Link.connect(member.url, host, port, self._security, tls_name) as link:
                     await self._use(member, link)
-                problem = "it ended the session"
+                problem = _ENDED
             except grpc.aio.AioRpcError as error:
                 problem = f"the connection was lost ({error.code().name})"
             except aiohttp.ClientSSLError as error:
@@ -166,7 +188,7 @@ class Registry:
             except (aiohttp.ClientError, TimeoutError, ValueError, PdspecError) as error:
                 problem = str(error) or "it did not answer in time"
             self.note(member.url, problem)
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS if problem == _ENDED else _RETRY_SECONDS)
 
     async def _use(self, member: Member, link: Link) -> None:
         info, model = link.info, link.info.fingerprint.model
@@ -184,11 +206,13 @@ class Registry:
         self._texts[model] = text
         self.pairs.add(link, self.links)
         self.links.append(link)
+        self._rejoining.pop(member.url, None)
         self.note(member.url, None)
         if not member.own_port:
             log.info("The %s worker at %s has joined", info.role, member.url)
         try:
             await link.relay()
+            self._rejoining[member.url] = time.monotonic() + _REJOIN_SECONDS
         finally:
             link.close()
             self.links.remove(link)
