@@ -7,6 +7,7 @@ import codecs
 from dataclasses import dataclass
 
 from pdspec.api.codec import Codec
+from pdspec.api.stops import StopMatcher
 from pdspec.core.messages import Tokens
 from pdspec.core.request import Request, Score
 
@@ -24,33 +25,6 @@ class TextOptions:
 class Finish:
     reason: str  # stop, length or abort
     matched: int | str | None = None
-
-
-class StopMatcher:
-    """Passes text through, holding back any tail that could yet turn out to begin a stop."""
-
-    def __init__(self, stops: tuple[str, ...], keep_stop: bool) -> None:
-        self.held = ""
-        self._stops = stops
-        self._keep_stop = keep_stop
-
-    def push(self, text: str) -> tuple[str, str | None]:
-        """The text that is now safe to show, and the stop that ended it, if one did."""
-        text = self.held + text
-        if found := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            end, start, stop = min(found)
-            self.held = ""
-            return text[: end if self._keep_stop else start], stop
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self.held = text[safe:]
-        return text[:safe], None
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
 
 
 class Transcript:

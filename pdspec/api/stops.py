@@ -1,0 +1,40 @@
+"""Finds stop strings in text that comes a piece at a time."""
+
+from bisect import bisect_left
+
+
+class StopMatcher:
+    """Passes text through, holding back any tail that could yet turn out to begin a stop.
+
+    A character is tried once as the end of a stop, and ruled out once as the start of one. So the work follows the
+    length of the text, however long the stops are and however much is held, and there are no tables to build.
+    """
+
+    def __init__(self, stops: tuple[str, ...], keep_stop: bool) -> None:
+        self.held = ""  # the longest tail of the text that begins a stop
+        self._stops = tuple(sorted(stops))
+        self._firsts = "".join([stop[0] for stop in stops])
+        self._lasts = "".join([stop[-1] for stop in stops])
+        self._keep_stop = keep_stop
+
+    def push(self, text: str) -> tuple[str, str | None]:
+        """The text that is now safe to show, and the stop that ended it: the first to end, and of those the longest."""
+        if not self._stops:
+            return text, None
+        seen = len(self.held)
+        text = self.held + text
+        for end in range(seen + 1, len(text) + 1):
+            if text[end - 1] in self._lasts and text.endswith(self._stops, 0, end):
+                stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self.held = ""
+                return text[: end if self._keep_stop else end - len(stop)], stop
+        safe = 0
+        while safe < len(text) and not (text[safe] in self._firsts and self._begins_stop(text[safe:])):
+            safe += 1
+        self.held = text[safe:]
+        return text[:safe], None
+
+    def _begins_stop(self, tail: str) -> bool:
+        """In sorted order, the stops that begin with `tail` come straight after it."""
+        index = bisect_left(self._stops, tail)
+        return index < len(self._stops) and self._stops[index].startswith(tail)
