@@ -65,6 +65,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.worker }} keeps computing requests again for want of pages."
+      - alert: PdspecKernelFellBack
+        expr: >
+          pdspec_kernel_fallbacks > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A kernel failed the launch check on {{ $labels.worker }}, which uses a slower path. Its /server_info names it."
       - alert: PdspecAcceptanceCollapsed
         expr: >
           rate(pdspec_guesses_accepted_total{drafter="model", depth="1"}[15m])

@@ -143,6 +143,7 @@ def _report(link: Link, stats: WorkerStats) -> dict[str, Any]:
     accept_length = stats.decode_tokens / stats.decode_steps if stats.decode_steps else 0.0
     plain = "running_requests queued_requests preemptions stalled_pages speculating decode_steps decode_tokens"
     plain += " handoff_bytes handoff_seconds handoff_failures prompt_tokens cached_tokens draft_depth cost_error"
+    plain += " recomputed_tokens kernel_fallbacks"
     return {
         "url": link.url,
         "role": info.role,

@@ -27,6 +27,7 @@ _COUNTERS = {
     "decode_tokens": "Tokens that those steps gave",
     "verified_guesses": "Guesses that those steps verified",
     "preemptions": "Requests that gave up their pages, to be computed again",
+    "recomputed_tokens": "Tokens computed again after a pre-emption",
     "handoff_bytes": "Bytes read from prefill workers",
     "handoff_seconds": "Time spent reading them",
     "handoff_failures": "Hand-overs whose prompt was computed again here",
@@ -53,6 +54,9 @@ class WorkerMetrics:
         }
         use = GaugeMetricFamily("pdspec_kv_use", "The share of KV pages that are held", labels=_LABELS)
         steps = HistogramMetricFamily("pdspec_step_seconds", "The time of the engine's steps", labels=_LABELS)
+        fallbacks = GaugeMetricFamily(
+            "pdspec_kernel_fallbacks", "Operations that failed the launch check, and use a slower path", labels=_LABELS
+        )
         for link, stats in self.workers:
             labels = [link.info.role, link.url]
             for name in _GAUGES:
@@ -63,6 +67,7 @@ class WorkerMetrics:
                 for entry in stats.acceptance:
                     family.add_metric([*labels, entry.drafter, str(entry.depth)], getattr(entry, name))
             use.add_metric(labels, stats.held_pages / (stats.free_pages + stats.cached_pages + stats.held_pages))
+            fallbacks.add_metric(labels, len(stats.kernel_fallbacks))
             bounds = [*map(str, STEP_SECONDS), "+Inf"]
             steps.add_metric(labels, list(zip(bounds, accumulate(stats.step_counts), strict=True)), stats.step_seconds)
-        return [*gauges.values(), *counters.values(), *acceptance.values(), use, steps]
+        return [*gauges.values(), *counters.values(), *acceptance.values(), use, steps, fallbacks]
