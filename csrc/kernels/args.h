@@ -10,6 +10,8 @@ enum class DType { f32, bf16, f16 };
 
 struct Range {
   int64_t begin, end;
+
+  __attribute__((always_inline)) int64_t size() const { return end - begin; }
 };
 
 // A matrix [outputs, inputs], stored as panels [inputs, 2 * lanes]. A plain panel holds 2 * lanes neighbouring outputs.
@@ -71,6 +73,14 @@ struct Attention {
   float* out;
 };
 
+// Attention over some of the keys, for the queries that some rows of one request have on one KV head.
+struct Partial {
+  float* out;  // [queries, stride]: the weighted values, not yet divided by `sum`
+  int64_t stride;
+  float* best;  // [queries]: the highest score, which has the weight 1
+  float* sum;   // [queries]: of the weights. Where it is 0 the query has no key here, and the rest means nothing.
+};
+
 struct Sample {
   const float* logits;
   int64_t vocab;
@@ -94,8 +104,10 @@ struct Isa {
   void (*linear)(const Linear&, Range rows, Range panels);
   void (*norm)(const Norm&, int64_t row);
   void (*rope)(const Rope&, int64_t row);
-  // `rows` share a seat, and see no slot at or past `span`.
-  void (*attend)(const Attention&, Range rows, int64_t head, int64_t span, float* scratch);
+  // `rows` share a seat. parts.h says which keys a part has.
+  void (*attend)(const Attention&, Range rows, int64_t head, int64_t part, const Partial& result, float* scratch);
+  void (*merge)(const Partial& total, const Partial& next, int64_t queries, int64_t head_dim);
+  void (*normalize)(const Attention&, Range rows, int64_t head, const Partial& total);
   void (*sample)(const Sample&, int64_t row, float* scratch);
 };
 

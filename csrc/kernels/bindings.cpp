@@ -58,6 +58,7 @@ NB_MODULE(_kernels, m) {
       .def(nb::init<const std::string&, int>())
       .def_static("instruction_sets", &Cpu::instruction_sets)
       .def_prop_ro("lanes", &Cpu::lanes)
+      .def_prop_ro("tasks_run", &Cpu::tasks_run)
       .def("packed_size",
            [](Cpu& cpu, int64_t outputs, int64_t inputs, DType dtype, bool gated) {
              return cpu.packed_size({nullptr, nullptr, outputs, inputs, dtype, gated});

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "attention_plan.h"
 #include "scalar.h"
 
 namespace pdspec {
@@ -15,7 +16,6 @@ namespace {
 
 constexpr int64_t kActivationBlockBytes = 256 << 10;  // rows that stay in L2 while the weights stream past
 constexpr int64_t kWeightTaskBytes = 128 << 10;
-constexpr int64_t kQueriesPerTask = 48;
 constexpr int64_t kRowsPerTask = 8;
 
 std::vector<const Isa*> supported() {
@@ -41,15 +41,41 @@ const Isa& find_isa(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }
 
-// This thread's scratch floats, aligned to a cache line.
-float* scratch(int64_t count) {
+// Floats that are aligned to a cache line, and kept from one call to the next.
+class Buffer {
+ public:
+  float* at_least(int64_t count) {
+    const size_t needed = count / 16 + 1;
+    if (lines_.size() < needed) lines_.resize(needed + needed / 4);
+    return lines_.data()->values;
+  }
+
+ private:
   struct alignas(64) Line {
     float values[16];
   };
-  thread_local std::vector<Line> lines;
-  if (int64_t(lines.size()) * 16 < count) lines.resize(count / 8 + 1);
-  return lines.data()->values;
+  std::vector<Line> lines_;
+};
+
+// This thread's scratch floats.
+float* scratch(int64_t count) {
+  thread_local Buffer buffer;
+  return buffer.at_least(count);
 }
+
+// Lays Partial records out one after another, each on cache lines of its own.
+struct PartialLayout {
+  int64_t queries, stride, floats;
+
+  PartialLayout(int64_t queries, int64_t head_dim)
+      : queries(queries), stride(round_up(head_dim, kWidestPanel)), floats(round_up(queries * (stride + 2), 16)) {}
+
+  Partial at(float* space, int64_t index) const {
+    float* out = space + index * floats;
+    float* best = out + queries * stride;
+    return {out, stride, best, best + queries};
+  }
+};
 
 PanelLayout layout_of(const Packed& weight, const Isa& isa) { return {weight, isa.lanes, isa.pair_up != nullptr}; }
 
@@ -136,26 +162,46 @@ void Cpu::run(const Rope& op, int64_t rows) {
   for_each_row(rows, [&](int64_t row) { isa_.rope(op, row); });
 }
 
+// A row's parts are merged one by one in rising order, whether one task computed them all or each had its own.
 void Cpu::run(const Attention& op, int64_t rows) {
-  struct Block {
-    Range rows;
-    int64_t span;
-  };
-  const int64_t heads = op.kv.heads, group = op.q_heads / heads, most_rows = ceil_div(kQueriesPerTask, group);
-  std::vector<Block> blocks;
-  for (int64_t row = 0; row < rows; ++row) {
-    if (row == 0 || op.seats[row] != op.seats[row - 1] || row - blocks.back().rows.begin == most_rows)
-      blocks.push_back({{row, row}, 0});
-    const int64_t span = op.prefixes[row] + (op.masks[row] ? 64 - __builtin_clzll(op.masks[row]) : 0);
-    blocks.back().rows.end = row + 1;
-    blocks.back().span = most(blocks.back().span, span);
-  }
-  const int64_t count = int64_t(blocks.size()), dim = round_up(op.kv.head_dim, kWidestPanel);
-  pool_.run(count * heads, [&](int64_t task) {
-    const Block& block = blocks[task % count];
-    const int64_t queries = (block.rows.end - block.rows.begin) * group;
-    float* space = scratch(dim * kWidestPanel + queries * (2 * dim + round_up(block.span, kWidestPanel) + 1));
-    isa_.attend(op, block.rows, task / count, block.span, space);
+  const AttentionPlan plan = plan_attention(op, rows, pool_.size());
+  const int64_t heads = op.kv.heads;
+  const int64_t group = op.q_heads / heads;
+  const int64_t dim = op.kv.head_dim;
+
+  thread_local Buffer stored_buffer;  // the caller's, which all threads write to
+  const PartialLayout stored_layout(plan.stored_queries, dim);
+  float* stored_space = stored_buffer.at_least(heads * plan.stored * stored_layout.floats);
+  const auto stored = [&](int64_t head, int64_t i) { return stored_layout.at(stored_space, head * plan.stored + i); };
+
+  const int64_t tasks = int64_t(plan.tasks.size());
+  pool_.run(tasks * heads, [&](int64_t number) {
+    const AttentionTask& task = plan.tasks[number % tasks];
+    const int64_t head = number / tasks;
+    const int64_t queries = task.rows.size() * group;
+    const PartialLayout layout(queries, dim);
+    const int64_t work_floats = layout.stride * kWidestPanel + queries * (layout.stride + kSlotsPerPart);
+    float* work = scratch(work_floats + 2 * layout.floats);
+    if (task.split) return isa_.attend(op, task.rows, head, task.parts.begin, stored(head, task.stored), work);
+
+    const Partial total = layout.at(work + work_floats, 0);
+    const Partial next = layout.at(work + work_floats, 1);
+    isa_.attend(op, task.rows, head, task.parts.begin, total, work);
+    for (int64_t part = task.parts.begin + 1; part < task.parts.end; ++part) {
+      isa_.attend(op, task.rows, head, part, next, work);
+      isa_.merge(total, next, queries, dim);
+    }
+    isa_.normalize(op, task.rows, head, total);
+  });
+
+  if (plan.merges.empty()) return;
+  pool_.run(int64_t(plan.merges.size()) * heads, [&](int64_t number) {
+    const MergeTask& task = plan.merges[number / heads];
+    const int64_t head = number % heads;
+    const Partial total = stored(head, task.stored.begin);
+    for (int64_t i = task.stored.begin + 1; i < task.stored.end; ++i)
+      isa_.merge(total, stored(head, i), task.rows.size() * group, dim);
+    isa_.normalize(op, task.rows, head, total);
   });
 }
 

@@ -46,6 +46,7 @@ class Cpu {
   Cpu(const std::string& instruction_set, int threads);
 
   int64_t lanes() const { return isa_.lanes; }
+  int64_t tasks_run() const { return pool_.tasks_run(); }
 
   int64_t packed_size(const Packed& weight) const;  // in elements
   void pack(const Pack& op);

@@ -46,6 +46,7 @@ ThreadPool::~ThreadPool() {
 }
 
 void ThreadPool::run(int64_t count, const std::function<void(int64_t)>& task) {
+  tasks_run_ += count;
   if (count <= 1 || size() == 1) {
     for (int64_t i = 0; i < count; ++i) task(i);
     return;

@@ -20,6 +20,7 @@ class ThreadPool {
   ~ThreadPool();
 
   int size() const { return int(shares_.size()); }
+  int64_t tasks_run() const { return tasks_run_; }  // shows how finely operations are shared out
 
   // Calls task(0) to task(count - 1), each once, and returns when all are done. One caller at a time.
   void run(int64_t count, const std::function<void(int64_t)>& task);
@@ -54,6 +55,7 @@ class ThreadPool {
   std::atomic<bool> stopping_{false};
   Gate opened_, left_;
   std::vector<std::thread> helpers_;
+  alignas(64) int64_t tasks_run_ = 0;
 };
 
 }  // namespace pdspec

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "kernels/cpu.h"
-#include "kernels/scalar.h"
+#include "kernels/parts.h"
 
 using namespace pdspec;
 using Floats = std::vector<float>;
@@ -87,6 +87,41 @@ static void check_attention(Cpu& cpu, DType dtype, int64_t dim) {
   }
 }
 
+// The rows are a part's last key as far from its number as a mask can put it, a chain across the cut, and a short row.
+// Several threads split their keys, and must get the bits of one thread, which does not.
+static void check_long_attention(const std::string& name, int64_t window) {
+  const int64_t slots = kKeysPerPart + 63, dim = 6;
+  const std::vector<int32_t> pages{0};
+  Floats pool = noise(2 * slots * dim);
+  const LayerKv kv{pool.data(), DType::f32, 2 * slots * dim, 0, 1, slots, dim};
+  const Longs seats{0, 0, 0}, prefixes{kKeysPerPart - 1, kKeysPerPart - 9, 5};
+  const std::vector<uint64_t> masks{uint64_t{1} << 63, ~uint64_t{0}, 1};
+  const Floats q = noise(3 * dim);
+  Floats out(q.size()), unsplit(q.size());
+  Attention op{q.data(), kv, pages.data(), 0, seats.data(), prefixes.data(), masks.data(), 1, window, out.data()};
+  Cpu(name, 3).run(op, 3);
+  op.out = unsplit.data();
+  Cpu(name, 1).run(op, 3);
+  expect_near("split attention's bits", out == unsplit, true);
+
+  for (int64_t row = 0; row < 3; ++row) {
+    Longs visible;
+    for (int64_t slot = 0; slot < least(slots, prefixes[row] + 64); ++slot)
+      if (slot < prefixes[row] || masks[row] >> (slot - prefixes[row]) & 1) visible.push_back(slot);
+    if (window) visible.erase(visible.begin(), visible.end() - least(window, visible.size()));
+    std::vector<double> sums(dim);
+    double total = 0;
+    for (int64_t slot : visible) {
+      double score = 0;
+      for (int64_t d = 0; d < dim; ++d) score += q[row * dim + d] * pool[slot * dim + d];
+      const double weight = std::exp(score / std::sqrt(dim));
+      total += weight;
+      for (int64_t d = 0; d < dim; ++d) sums[d] += weight * pool[(slots + slot) * dim + d];
+    }
+    for (int64_t d = 0; d < dim; ++d) expect_near("long attention", out[row * dim + d], sums[d] / total);
+  }
+}
+
 static void check_norm(Cpu& cpu) {
   Floats x(20 * 37, 1.f), residual(x.size(), 2.f), weight = noise(37), out(x.size());
   cpu.run(Norm{x.data(), residual.data(), weight.data(), out.data(), 37, 7.f}, 20);
@@ -118,6 +153,7 @@ int main() {
           for (bool gated : {false, true}) check_linear<decltype(type)>(cpu, dtype, gated, rows);
         for (int64_t dim : {6, 64}) check_attention<decltype(type)>(cpu, dtype, dim);
       });
+    for (int64_t window : {0, 20, 100}) check_long_attention(name, window);
     for (int repeat = 0; repeat < 300; ++repeat) check_norm(cpu);  // many short jobs, to race the thread pool
     std::printf("%s", name.c_str());
     print_samples(cpu);

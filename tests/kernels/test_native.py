@@ -128,6 +128,88 @@ def test_a_guess_has_the_bits_that_it_would_have_in_a_plain_sequence(native, win
         assert torch.equal(plain[-1], in_tree[node])
 
 
+PART = 1024  # attention cuts a row's keys at the multiples of this
+windows = pytest.mark.parametrize("window", [0, 20, PART + 30])
+
+
+def long_kv(tokens, heads=2, dtype=torch.bfloat16):
+    kv = make_kv(heads, 1, 24, dtype, page_size=12, pages_each=tokens // 12 + 1)
+    kv.data.normal_()
+    return kv
+
+
+@windows
+def test_attention_over_several_parts(native, window):
+    kv = long_kv(3 * PART)
+    rows = make_rows(kv, (0, 2 * PART - 9, [0] * 64, random_tree(64)), (1, PART - 9, [0] * 40), (2, 3 * PART - 1, [0]))
+    q = torch.randn(len(rows.tokens), 2 * 3 * 24)
+    q[::2] *= 30  # so that one part outweighs the others by more than a float can hold
+    expected = reference.attention(q, rows, kv, 0, window)
+    assert_close(native.attention(q, rows, kv, 0, window), expected, atol=1e-4, rtol=1e-4)
+
+
+@windows
+@pytest.mark.parametrize("start", [PART - 20, 3 * PART - 20])
+def test_a_long_prompt_has_the_same_bits_in_any_chunks_and_batch_on_any_threads(isa, window, start):
+    kv = long_kv(4 * PART)
+    q = torch.randn(70, 2 * 3 * 24)
+
+    def attend(kernels, first, count, others=()):
+        rows = make_rows(kv, (0, start + first, [0] * count), *others)
+        batch = torch.randn(len(rows.tokens), q.shape[1])
+        batch[:count] = q[first : first + count]
+        return kernels.attention(batch, rows, kv, 0, window)[:count]
+
+    alone = NativeKernels(1, isa)
+    expected = torch.cat([attend(alone, row, 1) for row in range(70)])
+    neighbours = [(1, 4 * PART - 50, [0] * 50), (2, 5, [0])]
+    for kernels in (alone, NativeKernels(2, isa), NativeKernels(5, isa)):
+        for first, count in ((0, 70), (13, 9), (19, 1), (20, 1), (37, 20)):
+            for others in ((), neighbours):
+                assert torch.equal(attend(kernels, first, count, others), expected[first : first + count])
+
+
+@windows
+@pytest.mark.parametrize("start", [PART - 64, PART - 12, PART - 1, PART, 2 * PART - 5, 2 * PART + 15])
+def test_a_tree_across_a_cut_has_the_bits_of_plain_decoding(isa, window, start):
+    """A node's slot can lie past a cut while its place in the sequence is before it."""
+    kv = long_kv(3 * PART)
+    parents = random_tree(64)
+    tree = make_rows(kv, (0, start, [0] * 64, parents))
+    q = torch.randn(64, 2 * 3 * 24)
+    in_tree = NativeKernels(5, isa).attention(q, tree, kv, 0, window)
+    alone = NativeKernels(1, isa)
+    assert torch.equal(alone.attention(q, tree, kv, 0, window), in_tree)
+
+    kv.data[kv.page_table[1]] = kv.data[kv.page_table[0]]
+    paths = [[0]]
+    for node in range(1, 64):
+        paths.append([*paths[parents[node]], node])
+    for node, path in enumerate(paths):
+        alone.copy_slots(kv, tree.slots[path], make_rows(kv, (1, start, path)).slots)
+        step = make_rows(kv, (1, start + len(path) - 1, [0]))
+        assert torch.equal(alone.attention(q[node : node + 1], step, kv, 0, window)[0], in_tree[node])
+
+
+def test_a_long_request_is_shared_among_more_tasks_than_kv_heads():
+    kv = long_kv(16 * PART)
+    kernels = NativeKernels(4)
+
+    def tasks(*runs):
+        rows = make_rows(kv, *runs)
+        before = kernels._cpu.tasks_run
+        kernels.attention(torch.randn(len(rows.tokens), 2 * 3 * 24), rows, kv, 0)
+        return kernels._cpu.tasks_run - before
+
+    long = (0, 16 * PART - 1, [0])
+    short = [(1 + request % 2, 300, [0]) for request in range(64)]
+    assert tasks(short[0]) == 2
+    assert tasks(long) == 2 * (16 + 1)  # for each KV head, its parts and their merging
+    assert tasks(*short, long) == tasks(*short) + tasks(long)
+    # A large chunk has tasks enough in its blocks of 16 rows, so it stores no part's result.
+    assert tasks((0, 2 * PART, [0] * 256)) == 2 * 16
+
+
 def test_copy_slots_moves_a_path_down(native):
     caches = [make_kv(2, 3, 8, torch.bfloat16) for _ in range(2)]
     caches[1].data.copy_(caches[0].data.normal_())

@@ -1,10 +1,11 @@
-// Paged attention with a tree mask, for some rows of one request and one KV head.
+// Paged attention with a tree mask, for some rows of one request, one KV head and one part of the keys.
 //
 // Keys and values are widened a block at a time into panels, which all the queries share. A key's score does not
 // depend on its slot, the softmax runs over visible keys in logical order, and a hidden slot adds an exact zero to the
 // output. So a guess in a tree gets the very bits that it would get as the next token of a plain sequence.
 #pragma once
 
+#include "../parts.h"
 #include "tile.h"
 
 namespace pdspec {
@@ -74,72 +75,130 @@ PDSPEC_INLINE void stage_values(const T* const* values, int64_t d, int64_t dim, 
       store(panel + i * kPanel + half, load(values[i] + d + half, dim - d - half));
 }
 
-// Turns one query's scores, by slot, into unnormalised weights, by slot. Returns their sum.
-inline float softmax(float* scores, Range slots, int64_t prefix, uint64_t mask, int64_t window) {
-  int64_t visible = prefix;
-  for (uint64_t bits = mask; bits; bits &= bits - 1) scores[visible++] = scores[prefix + __builtin_ctzll(bits)];
-  const int64_t padded = round_up(visible, kLanes);
-  for (int64_t i = visible; i < padded; ++i) scores[i] = -kInfinity;
-  for (int64_t i = slots.begin; window && i < visible - window; ++i) scores[i] = -kInfinity;
+// Turns one query's scores into unnormalised weights. Both are by slot, from slots.begin, which is a multiple of the
+// lanes. In between, the scores stand at their keys' numbers, so that each has the same lane in any tree.
+PDSPEC_INLINE void softmax(float* scores, Range slots, const RowPart& row, float& best, float& sum) {
+  const int64_t begin = row.keys.begin - slots.begin;
+  const int64_t end = row.keys.end - slots.begin;
+  const int64_t prefix = row.prefix - slots.begin;
+  const int64_t first_masked = least(most(prefix, begin), end);
+  const int64_t padded = round_up(end, kLanes);
 
-  const float best = max_of(scores + slots.begin, padded - slots.begin);
-  Vec sum{};
-  for (int64_t i = slots.begin; i < padded; i += kLanes) {
-    const Vec weight = exp(load(scores + i) - best);
+  int64_t key = first_masked;
+  for (uint64_t bits = row.mask; bits; bits &= bits - 1) scores[key++] = scores[prefix + __builtin_ctzll(bits)];
+  for (int64_t i = 0; i < begin; ++i) scores[i] = -kInfinity;
+  for (int64_t i = end; i < padded; ++i) scores[i] = -kInfinity;
+
+  const float highest = max_of(scores, padded);
+  Vec sums{};
+  for (int64_t i = 0; i < padded; i += kLanes) {
+    const Vec weight = exp(load(scores + i) - highest);
     store(scores + i, weight);
-    sum += weight;
+    sums += weight;
   }
+  best = highest;
+  sum = sum_lanes(sums);
 
-  for (int64_t slot = slots.end - 1; slot >= prefix; --slot)
-    scores[slot] = slot - prefix < 64 && mask >> (slot - prefix) & 1 ? scores[--visible] : 0.f;
-  return sum_lanes(sum);
+  int64_t slot = slots.size();
+  for (const int64_t used = row.slots_end() - slots.begin; slot > used;) scores[--slot] = 0.f;
+  while (--slot >= first_masked) scores[slot] = row.mask >> (slot - prefix) & 1 ? scores[--key] : 0.f;
+}
+
+// The slots that hold the rows' keys in a part, from the start of a panel. Empty if there are no such keys.
+PDSPEC_INLINE Range slots_of(const Attention& op, Range rows, int64_t part) {
+  Range slots{(part + 1) * kKeysPerPart, 0};
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const RowPart own(op, row, part);
+    if (own.empty()) continue;
+    slots.begin = least(slots.begin, own.keys.begin / kPanel * kPanel);
+    slots.end = most(slots.end, own.slots_end());
+  }
+  return slots;
+}
+
+// Calls body(query, offset) for the rows' queries on one KV head. The offset is into op.q and op.out.
+template <class Body>
+PDSPEC_INLINE void for_each_query(const Attention& op, Range rows, int64_t head, Body body) {
+  const int64_t group = op.q_heads / op.kv.heads;
+  int64_t query = 0;
+  for (int64_t row = rows.begin; row < rows.end; ++row)
+    for (int64_t q_head = head * group; q_head < (head + 1) * group; ++q_head)
+      body(query++, (row * op.q_heads + q_head) * op.kv.head_dim);
 }
 
 template <class T>
-void attend_typed(const Attention& op, Range rows, int64_t head, int64_t span, float* scratch) {
-  const int64_t dim = op.kv.head_dim, wide_dim = round_up(dim, kPanel), wide_span = round_up(span, kPanel);
-  const int64_t group = op.q_heads / op.kv.heads, queries = (rows.end - rows.begin) * group;
-  float* panel = scratch;                    // [wide_dim, kPanel]
-  float* q = panel + wide_dim * kPanel;      // [queries, wide_dim]
-  float* out = q + queries * wide_dim;       // [queries, wide_dim]
-  float* scores = out + queries * wide_dim;  // [queries, wide_span]
-  float* sums = scores + queries * wide_span;
-  const auto row_of = [&](int64_t i) { return rows.begin + i / group; };
-  const auto offset_of = [&](int64_t i) { return (row_of(i) * op.q_heads + head * group + i % group) * dim; };
+void attend_typed(const Attention& op, Range rows, int64_t head, int64_t part, const Partial& result, float* scratch) {
+  const int64_t dim = op.kv.head_dim;
+  const int64_t wide_dim = round_up(dim, kPanel);
+  const int64_t group = op.q_heads / op.kv.heads;
+  const int64_t queries = rows.size() * group;
+  float* panel = scratch;                  // [wide_dim, kPanel]
+  float* q = panel + wide_dim * kPanel;    // [queries, wide_dim]
+  float* scores = q + queries * wide_dim;  // [queries, kSlotsPerPart]
 
-  const float scale = 1.f / __builtin_sqrtf(float(dim));
-  int64_t oldest = op.window ? span : 0;
-  for (int64_t i = 0; i < queries; ++i) {
-    const float* query = op.q + offset_of(i);
-    for (int64_t d = 0; d < dim; ++d) q[i * wide_dim + d] = query[d] * scale;
-    oldest = least(oldest, most(0, op.prefixes[row_of(i)] - op.window));
-  }
-  const Range slots{oldest / kPanel * kPanel, span};
+  for (int64_t i = 0; i < queries; ++i) result.sum[i] = 0.f;
+  const Range slots = slots_of(op, rows, part);
+  if (slots.size() <= 0) return;
   const int32_t* pages = op.page_table + op.seats[rows.begin] * op.table_stride;
 
+  const float scale = 1.f / __builtin_sqrtf(float(dim));
+  for_each_query(op, rows, head, [&](int64_t i, int64_t offset) {
+    for (int64_t d = 0; d < dim; ++d) q[i * wide_dim + d] = op.q[offset + d] * scale;
+  });
   for_each_block(SlotWalk<T>(op.kv, pages, head, false, slots), slots, [&](int64_t slot, const T* const* keys) {
     stage_keys(keys, dim, panel);
-    multiply(queries, Tile<float>{q, wide_dim, panel, dim, scores + slot, wide_span});
+    multiply(queries, Tile<float>{q, wide_dim, panel, dim, scores + (slot - slots.begin), kSlotsPerPart});
   });
-  for (int64_t i = 0; i < queries; ++i)
-    sums[i] = softmax(scores + i * wide_span, slots, op.prefixes[row_of(i)], op.masks[row_of(i)], op.window);
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    const RowPart own(op, rows.begin + row, part);
+    if (own.empty()) continue;
+    for (int64_t i = row * group; i < (row + 1) * group; ++i)
+      softmax(scores + i * kSlotsPerPart, slots, own, result.best[i], result.sum[i]);
+  }
   for_each_block(SlotWalk<T>(op.kv, pages, head, true, slots), slots, [&](int64_t slot, const T* const* values) {
-    const int64_t depth = least(kPanel, span - slot);
+    const float* weights = scores + (slot - slots.begin);
+    const int64_t depth = least(kPanel, slots.end - slot);
+    const bool accumulate = slot > slots.begin;
     for (int64_t d = 0; d < dim; d += kPanel) {
       stage_values(values, d, dim, panel);
-      multiply(queries, Tile<float>{scores + slot, wide_span, panel, depth, out + d, wide_dim, slot > slots.begin});
+      multiply(queries, Tile<float>{weights, kSlotsPerPart, panel, depth, result.out + d, result.stride, accumulate});
     }
   });
+}
 
+inline void attend(const Attention& op, Range rows, int64_t head, int64_t part, const Partial& result, float* scratch) {
+  with_type(op.kv.dtype, [&](auto type) { attend_typed<decltype(type)>(op, rows, head, part, result, scratch); });
+}
+
+// Adds the next part to the total of the earlier ones. A part where a query has no key must leave no trace in its
+// bits, since only its neighbours in the batch decide whether that part is computed at all.
+inline void merge(const Partial& total, const Partial& next, int64_t queries, int64_t head_dim) {
   for (int64_t i = 0; i < queries; ++i) {
-    float* result = op.out + offset_of(i);
-    const float share = 1.f / sums[i];
-    for (int64_t d = 0; d < dim; ++d) result[d] = out[i * wide_dim + d] * share;
+    if (next.sum[i] == 0.f) continue;
+    float* out = total.out + i * total.stride;
+    const float* added = next.out + i * next.stride;
+    if (total.sum[i] == 0.f) {
+      __builtin_memcpy(out, added, head_dim * sizeof(float));
+      total.best[i] = next.best[i];
+      total.sum[i] = next.sum[i];
+      continue;
+    }
+    const float best = total.best[i] > next.best[i] ? total.best[i] : next.best[i];
+    const Vec total_scale = exp(splat(total.best[i] - best));
+    const Vec next_scale = exp(splat(next.best[i] - best));
+    for (int64_t d = 0; d < head_dim; d += kLanes)
+      store(out + d, mul_add(load(added + d), next_scale, load(out + d) * total_scale));
+    total.best[i] = best;
+    total.sum[i] = total.sum[i] * total_scale[0] + next.sum[i] * next_scale[0];
   }
 }
 
-inline void attend(const Attention& op, Range rows, int64_t head, int64_t span, float* scratch) {
-  with_type(op.kv.dtype, [&](auto type) { attend_typed<decltype(type)>(op, rows, head, span, scratch); });
+// Writes the rows' output, from the total of all their parts.
+inline void normalize(const Attention& op, Range rows, int64_t head, const Partial& total) {
+  for_each_query(op, rows, head, [&](int64_t i, int64_t offset) {
+    const float share = 1.f / total.sum[i];
+    for (int64_t d = 0; d < op.kv.head_dim; ++d) op.out[offset + d] = total.out[i * total.stride + d] * share;
+  });
 }
 
 }  // namespace

@@ -9,5 +9,5 @@
 
 namespace pdspec::isa {
 extern const Isa PDSPEC_ISA;
-const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA), kLanes, pair_up, linear, norm, rope, attend, sample};
+const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA), kLanes, pair_up, linear, norm, rope, attend, merge, normalize, sample};
 }  // namespace pdspec::isa
