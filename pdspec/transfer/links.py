@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 # CUDA IPC over PCIe and 25 Gb/s RDMA are faster than this. Copies through host memory are mostly slower.
 _SLOW_GPU_BYTES_PER_SECOND = 2e9
+# 100 Gb/s RDMA, which pods on one node use, is faster than this. Such a link does not miss CUDA IPC.
+_FAST_GPU_BYTES_PER_SECOND = 10e9
 _ALLOCATORS_WITHOUT_IPC = re.compile(r"expandable_segments\s*:\s*True|backend\s*:\s*cudaMallocAsync")
 
 
@@ -19,7 +21,7 @@ class LinkInfo(NamedTuple):
 
     def problem(self, bytes_per_second: float) -> str:
         """Empty for a sound link. A CPU computes KV more slowly than any network moves it."""
-        if not self.gpu:
+        if not self.gpu or bytes_per_second >= _FAST_GPU_BYTES_PER_SECOND:
             return ""
         if self.obstacles:
             return f"CUDA IPC cannot be used, as {' and '.join(self.obstacles)}"

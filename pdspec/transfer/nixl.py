@@ -32,7 +32,13 @@ class _Plugin(NamedTuple):
 
 # UCX's progress thread wakes for events. libfabric's sleeps out its delay, and reads are posted by that thread.
 _UCX = _Plugin("UCX", {"ucx_error_handling_mode": "peer"}, 100_000)
-_LIBFABRIC = _Plugin("LIBFABRIC", {}, 200, "; it needs libfabric.so.1, libhwloc.so.15 and NVIDIA's driver on this host")
+_LIBFABRIC = _Plugin(
+    "LIBFABRIC",
+    parameters={},
+    idle_poll_microseconds=200,
+    needs="; it needs libfabric 1.21 or later, hwloc 2 and NVIDIA's driver, "
+    "and without EFA a --host that is not loopback",
+)
 _PLUGINS = {"nixl": _UCX, "libfabric": _LIBFABRIC}
 
 

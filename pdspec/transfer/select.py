@@ -58,7 +58,7 @@ def transport_settings(config: TransferConfig, gpu: bool = False) -> dict[str, s
 
 def ucx_settings(config: TransferConfig, gpu: bool = False) -> dict[str, str]:
     """Defaults for UCX's environment variables."""
-    settings = {}
+    settings: dict[str, str] = {}
     gpu_transports = []
     if gpu:
         settings |= _UCX_FOR_GPUS

@@ -101,9 +101,11 @@ def test_settings_that_defeat_cuda_ipc(name, value, defeats):
 
 def test_pid_namespaces_matter_only_within_a_machine(environment):
     ours = Location("machine", "1")
-    assert "separate PID namespaces" in ucx_link(ours, Location("machine", "2"), gpu=True).problem(50e9)
+    apart = ucx_link(ours, Location("machine", "2"), gpu=True)
+    assert "separate PID namespaces" in apart.problem(5e9)
+    assert apart.problem(40e9) == ""
     for theirs in (ours, Location("other", "2"), Location()):
-        assert ucx_link(ours, theirs, gpu=True).problem(50e9) == ""
+        assert ucx_link(ours, theirs, gpu=True).problem(5e9) == ""
 
 
 @needs_nixl
