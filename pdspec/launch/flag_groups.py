@@ -138,7 +138,7 @@ def add_memory(parser: Parser) -> None:
     add("--max-total-tokens", type=count, help="the KV pool's size, instead of a fraction")
     add("--page-size", type=number(int, 1, 4096), default=scheduler.page_size, help="(default: %(default)s)")
     add("--max-running-requests", type=count, default=scheduler.max_running, help="(default: %(default)s)")
-    add("--chunked-prefill-size", type=_chunk, help="-1 for none (default: 8192 on a GPU, 512 on CPU)")
+    add("--chunked-prefill-size", type=_chunk, help="-1 for none (default: 2048 on a GPU, 512 on CPU)")
     add("--disable-radix-cache", action="store_true", help="no prefix cache")
     add("--disable-overlap-schedule", action="store_true", help="read each step before planning the next")
     add("--cuda-graph-max-bs", "--cuda-graph-max-bs-decode", type=count, help="the largest batch to capture")

@@ -30,7 +30,7 @@ from pdspec.launch.machine import usable_cores, visible_gpus
 log = logging.getLogger(__name__)
 
 _MEMORY_FRACTION = {"cpu": MemoryConfig().fraction, "cuda": 0.85}
-_CHUNK_ROWS = {"cpu": SchedulerConfig().chunk_rows, "cuda": 8192}
+_CHUNK_ROWS = {"cpu": SchedulerConfig().chunk_rows, "cuda": 2048}
 _GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 

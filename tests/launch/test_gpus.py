@@ -40,7 +40,7 @@ def test_graph_sizes(flags, sizes):
 
 def test_a_gpu_has_its_own_defaults():
     gpu, cpu = make_config("m", "--device cuda"), make_config("m")
-    assert (gpu.device.overlap, gpu.memory.fraction, gpu.scheduler.chunk_rows) == (True, 0.85, 8192)
+    assert (gpu.device.overlap, gpu.memory.fraction, gpu.scheduler.chunk_rows) == (True, 0.85, 2048)
     assert (cpu.device.overlap, cpu.memory.fraction, cpu.scheduler.chunk_rows) == (False, 0.25, 512)
     assert not make_config("m", "--device cuda --disable-overlap-schedule").device.overlap
 
