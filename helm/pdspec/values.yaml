@@ -64,11 +64,12 @@ service:
 
 workers:
   port: 30000
-  gpuResource: nvidia.com/gpu
+  gpuResource: nvidia.com/gpu  # the CUDA image needs nodes with driver 580 or later
   sharedMemory: 16Gi  # a limit, for NCCL and UCX
   startupSeconds: 1800  # to download, load and capture graphs
   env: []
 
+# Pods cannot read each other's GPUs by CUDA IPC, even on one node. Without RDMA, KV goes through host memory and TCP.
 rdma:
   enabled: false
   resource: rdma/ib  # as your device plugin names it
