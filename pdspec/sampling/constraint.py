@@ -1,50 +1,74 @@
 """Which tokens may come next, at every node of a tree: by a request's grammar, and by its min_new_tokens."""
 
-import functools
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from pdspec.core.errors import GenerationError, RequestError
 from pdspec.core.plan import Tree
 from pdspec.core.request import Request
 from pdspec.core.worker import TextAssets
+from pdspec.sampling.committed import Committed
+from pdspec.sampling.lookahead import Lookahead, Path
+from pdspec.sampling.matcher import Allowance, Grammar
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
 _FORCED_CHANCE = 0.999
+_ALLOWANCE = Allowance()
 
 
 class Constraint:
-    """All its state follows from the request's tokens, so a request that moves rebuilds it by replaying them."""
+    """All its state follows from the request's tokens, so a request that moves rebuilds it by replaying them.
 
-    def __init__(self, request: Request, vocab_size: int, matcher: "LLMatcher | None" = None) -> None:
+    Any call may be slow, but none holds the GIL for long or shares a lock with another request. Make one at a time.
+    """
+
+    def __init__(
+        self, request: Request, vocab_size: int, grammar: Grammar | None = None, allowance: Allowance = _ALLOWANCE
+    ) -> None:
         self._sampling = request.sampling
-        self._matcher = matcher
-        self._bytes = -(-vocab_size // 32) * 4
+        self._anything = b"\xff" * (-(-vocab_size // 32) * 4)
         self._generated = 0
+        self._committed = self._lookahead = None
+        if grammar:
+            self._committed = Committed(grammar, allowance)
+            if self._committed.mask is None:
+                raise RequestError("grammar", self._committed.error)
+            self._lookahead = Lookahead(grammar, allowance)
         self.advance(request.tokens[request.prompt_len :])
 
     @property
     def active(self) -> bool:
-        return bool(self._matcher) or self._generated < self._sampling.min_new_tokens
+        return bool(self._committed) or self._generated < self._sampling.min_new_tokens
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._generated += len(tokens)
-        if self._matcher and tokens:
-            self._matcher.consume_tokens(list(tokens))
+        if self._committed and self._lookahead:
+            for token in tokens:
+                self._committed.advance(token)
+            self._lookahead.advance(tokens)
 
     def forced(self, most: int) -> Tree:
         """The tokens that the grammar leaves no choice about, as a chain of sure guesses."""
-        tokens = self._matcher.compute_ff_tokens()[:most] if self._matcher else []
-        return Tree(tokens, range(len(tokens)), [_FORCED_CHANCE] * len(tokens))
+        path: Path = ()
+        mask = self._mask(path)
+        while mask and len(path) < most:
+            token = _only_token(mask)
+            if token is None or token in self._sampling.stop_token_ids:
+                break
+            mask = self._mask((*path, token))
+            if mask:
+                path = (*path, token)
+        return Tree(list(path), range(len(path)), [_FORCED_CHANCE] * len(path))
 
     def prune(self, tree: Tree) -> Tree:
-        """Without the guesses that the grammar forbids, and all that hangs from them."""
-        kept = sorted(node for node, _ in self._walk(tree, len(tree.tokens)))
-        renumbered = {node: new for new, node in enumerate(kept)}
-        guesses = [node - 1 for node in kept[1:]]
+        """Without the guesses that the grammar forbids or `masks` would leave out, and all that hangs from them."""
+        reached = self._walk(tree, len(tree.tokens))
+        guesses = [node - 1 for node in sorted(reached) if node and reached[node]]
+        renumbered = {0: 0} | {guess + 1: node for node, guess in enumerate(guesses, 1)}
         return Tree(
             [tree.tokens[i] for i in guesses],
             [renumbered[tree.parents[i]] for i in guesses],
@@ -52,16 +76,49 @@ class Constraint:
         )
 
     def masks(self, tree: Tree, guesses: int) -> bytes:
-        """For the root and the first `guesses` of the tree. A node that the walk does not reach is never used."""
-        anything = b"\xff" * self._bytes
-        masks = [anything] * (1 + guesses)
-        for node, depth in self._walk(tree, guesses):
-            masks[node] = self._matcher.compute_bitmask()[: self._bytes] if self._matcher else anything
-            if self._generated + depth < self._sampling.min_new_tokens:
-                masks[node] = self._without_stops(masks[node])
-        if self._matcher and self._matcher.is_error():
-            raise GenerationError(f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
+        """For the root and the first `guesses` of the tree, or only those before one at which the request might fail.
+
+        If it really does, the error is raised when that node is the root, as in plain decoding.
+        """
+        if self._committed and self._committed.mask is None:
+            raise GenerationError(f"the grammar failed: {self._committed.error}")
+        reached = self._walk(tree, guesses)
+        masks = []
+        for node in range(1 + guesses):
+            mask = reached.get(node, self._anything)  # a node that the walk does not reach is never used
+            if mask is None:
+                break
+            masks.append(mask)
         return b"".join(masks)
+
+    def _walk(self, tree: Tree, guesses: int) -> dict[int, bytes | None]:
+        """The mask of each node that its parent's mask allows. A stop is never worth guessing."""
+        children: list[list[int]] = [[] for _ in range(1 + guesses)]
+        for index in reversed(range(guesses)):
+            children[tree.parents[index]].append(index + 1)
+        reached = {}
+        stack: list[tuple[int, Path]] = [(0, ())]  # depth first, as the lookahead copies its matcher for each jump
+        while stack:
+            node, path = stack.pop()
+            mask = reached[node] = self._mask(path)
+            if mask is None:
+                continue
+            for child in children[node]:
+                token = tree.tokens[child - 1]
+                if mask[token // 8] >> token % 8 & 1 and token not in self._sampling.stop_token_ids:
+                    stack.append((child, (*path, token)))
+        return reached
+
+    def _mask(self, path: Path) -> bytes | None:
+        mask: bytes | None = self._anything
+        if self._committed and self._lookahead:
+            mask = self._lookahead.mask(path) if path else self._committed.mask
+        if mask is None:
+            return None
+        mask = mask[: len(self._anything)]
+        if self._generated + len(path) < self._sampling.min_new_tokens:
+            return self._without_stops(mask)
+        return mask
 
     def _without_stops(self, mask: bytes) -> bytes:
         """Unless the grammar allows nothing else."""
@@ -70,43 +127,39 @@ class Constraint:
             rest[token // 8] &= ~(1 << token % 8)
         return bytes(rest) if rest.count(0) < len(rest) else mask
 
-    def _walk(self, tree: Tree, guesses: int, node: int = 0, depth: int = 0) -> Iterator[tuple[int, int]]:
-        """Each allowed node and its depth, while the matcher stands at it. A stop is never worth guessing."""
-        yield node, depth
-        for index in range(node, guesses):
-            token = tree.tokens[index]
-            if tree.parents[index] != node or token in self._sampling.stop_token_ids:
-                continue
-            if not self._matcher or self._matcher.try_consume_tokens([token]):
-                yield from self._walk(tree, guesses, index + 1, depth + 1)
-                if self._matcher:
-                    self._matcher.rollback(1)
+
+def _only_token(mask: bytes) -> int | None:
+    words = np.frombuffer(mask, "<u4")
+    if np.count_nonzero(words) != 1:
+        return None
+    index = int(words.argmax())
+    word = int(words[index])
+    if word.bit_count() != 1:
+        return None
+    return 32 * index + word.bit_length() - 1
 
 
 class Grammars:
-    """Compiles grammars for one model. That can take a second, without the GIL, so call it on a thread of its own."""
+    """Compiles grammars for one model. Nothing compiled is kept, since llguidance cannot copy a lexer."""
 
-    def __init__(self, text: TextAssets, vocab_size: int) -> None:
-        self._text, self._vocab_size = text, vocab_size
-        self._lock = threading.Lock()
-        self._compiled = functools.lru_cache(maxsize=32)(self._compile)
+    def __init__(self, text: TextAssets, vocab_size: int, allowance: Allowance = _ALLOWANCE) -> None:
+        self._vocab_size = vocab_size
+        self._allowance = allowance
+        self._tokenizer: LLTokenizer | None = None
+        self._problem = ""
+        # Reading a tokenizer holds the GIL for up to a second, so it is done at launch, before any stream runs.
+        try:
+            import llguidance
+
+            self._tokenizer = llguidance.LLTokenizer(text.tokenizer_json, vocab_size, list(text.eos_token_ids) or None)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # as a Rust panic is. The model is still served, without grammars.
+            self._problem = f"cannot be used with this model: {error!s:.200}"
 
     def constrain(self, request: Request) -> Constraint:
-        with self._lock:
-            tokenizer = self._tokenizer
-        return Constraint(request, self._vocab_size, self._compiled(tokenizer, request.sampling.grammar).deep_copy())
-
-    @functools.cached_property
-    def _tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        return LLTokenizer(self._text.tokenizer_json, self._vocab_size, list(self._text.eos_token_ids) or None)
-
-    def _compile(self, tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # the first mask builds much of the lexer
-        if matcher.is_error():
-            raise RequestError("grammar", matcher.get_error().splitlines()[0])
-        return matcher
+        """Compiles the grammar and replays the generated tokens. That can take seconds, without the GIL."""
+        if self._tokenizer is None:
+            raise RequestError("grammar", self._problem)
+        grammar = Grammar(self._tokenizer, request.sampling.grammar)
+        return Constraint(request, self._vocab_size, grammar, self._allowance)

@@ -13,6 +13,7 @@ from pdspec.api.chat import ChatWriter
 from pdspec.api.codec import Codec
 from pdspec.api.transcript import TextOptions, Transcript
 from pdspec.core.messages import Tokens
+from pdspec.core.plan import Tree
 from pdspec.core.request import Request, Sampling, Score
 from pdspec.core.worker import TextAssets
 from pdspec.sampling.constraint import Grammars
@@ -133,8 +134,10 @@ def test_a_strict_tool_allows_any_text_but_only_exact_calls(family, form):
     compiler, key = Grammars(make_text(family), 263), "parameters" if family == "llama3" else "arguments"
 
     def allowed(text):
-        matcher = compiler.constrain(Request((0,), 1, Sampling(9, grammar=grammar)))._matcher
-        return matcher.consume_tokens(CODECS[family].encode(text, False)) and matcher.is_accepting()
+        constraint = compiler.constrain(Request((0,), 1, Sampling(9, grammar=grammar)))
+        tokens = [*CODECS[family].encode(text, False), *make_text(family).eos_token_ids[:1]]
+        chain = Tree(tokens, range(len(tokens)), [1.0] * len(tokens))
+        return constraint.prune(chain).tokens == tokens
 
     calls = [form % json.dumps({"name": "f", key: {"x": value}}) for value in ("a", 1)]
     assert [allowed(text) for text in ("No call {at all}.", *calls)] == [True, True, False]
