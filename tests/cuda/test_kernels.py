@@ -83,6 +83,68 @@ def test_rope_and_attention_on_ragged_prompts_trees_and_decodes(
         close(*(k.attention(q, rows, caches[0], 1, window) for k in both), dtype)
 
 
+@pytest.mark.parametrize(("nodes", "window"), [(1, 0), (9, 0), (1, 700)])
+def test_attention_joins_the_splits_of_long_requests_among_short_ones(both, device, nodes, window):
+    from pdspec.kernels.triton.worklist import share_out
+
+    host = make_kv(1, 1, 32, torch.float16, 16, seats=8, pages_each=90)
+    kv = KvCache(host.data.normal_().to(device), host.page_table.to(device))
+    lengths = [3, 1400, 0, 17, 600, 40, 1, 9]
+    runs = [(seat, length, [0] * nodes, random_tree(nodes)) for seat, length in enumerate(lengths)]
+    rows = Rows(*(tensor.to(device) for tensor in make_rows(host, *runs).tensors), len(runs))
+    assert share_out(rows, 16, window, shares=16, least_keys=256).joins[1, 3] >= 2  # two requests are split
+    q = 3 * torch.randn(len(rows.tokens), 4 * 32).to(device, torch.float16)
+    close(*(k.attention(q, rows, kv, 0, window) for k in both), torch.float16)
+
+
+def rows_of(runs, device):
+    """Each run is (tokens before it, rows)."""
+    seats = torch.cat([torch.full([count], seat) for seat, (_, count) in enumerate(runs)]).to(device)
+    prefixes = torch.cat([before + torch.arange(count) for before, count in runs]).to(device)
+    return Rows(seats, prefixes, seats, seats, prefixes, torch.ones_like(seats), len(runs))
+
+
+BATCHES = {
+    "one request": [(32_000, 1)],
+    "one long among many": [(200, 1)] * 100 + [(32_000, 1)] + [(1000, 1)] * 155,
+    "even": [(4096, 1)] * 20,
+    "more than a block of tiles": [(50, 3), (9, 1)] * 300 + [(100_000, 2)],
+    "a chunk beside streams": [(32_000, 1), (0, 1030), (700, 1), (20_000, 5)],
+}
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_the_work_list_covers_each_tile_once_in_even_items_on_a_fixed_grid(both, device, batch):
+    from pdspec.kernels.triton.worklist import share_out
+
+    runs = BATCHES[batch]
+    shares = 66
+    rows = rows_of(runs, device)
+    work = share_out(rows, 4, 0, shares, least_keys=64)
+    items = [tuple(item) for item in work.items.tolist() if any(item)]
+    splits_of = {(first, end): splits for first, end, _, splits in items}
+
+    tiles = []
+    start = 0
+    for _, count in runs:
+        tiles += [(start + row, start + min(row + 4, count)) for row in range(0, count, 4)]
+        start += count
+    assert sorted(items) == [(*tile, split, splits_of[tile]) for tile in tiles for split in range(splits_of[tile])]
+
+    keys = rows.prefixes.tolist()
+    all_keys = sum(keys[first] for first, _ in tiles)
+    assert max(keys[first] / splits for first, _, _, splits in items) <= 2 * (all_keys / shares + 1)
+
+    joins = [join for join in work.joins.tolist() if any(join)]
+    assert [(first, end) for first, end, _, _ in joins] == [tile for tile in tiles if splits_of[tile] > 1]
+    for first, end, item, splits in joins:
+        assert items[item : item + splits] == [(first, end, split, splits) for split in range(splits)]
+        assert item + splits <= shares  # only so many have room for a part
+
+    empty = share_out(rows_of([(0, count) for _, count in runs], device), 4, 0, shares, least_keys=64)
+    assert [each.shape for each in empty] == [each.shape for each in work]
+
+
 def test_attention_reads_nothing_beyond_a_request(both, device):
     host = make_kv(1, 1, 64, torch.float16, 16)
     kv = KvCache(host.data.fill_(torch.nan).to(device), host.page_table.to(device))

@@ -1,8 +1,8 @@
 """Paged attention with grouped heads and the tree mask.
 
 A program takes one *tile* (neighbouring rows of one request, with all the query heads of one KV head) through one
-*split* of its keys, so a tree's keys are read once for all of its nodes. Prompts have many large tiles and one split.
-Decoding has few small tiles, so their keys are split until the GPU is full, and a second kernel joins the parts.
+*split* of its keys, so a tree's keys are read once for all of its nodes. A work list says which tiles are split, and a
+second kernel joins their parts.
 """
 
 import math
@@ -15,92 +15,88 @@ from torch import Tensor
 from pdspec.kernels.interface import KvCache, Rows
 from pdspec.kernels.triton.bits import bit_length, count_bits, nth_highest_bit
 from pdspec.kernels.triton.tiles import AttentionShape, TileTable, Tiling
+from pdspec.kernels.triton.worklist import WorkList, share_out
 
-_MOST_SPLITS = 32
-_PROGRAMS_EACH = 2  # that a multiprocessor should have, to hide the latency of memory
+_SHARES_EACH = 4  # for a multiprocessor. It runs two programs at once, and an item is less than two shares
+_LEAST_KEYS_EACH = 4  # in a split, for each query of its tile. With fewer, its part costs more than its keys
+_JOIN_PROGRAMS = 4  # for a tile
+_JOINED_AT_ONCE = 64  # queries x splits
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Attention:
     def __init__(self, device: torch.device, tiles: TileTable) -> None:
-        self._table = tiles
-        self._processors = 6  # under the interpreter: enough that keys are split
+        self._tiles = tiles
+        self._processors = 4  # under the interpreter: enough that keys are split
         if device.type == "cuda":
             self._processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._compiled: set[tuple[object, ...]] = set()
-        self._tiles: tuple[Rows, int, Tensor] | None = None  # those of the last call, which later layers share
+        self._rows: Rows | None = None  # of the forward pass under way
+        self._work: dict[tuple[int, ...], WorkList] = {}  # for those rows, which the pass's layers share
 
-    def __call__(self, q: Tensor, rows: Rows, kv: KvCache, layer: int, window: int, forced: Tiling | None) -> Tensor:
+    def __call__(self, q: Tensor, rows: Rows, kv: KvCache, layer: int, window: int, tiling: Tiling | None) -> Tensor:
+        if layer == 0 or rows is not self._rows:
+            self._rows = rows
+            self._work = {}
         pages = kv.layer(layer)
-        group = q.shape[1] // (pages.shape[1] * pages.shape[4])
-        tilings = (
-            [forced] if forced else self._table.tilings(AttentionShape(group, pages.shape[4], pages.shape[3], q.dtype))
-        )
-        if layer == 0:
-            self._tiles = None
-        if (
-            (network := (q.dtype, group, window, pages.shape, pages.stride())) not in self._compiled
-            and not _INTERPRETED
-            and not forced
-        ):
+        if tiling:
+            return self._run(q, rows, pages, kv.page_table, window, tiling)
+
+        _, kv_heads, _, page_size, dim = pages.shape
+        group = q.shape[1] // (kv_heads * dim)
+        tilings = self._tiles.tilings(AttentionShape(group, dim, page_size, q.dtype))
+        network = (q.dtype, group, window, pages.shape, pages.stride())
+        if network not in self._compiled and not _INTERPRETED:
             self._compiled.add(network)
-            for tiling in tilings:  # compiles each now, at start-up, rather than when a batch first needs it
-                self._run(q, rows, pages, kv.page_table, window, tiling, splits=2)
+            for each in tilings:  # compiles each now, at start-up, rather than when a batch first needs it
+                self._run(q, rows, pages, kv.page_table, window, each)
 
         runs = min(rows.runs or len(q), len(q))
         tiling = next((each for each in tilings if each.queries * runs >= len(q) * group), tilings[-1])
-        programs = max(runs, len(q) * group // tiling.queries) * pages.shape[1]
-        splits = min(max(_PROGRAMS_EACH * self._processors // programs, 1), _MOST_SPLITS)
-        return self._run(q, rows, pages, kv.page_table, window, tiling, splits)
+        return self._run(q, rows, pages, kv.page_table, window, tiling)
 
-    def _run(
-        self, q: Tensor, rows: Rows, pages: Tensor, table: Tensor, window: int, tiling: Tiling, splits: int
-    ) -> Tensor:
+    def _run(self, q: Tensor, rows: Rows, pages: Tensor, table: Tensor, window: int, tiling: Tiling) -> Tensor:
         _, kv_heads, _, page_size, dim = pages.shape
-        heads, block_dim = q.shape[1] // dim, max(16, triton.next_power_of_2(dim))
-        group = heads // kv_heads
-        if not self._tiles or self._tiles[0] is not rows or self._tiles[1] != tiling.queries // group:
-            self._tiles = rows, tiling.queries // group, _tile_starts(rows, tiling.queries // group)
-        starts, out = self._tiles[2], torch.empty_like(q)
-        count = len(q) * heads * splits if splits > 1 else 1
-        parts, weights = (q.new_empty(count, width, dtype=torch.float32) for width in (dim, 1))
-        _attend[(len(starts) - 1, kv_heads, splits)](
-            *(q, out, parts, weights, pages, table, starts, rows.seats, rows.prefixes, rows.masks),
+        group = q.shape[1] // (kv_heads * dim)
+        block_dim = max(16, triton.next_power_of_2(dim))
+        shares = triton.cdiv(_SHARES_EACH * self._processors, kv_heads)
+        cut = (tiling.queries // group, window, shares, _LEAST_KEYS_EACH * tiling.queries)
+        if cut not in self._work:
+            self._work[cut] = share_out(rows, *cut)
+        work = self._work[cut]
+
+        out = torch.empty_like(q)
+        parts = q.new_empty(shares, kv_heads, tiling.queries, dim, dtype=torch.float32)
+        weights = q.new_empty(shares, kv_heads, tiling.queries, dtype=torch.float32)  # log2 of each part's mass
+        _attend[(len(work.items) * kv_heads,)](
+            *(q, out, parts, weights, pages, table, work.items, rows.seats, rows.prefixes, rows.masks),
             *(dim**-0.5 * math.log2(math.e), window, table.stride(0), pages.stride(0), pages.stride(1)),
-            *(heads, group, page_size, dim, block_dim, tiling.queries, tiling.keys),
+            *(kv_heads, group, page_size, dim, block_dim, tiling.queries, tiling.keys),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
-        if splits > 1:
-            _join[(len(q) * heads,)](parts, weights, out, splits, dim, block_dim, _MOST_SPLITS)
+        lanes = tiling.queries // _JOIN_PROGRAMS
+        _join[(_JOIN_PROGRAMS, kv_heads, len(work.joins))](
+            *(parts, weights, out, work.joins),
+            *(kv_heads, group, dim, block_dim, tiling.queries, lanes, max(_JOINED_AT_ONCE // lanes, 1)),
+        )
         return out
-
-
-def _tile_starts(rows: Rows, size: int) -> Tensor:
-    """The first row of each tile, and then, up to a length that only the shape decides, the number of rows."""
-    count, seats = len(rows.seats), rows.seats
-    row = torch.arange(count, device=seats.device)
-    run_start = (row * (seats != seats.roll(1))).cummax(0).values
-    begun = ((row - run_start) % size == 0).cumsum(0)
-    most = min(count, (count + (rows.runs or count) * (size - 1)) // size)
-    return torch.searchsorted(begun, torch.arange(1, most + 2, device=seats.device), out_int32=True)
 
 
 @triton.jit(do_not_specialize_on_alignment=["seats", "prefixes", "masks"])
 def _attend(
-    queries, out, parts, weights, pages, table, starts, seats, prefixes, masks, scale, WINDOW: tl.constexpr,
+    queries, out, parts, weights, pages, table, items, seats, prefixes, masks, scale, WINDOW: tl.constexpr,
     TABLE_STRIDE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last rows have the most keys, so they start first
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    first, end = tl.load(starts + tile), tl.load(starts + tile + 1)
-    if first == end:
+    kv_head = tl.program_id(0) % KV_HEADS
+    first, end, split, splits = _read(items + tl.program_id(0) // KV_HEADS * 4)
+    if splits == 0:
         return
     lane, d = tl.arange(0, QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
     row = tl.minimum(first + lane // GROUP, end - 1)  # spare lanes repeat the last row, and store nothing
-    query = row.to(tl.int64) * HEADS + kv_head * GROUP + lane % GROUP
+    query = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP + lane % GROUP
     q = tl.load(queries + query[:, None] * DIM + d, d < DIM, 0.0)
 
     # A row sees the slots below `prefix` and those of its mask, from `floor` up.
@@ -135,7 +131,7 @@ def _attend(
     if splits == 1:
         tl.store(out + query[:, None] * DIM + d, mixed, live[:, None] & (d < DIM))
     else:
-        part = query * splits + split
+        part = tl.program_id(0) * QUERIES + lane
         tl.store(parts + part[:, None] * DIM + d, mixed, live[:, None] & (d < DIM))
         tl.store(weights + part, peak + tl.log2(total), live)
 
@@ -178,11 +174,42 @@ def _product(a, b, onto):
     return result
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _join(parts, weights, out, splits, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, MOST: tl.constexpr):
-    query, split, d = tl.program_id(0).to(tl.int64), tl.arange(0, MOST), tl.arange(0, BLOCK_DIM)
-    part = query * splits + split
-    weight = tl.load(weights + part, split < splits, -float("inf"))
-    weight = tl.exp2(weight - tl.max(weight, 0))
-    mixed = tl.load(parts + part[:, None] * DIM + d[None, :], (split < splits)[:, None] & (d < DIM)[None, :], 0.0)
-    tl.store(out + query * DIM + d, tl.sum(mixed * weight[:, None], 0) / tl.sum(weight, 0), d < DIM)
+@triton.jit
+def _join(
+    parts, weights, out, joins, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, QUERIES: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    """Averages the parts of some of a tile's queries, by their masses."""
+    kv_head = tl.program_id(1)
+    first, end, first_item, splits = _read(joins + tl.program_id(2) * 4)
+    if tl.program_id(0) * LANES >= (end - first) * GROUP:
+        return
+    # Blocks are [SPLITS, LANES, BLOCK_DIM]. With splits outermost, a thread holds most of the terms of its sums.
+    lane = tl.program_id(0) * LANES + tl.arange(0, LANES)[None, :, None]
+    row = first + lane // GROUP
+    d = tl.arange(0, BLOCK_DIM)[None, None, :]
+
+    mixed = tl.zeros([1, LANES, BLOCK_DIM], tl.float32)
+    total = tl.zeros([1, LANES, 1], tl.float32)
+    peak = tl.full([1, LANES, 1], -1e30, tl.float32)
+    for start in range(0, splits, SPLITS):
+        split = start + tl.arange(0, SPLITS)[:, None, None]
+        part = ((first_item + split) * KV_HEADS + kv_head) * QUERIES + lane
+        written = (split < splits) & (row < end)
+        weight = tl.load(weights + part, written, -float("inf"))
+        values = tl.load(parts + part * DIM + d, written & (d < DIM), 0.0)
+        higher = tl.maximum(peak, tl.max(weight, 0, keep_dims=True))
+        mass = tl.exp2(weight - higher)
+        decay = tl.exp2(peak - higher)
+        mixed = mixed * decay + tl.sum(values * mass, 0, keep_dims=True)
+        total = total * decay + tl.sum(mass, 0, keep_dims=True)
+        peak = higher
+
+    query = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP + lane % GROUP
+    tl.store(out + query * DIM + d, mixed / tl.maximum(total, 1e-30), (row < end) & (d < DIM))
+
+
+@triton.jit
+def _read(entry):
+    """An entry of the work list."""
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
