@@ -40,12 +40,19 @@ class PretendDriver:
         return GPUTarget("cuda", self.capability, 32)
 
 
+def copies_in_flight(ir):
+    """For each wait inside a loop, how many groups of copies it leaves running."""
+    loops = re.finditer(r"^( +)\S.* scf\.for .*?\n(?s:(.*?))^\1}", ir, re.MULTILINE)
+    return [int(count) for loop in loops for count in re.findall(r"async_wait.*num = (\d+)", loop[2])]
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     found = {name.lower(): int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    found["pipelined"] = "cp.async" in kernel.asm["ptx"] and "ld.global.b16" not in kernel.asm["ptx"]
+    found["vectorised"] = "ld.global.b16" not in kernel.asm["ptx"]
+    found["in_flight"] = copies_in_flight(kernel.asm["ttgir"])
     return {"name": kernel.name, "warps": kernel.metadata.num_warps, "shared": kernel.metadata.shared} | found
 
 

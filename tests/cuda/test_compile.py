@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-SHARED_MEMORY = 99 * 1024  # what sm_86 and sm_89 allow a program; sm_80 and sm_90 allow more
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for a program. sm_86 and sm_89, which allow least, use sm_80's tiles
 KERNELS = {
-    *("_rms_norm", "_gate", "_rope_and_store", "_attend", "_join", "_floor", "_offer", "_pick"),
+    *("_rms_norm", "_gate", "_rope_and_store", "_share_out", "_attend", "_join", "_floor", "_offer", "_pick"),
     *("_top", "_build", "_accept", "_copy_slots", "_adjust", "_score"),
 }
 
@@ -20,7 +20,10 @@ def test_each_launch_of_llama_8b_compiles_at_start_up_and_fits_without_spills(ca
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     assert {kernel["name"] for kernel in kernels} >= KERNELS
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_MEMORY, kernel
+        assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
         assert kernel["stack"] == kernel["local"] == 0, kernel
         assert not kernel["late"], kernel
-        assert kernel["pipelined"] or kernel["name"] != "_attend", kernel  # small edits can silently lose this
+        if kernel["name"] == "_attend":  # small edits can silently lose these
+            assert kernel["vectorised"], kernel
+            assert len(kernel["in_flight"]) >= 2, kernel  # the plain loop and the masked one
+            assert min(kernel["in_flight"]) > 0, kernel

@@ -14,8 +14,11 @@ import triton
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1  # also raised when the kernel changes enough to outdate what was measured
+FORMAT = 2  # also raised when the kernel changes enough to outdate what was measured
 _HOPPER = 90
+# The compiler divides the stages between the page table's load and the keys' loads that depend on it. With fewer than
+# five, the loop waits for the copies that it has only just issued.
+_STAGES = 5
 
 
 class AttentionShape(NamedTuple):
@@ -97,8 +100,8 @@ def defaults(shape: AttentionShape) -> list[Tiling]:
         return [Tiling(least, 16, 4, 1)]
     # Except on Hopper, a product's operands pass through registers, where a large tile leaves room for fewer keys.
     keys = 64 if _capability() == _HOPPER else 32
-    larger = [Tiling(64, keys, 4, 3), Tiling(128, keys, 8, 3)]
-    return [Tiling(least, 64, 4, 3), *(tiling for tiling in larger if tiling.queries > least)]
+    larger = [Tiling(64, keys, 4, _STAGES), Tiling(128, keys, 8, _STAGES)]
+    return [Tiling(least, 64, 4, _STAGES), *(tiling for tiling in larger if tiling.queries > least)]
 
 
 def candidates(shape: AttentionShape) -> list[Tiling]:
