@@ -39,11 +39,13 @@ class Endpoint:
                     self._options["model"] = (await response.json())["data"][0]["id"]
         except (aiohttp.ClientError, LookupError, TypeError, ValueError) as error:
             raise PdspecError(f"{self._url} lists no model: {error}") from error
-        if error_text := (await self.ask(Prompt("Say hello."), max_tokens=8)).error:
+        if error_text := (await self.ask(Prompt("Say hello.", max_tokens=8))).error:
             raise PdspecError(f"{self._url} failed a first request: {error_text}")
 
-    async def ask(self, prompt: Prompt, **overrides: Any) -> Result:
-        body = self._options | overrides | {"messages": [{"role": "user", "content": prompt.text}]}
+    async def ask(self, prompt: Prompt) -> Result:
+        body = self._options | {"messages": [{"role": "user", "content": prompt.text}]}
+        if prompt.max_tokens:
+            body["max_tokens"] = prompt.max_tokens
         result, finished = Result(prompt, time.perf_counter()), False
         try:
             streamed = body | {"stream": True, "stream_options": {"include_usage": True}}

@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
 class Prompt:
     text: str
     answer: float | None = None  # where the data has one, as GSM8K does
+    max_tokens: int | None = None  # where it differs from the run's
 
 
 def last_number(text: str) -> float | None:
@@ -26,11 +27,25 @@ def last_number(text: str) -> float | None:
     return float(found[-1].replace(",", "")) if found else None
 
 
-def synthetic(kind: str, count: int, words: int, seed: int) -> list[Prompt]:
-    """`copy` asks for text that is easy to guess, and `random` for text that is hard to. Each word is about a token."""
+def synthetic(
+    kind: str, count: int, words: int, seed: int, range_ratio: float = 1.0, max_tokens: int | None = None
+) -> list[Prompt]:
+    """`copy` asks for text that is easy to guess, and `random` for text that is hard to. Each word is about a token.
+
+    Each prompt's words, and its answer's limit, are drawn uniformly from `range_ratio` of the most to the most.
+    """
     generator = random.Random(seed)
+    lengths = random.Random(f"lengths {seed}")
+
+    def draw(most: int) -> int:
+        return lengths.randint(max(int(most * range_ratio), 1), most)
+
     task = "Repeat this list exactly, several times:" if kind == "copy" else "Write an odd story about some of these:"
-    return [Prompt(f"{task} {' '.join(generator.choices(_WORDS, k=words))}") for _ in range(count)]
+    prompts = []
+    for _ in range(count):
+        listed = " ".join(generator.choices(_WORDS, k=draw(words)))
+        prompts.append(Prompt(f"{task} {listed}", max_tokens=draw(max_tokens) if max_tokens else None))
+    return prompts
 
 
 def read(path: Path) -> list[Prompt]:

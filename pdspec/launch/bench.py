@@ -27,6 +27,10 @@ def run(args: Namespace, argv: list[str]) -> None:
     for file in filter(None, (args.output, args.plot)):
         if not Path(file).parent.is_dir() or Path(file).is_dir():
             raise ConfigError(f"cannot write {file}: it is a folder, or its folder does not exist")
+    if args.data and args.random_range_ratio != 1:
+        raise ConfigError("--random-range-ratio is for synthetic prompts, and cannot go with --data")
+    if not args.rate and (most := max(args.concurrency)) > args.num_prompts:
+        print(f"--num-prompts is {args.num_prompts}, so --concurrency {most} is never reached", file=sys.stderr)
     runs = asyncio.run(_measure(args))
     print(report.table(runs))
     if args.output:
@@ -44,7 +48,9 @@ async def _measure(args: Namespace) -> list[report.Figures]:
     source = (
         prompts.read(Path(args.data))
         if args.data
-        else prompts.synthetic(args.synthetic, count, args.prompt_words, args.seed)
+        else prompts.synthetic(
+            args.synthetic, count, args.prompt_words, args.seed, args.random_range_ratio, args.max_tokens
+        )
     )
     if count > len(source):
         print(

@@ -88,6 +88,7 @@ def bench_parser() -> Parser:
     add("--data", metavar="FILE", help="Spec-Bench, GSM8K or ShareGPT records (default: synthetic prompts)")
     add("--synthetic", choices=["random", "copy"], default="random", help=shown)
     add("--prompt-words", type=count, default=128, help=f"of a synthetic prompt {shown}")
+    add("--random-range-ratio", type=number(float, 0, 1), default=1.0, help=f"shortest length over longest {shown}")
     add("--num-prompts", type=count, default=16, help=f"at each load {shown}")
     load = parser.add_mutually_exclusive_group().add_argument
     load("--concurrency", type=count, nargs="+", default=[1], help=shown)

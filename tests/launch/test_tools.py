@@ -33,6 +33,33 @@ def test_bench_compares_endpoints_and_writes_figures_and_a_plot(tiny, tmp_path, 
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_mixes_lengths_at_concurrency_64_and_leaves_no_page_held(tiny):
+    command = "bench --concurrency 64 --num-prompts 96 --prompt-words 50 --max-tokens 16 --ignore-eos"
+    with split(tiny) as cluster:
+        requests = []
+        serve = cluster.frontend.dispatcher.serve
+
+        def watched(model, journey):
+            requests.append(journey.request)
+            return serve(model, journey)
+
+        cluster.frontend.dispatcher.serve = watched
+        assert main(f"{command} --url {cluster.url} --random-range-ratio 0.1".split()) == 0
+        cluster.wait_idle()
+    lengths = [request.prompt_len for request in requests[1:]]
+    assert len(lengths) == 96
+    assert max(lengths) > 3 * min(lengths)
+    assert {request.sampling.max_new_tokens for request in requests} == set(range(1, 17))
+
+
+def test_bench_says_when_its_flags_cannot_do_what_they_ask(tiny, capsys):
+    assert main(["bench", "--data", "prompts.jsonl", "--random-range-ratio", "0.5"]) == 2
+    assert "cannot go with --data" in capsys.readouterr().err
+    with colocated(tiny, PLAIN) as server:
+        assert main(f"bench --url {server.url} --concurrency 64 --num-prompts 2 --prompt-words 2".split()) == 0
+    assert "--concurrency 64 is never reached" in capsys.readouterr().err
+
+
 def test_the_figures():
     right, wrong = prompts.Prompt("", 1200), prompts.Prompt("", 3)
     results = [
