@@ -21,15 +21,16 @@ def chat_routes(frontend: Frontend) -> APIRouter:
     @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
     async def chat(request: Request) -> Response:
         body = await parse(request, ChatBody)
-        model = await frontend.model()
-        talk = await asyncio.to_thread(conversation.prepare, body, model.codec)
         limit = Limit(body.max_tokens, "max_tokens")
         if body.max_completion_tokens is not None:
             limit = Limit(body.max_completion_tokens, "max_completion_tokens")
         logprobs = body.top_logprobs if body.logprobs else -1
-        ask = Ask(limit, body.seed, body.cache_salt, logprobs, grammar=talk.grammar, markers=talk.markers)
-        choices = await model.prepare([(Prompt(talk.prompt, "messages", chat=True), body, ask)])
-        reply = Reply(frontend, model, choices, request, request_id(request, body.rid), body.timeout)
+        with frontend.admit(request, body, body.n) as ticket:
+            model = await frontend.model()
+            talk = await asyncio.to_thread(conversation.prepare, body, model.codec)
+            ask = Ask(limit, body.seed, body.cache_salt, logprobs, grammar=talk.grammar, markers=talk.markers)
+            choices = await model.prepare([(Prompt(talk.prompt, "messages", chat=True), body, ask)])
+            reply = Reply(frontend, model, choices, request, request_id(request, body.rid), body.timeout, ticket)
         return ChatWriter(model, body, reply, talk.expected).respond()
 
     return router

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
-from pdspec.api.fields import Alternatives, SamplingFields, Text, TokenId, documented, parse
+from pdspec.api.fields import Alternatives, SamplingFields, Text, Texts, TokenBatch, TokenIds, documented, parse
 from pdspec.api.generation import Ask, Limit, Model, Prompt, split_prompts
 from pdspec.api.openai import Options, Writer
 from pdspec.api.reply import Frontend, Reply, request_id
@@ -13,7 +13,7 @@ from pdspec.core.request import Score
 
 
 class CompletionBody(Options):
-    prompt: Text | list[TokenId] | list[Text] | list[list[TokenId]]
+    prompt: Text | TokenIds | Texts | TokenBatch
     logprobs: Alternatives | None = None
     echo: bool = False
 
@@ -26,17 +26,20 @@ def completion_routes(frontend: Frontend) -> APIRouter:
     @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
     async def complete(request: Request) -> Response:
         body = await parse(request, CompletionBody)
-        prompts, model, wanted = split_prompts(body.prompt, "prompt"), await frontend.model(), body.logprobs is not None
-        ask = Ask(
-            Limit(16 if body.max_tokens is None else body.max_tokens, "max_tokens", body.max_tokens is None),
-            *(body.seed, body.cache_salt, -1 if body.logprobs is None else body.logprobs),
-            echo_from=int(body.echo and wanted),
-            grammar=await asyncio.to_thread(body.response_format.grammar)
-            if body.response_format.type != "text"
-            else None,
-        )
-        choices = await model.prepare([(prompt, body, ask) for prompt in prompts])
-        reply = Reply(frontend, model, choices, request, request_id(request, body.rid), body.timeout)
+        prompts = split_prompts(body.prompt, "prompt")
+        with frontend.admit(request, body, len(prompts) * body.n) as ticket:
+            model = await frontend.model()
+            grammar = None
+            if body.response_format.type != "text":
+                grammar = await asyncio.to_thread(body.response_format.grammar)
+            ask = Ask(
+                Limit(16 if body.max_tokens is None else body.max_tokens, "max_tokens", body.max_tokens is None),
+                *(body.seed, body.cache_salt, -1 if body.logprobs is None else body.logprobs),
+                echo_from=int(body.echo and body.logprobs is not None),
+                grammar=grammar,
+            )
+            choices = await model.prepare([(prompt, body, ask) for prompt in prompts])
+            reply = Reply(frontend, model, choices, request, request_id(request, body.rid), body.timeout, ticket)
         return CompletionWriter(model, body, reply, prompts).respond()
 
     return router

@@ -1,6 +1,9 @@
 """The bounded types that request bodies are made of, and the one place where a body is parsed."""
 
+import asyncio
 import json
+import json.scanner
+import re
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -18,6 +21,9 @@ MAX_CHOICES = 128  # of one prompt; all prompts together may have MAX_PROMPTS
 MAX_BIASES = 1024
 MAX_SCHEMA_BYTES = 256 << 10  # of a grammar too, and of all tools together
 MAX_NESTING = 64
+
+_LARGE_BODY_BYTES = 256 << 10  # about 5 ms of parsing, beyond which it is done off the event loop
+_OPENS_LIST = re.compile(r"\s*\[")
 
 
 def _check_unicode(text: str) -> str:
@@ -47,6 +53,11 @@ def check_json(value: Any) -> Any:
 Text = Annotated[str, AfterValidator(_check_unicode)]
 Name = Annotated[str, Field(max_length=256), AfterValidator(_check_unicode)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+# Failing fast spares an error for each of a long prompt's tokens, in each member of a union.
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Texts = Annotated[list[Text], Field(fail_fast=True)]
+# pydantic keeps the GIL except in a validator written in Python, so a batch has one between its prompts.
+TokenBatch = Annotated[list[Annotated[TokenIds, AfterValidator(lambda ids: ids)]], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 JsonObject = Annotated[dict[str, Any], AfterValidator(check_json)]
@@ -118,6 +129,7 @@ class RequestFields(Body):
     cache_salt: Name = ""
     return_step_lengths: bool = False
     timeout: Annotated[float, Field(gt=0, le=1e7)] | None = None
+    user: Annotated[Any, AfterValidator(check_json)] = None  # tells apart the people behind one address and key
 
 
 Parsed = TypeVar("Parsed", bound=Body)
@@ -129,8 +141,31 @@ async def parse(request: Request, kind: type[Parsed]) -> Parsed:
         raw += chunk
         if len(raw) > MAX_BODY_BYTES:
             raise RequestError("body", f"is over the limit of {MAX_BODY_BYTES} bytes")
+    if len(raw) > _LARGE_BODY_BYTES:
+        return await asyncio.to_thread(_parse, raw, kind, _BatchDecoder)
+    return _parse(raw, kind)
+
+
+class _BatchDecoder(json.JSONDecoder):
+    """Reads a list of lists an item at a time. The C scanner keeps the GIL until it has read all that it is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        scan_in_c = json.scanner.make_scanner(self)
+
+        def parse_array(position: tuple[str, int], scan_in_python: object) -> Any:
+            text, after_bracket = position
+            if _OPENS_LIST.match(text, after_bracket):
+                return json.decoder.JSONArray(position, scan_in_c)  # type: ignore[attr-defined]
+            return scan_in_c(text, after_bracket - 1)
+
+        self.parse_array = parse_array
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+
+def _parse(raw: bytearray, kind: type[Parsed], decoder: type[json.JSONDecoder] | None = None) -> Parsed:
     try:
-        body = json.loads(raw)
+        body = json.loads(raw, cls=decoder)
     except RecursionError:
         raise RequestError("body", "is nested too deeply") from None
     except ValueError as error:

@@ -68,9 +68,12 @@ class Model:
 
     async def prepare(self, jobs: list[tuple[Prompt, SamplingFields, Ask]]) -> list[list[Transcript]]:
         """The choices of each prompt."""
-        if (total := sum(options.n for _, options, _ in jobs)) > MAX_PROMPTS:
-            raise RequestError("n", f"makes {total} answers in all, and the limit is {MAX_PROMPTS}")
-        return [await self._choices(*job) for job in jobs]
+        prompts: list[list[Transcript]] = []
+        for job in jobs:
+            if prompts:
+                await asyncio.sleep(0)  # other streams go on between a batch's prompts
+            prompts.append(await self._choices(*job))
+        return prompts
 
     async def _choices(self, prompt: Prompt, options: SamplingFields, ask: Ask) -> list[Transcript]:
         tokens, limit = await self._tokenise(prompt), ask.limit

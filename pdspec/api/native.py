@@ -18,7 +18,9 @@ from pdspec.api.fields import (
     SamplingFields,
     Seed,
     Text,
-    TokenId,
+    Texts,
+    TokenBatch,
+    TokenIds,
     documented,
     parse,
 )
@@ -39,8 +41,8 @@ class SamplingParams(SamplingFields):
 
 
 class GenerateBody(RequestFields):
-    text: Text | list[Text] | None = None
-    input_ids: list[TokenId] | list[list[TokenId]] | None = None
+    text: Text | Texts | None = None
+    input_ids: TokenIds | TokenBatch | None = None
     sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
     rid: Name | list[Name] | None = None
     return_logprob: bool | list[bool] = False
@@ -93,16 +95,17 @@ def native_routes(frontend: Frontend) -> APIRouter:
         (prompts, batched), id = body.prompts(), request_id(request, body.rid)
         asks = body.asks(len(prompts))
         names = _one_each(body.rid or ([uuid.uuid4().hex for _ in prompts] if batched else id), len(prompts), "rid")
-        model = await frontend.model()
-        choices = await model.prepare([(prompt, *ask) for prompt, ask in zip(prompts, asks, strict=True)])
-        reply = Reply(frontend, model, choices, request, id, body.timeout)
+        with frontend.admit(request, body, sum(params.n for params, _ in asks)) as ticket:
+            model = await frontend.model()
+            choices = await model.prepare([(prompt, *ask) for prompt, ask in zip(prompts, asks, strict=True)])
+            reply = Reply(frontend, model, choices, request, id, body.timeout, ticket)
         reply.names = [name for name, each in zip(names, choices, strict=True) for _ in each]
         starts = [ask.echo_from - 1 for (_, ask), each in zip(asks, choices, strict=True) for _ in each]
         writer, count = _Writer(reply, body, model.codec, starts), len(reply.transcripts)
         if body.stream:
             return StreamResponse(reply, writer.events(indexed=batched or count > 1))
         return WholeResponse(
-            reply, lambda: list(map(writer.result, range(count))) if batched or count > 1 else writer.result(0)
+            reply, lambda: map(writer.result, range(count)) if batched or count > 1 else writer.result(0)
         )
 
     @router.post("/abort_request", openapi_extra=documented(AbortBody))

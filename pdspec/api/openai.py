@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal
 
 from fastapi import Response
@@ -74,7 +74,7 @@ class Writer(ABC):
         return None
 
     def _whole(self) -> dict[str, Any]:
-        choices = [self._news(index) for index in range(len(self._reply.transcripts))]
+        choices = map(self._news, range(len(self._reply.transcripts)))
         return self._head | {
             "object": self.kinds[1],
             "choices": choices,
@@ -95,19 +95,15 @@ class Writer(ABC):
         if options.include_usage:
             yield head | {"choices": [], "usage": self._usage()}
 
-    def _reports(self) -> list[dict[str, Any]]:
-        return [
-            {"index": index} | self._reply.report(index, self._body.return_step_lengths)
-            for index in range(len(self._reply.transcripts))
-        ]
+    def _reports(self) -> Iterator[dict[str, Any]]:
+        for index in range(len(self._reply.transcripts)):
+            yield {"index": index} | self._reply.report(index, self._body.return_step_lengths)
 
     def _usage(self) -> dict[str, Any]:
-        prompts = set(self._reply.firsts)
-        prompt = sum(transcript.request.prompt_len for transcript in prompts)
-        completion = sum(len(transcript.tokens) for transcript in self._reply.transcripts)
+        reply = self._reply
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(transcript.cached_tokens for transcript in prompts)},
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": reply.completion_tokens,
+            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
         }

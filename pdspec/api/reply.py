@@ -8,18 +8,22 @@ import random
 import re
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
 from starlette.requests import Request
 
+from pdspec.api.admission import Admission, Ticket, identify
 from pdspec.api.codec import Codec
+from pdspec.api.fields import MAX_PROMPTS, RequestFields
 from pdspec.api.generation import Model
 from pdspec.api.transcript import Finish, Transcript
 from pdspec.balancer.journey import Family, Journey
 from pdspec.balancer.lifecycle import Dispatcher
+from pdspec.balancer.window import Window
 from pdspec.core import tracing
-from pdspec.core.errors import DeadlineError, OverloadedError, OwnDeadlineError, UnavailableError
+from pdspec.core.errors import DeadlineError, OverloadedError, OwnDeadlineError, RequestError, UnavailableError
 from pdspec.core.messages import Tokens
 
 log = logging.getLogger(__name__)
@@ -38,26 +42,38 @@ class Frontend:
     def __init__(self, dispatcher: Dispatcher, random_seed: int | None) -> None:
         self.dispatcher = dispatcher
         self.live: set[Reply] = set()
-        self.waiting = 0  # answers with no token yet
         self.tokens = 0  # relayed so far
         self.closing = False
+        self._admission = Admission(dispatcher.config.max_waiting)
         self._seeds = random.Random(random_seed)
         self._loading = asyncio.Lock()
         dispatcher.metrics.waiting.set_function(lambda: self.waiting)
 
+    @property
+    def waiting(self) -> int:
+        """How many answers have no token yet."""
+        return self._admission.waiting
+
     async def model(self) -> Model:
-        self.admit()
         group = self.dispatcher.choose_group()
         async with self._loading:
             codec = await asyncio.to_thread(_codec_for, group.text)
         return Model(group, codec, self._seeds)
 
-    def admit(self) -> None:
+    def admit(self, http: Request, body: RequestFields, answers: int) -> Ticket:
+        """Comes before any tokenising, so that a flood is refused before it has cost much."""
+        self.check_open()
+        if answers > MAX_PROMPTS:
+            raise RequestError("n", f"makes {answers} answers in all, and the limit is {MAX_PROMPTS}")
+        try:
+            return self._admission.admit(identify(http, body.user), answers)
+        except OverloadedError:
+            self.dispatcher.metrics.answers.labels("rejected").inc()
+            raise
+
+    def check_open(self) -> None:
         if self.closing:
             raise UnavailableError("this server is shutting down")
-        if self.waiting >= (limit := self.dispatcher.config.max_waiting):
-            self.dispatcher.metrics.answers.labels("rejected").inc()
-            raise OverloadedError(f"the queue is full (--max-queued-requests {limit})")
 
     async def drain(self, seconds: float) -> None:
         """Takes no more requests, and gives those under way `seconds` to finish. The rest are told why they end."""
@@ -79,12 +95,18 @@ class Reply:
         http: Request,
         id: str,
         timeout: float | None,
+        ticket: Ticket,
     ) -> None:
-        frontend.admit()
+        frontend.check_open()
         self.id, self.began = id, time.monotonic()
         self.transcripts = [transcript for choices in prompts for transcript in choices]
         self.firsts = [choices[0] for choices in prompts for _ in choices]  # for each answer, its prompt's first
         self.names = [id] * len(self.transcripts)  # by which /abort_request knows each answer
+        self.prompt_tokens = sum(choices[0].request.prompt_len for choices in prompts)
+        self.cached_tokens = 0  # of those
+        self.completion_tokens = 0
+        self._ticket = ticket
+        self._window = Window(len(frontend.dispatcher.registry.links) or 1) if self.transcripts[1:] else None
         self._frontend, self._metrics = frontend, frontend.dispatcher.metrics
         self._span = tracing.start("request", http.headers.get("traceparent", ""), id)
         self._changed: dict[int, None] = {}
@@ -99,7 +121,6 @@ class Reply:
         overdue = kind(f"the request was not done within {seconds:g} s")
         self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, overdue)
         frontend.live.add(self)
-        frontend.waiting += len(self.transcripts)
 
     async def started(self) -> None:
         """Returns once a worker has answered, so that the status code can be true."""
@@ -151,21 +172,26 @@ class Reply:
 
     def close(self) -> None:
         self._frontend.live.discard(self)
-        self._frontend.waiting -= len(self.transcripts) - len(self._first_token_at)
+        self._ticket.close()
         self._deadline.cancel()
         self._span.end()
         for task in self._tasks:
             task.cancel()
-        outcomes = [t.finish.reason if t.finish else "error" if self._error else "abort" for t in self.transcripts]
-        for outcome in outcomes:
-            self._metrics.answers.labels(outcome).inc()
-        self._metrics.output_tokens.inc(tokens := sum(len(transcript.tokens) for transcript in self.transcripts))
-        ending = type(self._error).__name__ if self._error else ", ".join(sorted(set(outcomes)))
+        unfinished = "abort"
+        if self._error:
+            unfinished = "rejected" if isinstance(self._error, OverloadedError) else "error"
+        outcomes = Counter(t.finish.reason if t.finish else unfinished for t in self.transcripts)
+        for outcome, count in outcomes.items():
+            self._metrics.answers.labels(outcome).inc(count)
+        self._metrics.output_tokens.inc(self.completion_tokens)
+        ending = type(self._error).__name__ if self._error else ", ".join(sorted(outcomes))
         log.info(
             "Request %s: %s, after %d tokens in %.2f s",
-            *(self.id, ending, tokens, time.monotonic() - self.began),
+            *(self.id, ending, self.completion_tokens, time.monotonic() - self.began),
             extra={"request": self.id},
         )
+        # Each sink refers to this reply. In a cycle, many batches' tokens would be freed in one long collection.
+        self.journeys = []
 
     def _journey(self, index: int, family: Family | None) -> Journey:
         transcript, frontend = self.transcripts[index], self._frontend
@@ -176,15 +202,19 @@ class Reply:
             if index not in self._first_token_at:
                 self._first_token_at[index] = time.monotonic()
                 self._metrics.first_token.observe(time.monotonic() - self.began)
-                frontend.waiting -= 1
+                self._ticket.answered()
+                if transcript is self.firsts[index]:
+                    self.cached_tokens += step.cached_tokens
             frontend.tokens += len(step.tokens)
             transcript.commit(step)
+            self.completion_tokens += transcript.step_lengths[-1]
             self._note(index)
             if transcript.finish:
                 self._measure(index)
             return not transcript.finish
 
-        return Journey(self.id, dataclasses.replace(transcript.request, trace=self._span.traceparent), sink, family)
+        request = dataclasses.replace(transcript.request, trace=self._span.traceparent, client=self._ticket.client)
+        return Journey(self.id, request, sink, family, self._window, index)
 
     async def _answer(self, model: Model, journey: Journey) -> None:
         try:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from starlette.responses import Response
@@ -28,6 +28,7 @@ _STATUSES = {
     UnavailableError: 503,
     DeadlineError: 504,
 }
+_BYTES_AT_ONCE = 32 << 10  # of a stream, before others have a turn: sending to a fast reader never waits
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -80,6 +81,8 @@ class ReplyResponse(Response):
 
 
 class WholeResponse(ReplyResponse):
+    """The body, or any of its fields, may be an iterator. That becomes a list, and other streams go on meanwhile."""
+
     def __init__(self, reply: Reply, body: Callable[[], Any]) -> None:
         super().__init__(reply)
         self._body = body
@@ -87,7 +90,7 @@ class WholeResponse(ReplyResponse):
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         async for _ in self._reply.changes():
             pass
-        await Response(_encode(self._body()), media_type="application/json")(scope, receive, send)
+        await Response(await _encode_whole(self._body()), media_type="application/json")(scope, receive, send)
 
 
 class StreamResponse(ReplyResponse):
@@ -100,12 +103,36 @@ class StreamResponse(ReplyResponse):
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         ending, send_body = b"", scope["send_body"]
+        unbroken_bytes = 0
         try:
             async for event in self._events:
-                await send_body({"type": "http.response.body", "body": _frame(event), "more_body": True})
+                frame = _frame(event)
+                await send_body({"type": "http.response.body", "body": frame, "more_body": True})
+                unbroken_bytes += len(frame)
+                if unbroken_bytes > _BYTES_AT_ONCE:
+                    unbroken_bytes = 0
+                    await asyncio.sleep(0)
         except Exception as error:  # the status has gone, so the stream itself must say so
             ending = _frame(describe_error(error))
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+
+async def _encode_whole(body: Any) -> str:
+    if isinstance(body, dict):
+        fields = [f"{_encode(name)}:{await _encode_list(value)}" for name, value in body.items()]
+        return "{" + ",".join(fields) + "}"
+    return await _encode_list(body)
+
+
+async def _encode_list(value: Any) -> str:
+    if not isinstance(value, Iterator):
+        return _encode(value)
+    items: list[str] = []
+    for item in value:
+        if items:
+            await asyncio.sleep(0)
+        items.append(_encode(item))
+    return "[" + ",".join(items) + "]"
 
 
 def _frame(event: Any) -> bytes:

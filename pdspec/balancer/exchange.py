@@ -20,6 +20,12 @@ class WorkerLostError(UnavailableError):
         self.link = link
 
 
+class QueueFullError(OverloadedError):
+    def __init__(self, link: Link, problem: str) -> None:
+        super().__init__(problem)
+        self.link = link
+
+
 class Exchange:
     """However it ends, each worker is told to forget the id, and so to let go of all that it holds for it."""
 
@@ -84,7 +90,7 @@ class Exchange:
         if isinstance(event, kinds):
             return event
         if isinstance(event, m.Refused):
-            raise RequestError(event.field, event.problem) if event.field else OverloadedError(event.problem)
+            raise RequestError(event.field, event.problem) if event.field else QueueFullError(link, event.problem)
         if isinstance(event, m.Failed):
             raise GenerationError(event.problem)
         raise WorkerLostError(link, "was lost" if event is None else f"sent {type(event).__name__} out of turn")

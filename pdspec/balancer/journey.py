@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pdspec.balancer.link import Link
+from pdspec.balancer.prefixes import block_keys
+from pdspec.balancer.window import Window
 from pdspec.core.messages import Tokens
 from pdspec.core.request import Request
 
@@ -19,6 +21,7 @@ class Family:
     def __init__(self) -> None:
         self.turn = asyncio.Lock()
         self.home: Link | None = None
+        self.keys: list[int] = []  # the prompt's prefix keys
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +30,9 @@ class Journey:
     request: Request
     sink: Callable[[Tokens], bool]  # takes one step's tokens, and says whether it wants more
     family: Family | None = None
+    window: Window | None = None  # shared by the answers of a request that has several
+    index: int = 0  # among those
+    keys: list[int] = field(default_factory=list)  # the prefix keys of its tokens, as far as they have been needed
     tokens: list[int] = field(default_factory=list)  # the log of those committed
     stage: str = QUEUED
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
@@ -41,6 +47,15 @@ class Journey:
         if not self.tokens:
             return self.request
         return dataclasses.replace(self.request, tokens=(*self.request.tokens, *self.tokens), echo_from=0)
+
+    def prefix_keys(self) -> list[int]:
+        """Of the prompt and the answer so far. The choices of a prompt hash it once."""
+        request = self.request
+        if self.family and not self.keys:
+            self.family.keys = block_keys(request.tokens, request.cache_salt, self.family.keys)
+            self.keys = self.family.keys
+        self.keys = block_keys(request.tokens + tuple(self.tokens), request.cache_salt, self.keys)
+        return self.keys
 
     def enter(self, stage: str) -> None:
         now = time.monotonic()
@@ -58,6 +73,8 @@ class Journey:
             queued = min(step.queued_seconds, time.monotonic() - self.since)
             self.seconds[QUEUED], self.since = self.seconds[QUEUED] + queued, self.since + queued
             self.enter(then)
+        if self.window and not self.tokens:
+            self.window.answered(self.index)
         self.tokens += step.tokens
         return self.sink(step) and not step.finished
 

@@ -4,17 +4,16 @@ import asyncio
 import logging
 import time
 
-from pdspec.balancer.exchange import Exchange, WorkerLostError
+from pdspec.balancer.exchange import Exchange, QueueFullError, WorkerLostError
 from pdspec.balancer.handover import hand_over
 from pdspec.balancer.journey import DECODING, PREFILLING, QUEUED, Journey
 from pdspec.balancer.link import Link
 from pdspec.balancer.metrics import Metrics
 from pdspec.balancer.placement import POLICIES
-from pdspec.balancer.prefixes import block_keys
 from pdspec.balancer.registry import Group, ModelKey, Registry
 from pdspec.core import messages as m
 from pdspec.core.config import BalancerConfig
-from pdspec.core.errors import RequestError, UnavailableError
+from pdspec.core.errors import OverloadedError, RequestError, UnavailableError
 from pdspec.core.request import Request
 from pdspec.core.worker import COLOCATED, DRAINING
 
@@ -26,6 +25,10 @@ _POLL_SECONDS = 0.05
 
 class _NoPrefillError(Exception):
     """The last prefill worker left while the request waited for decode's pages."""
+
+
+class _AllFullError(Exception):
+    """Every worker that could take the request has refused it for a full queue."""
 
 
 class Dispatcher:
@@ -47,16 +50,29 @@ class Dispatcher:
     async def serve(self, model: ModelKey, journey: Journey) -> None:
         """Runs until the answer ends or its sink declines. Cancelling it frees the request on every worker."""
         deaths = 0
+        full: set[Link] = set()  # the workers that have refused it since it last waited for room
+        refusal = ""
+        window = journey.window
         try:
             if journey.family:
                 await journey.family.turn.acquire()
                 journey.leading = True
+            if window:
+                await window.enter(journey.index, journey.request.prompt_len)
             while True:
                 try:
                     with Exchange(journey.id) as exchange:
-                        return await self._attempt(await self._await_group(model), journey, exchange)
+                        return await self._attempt(await self._await_group(model), journey, exchange, full)
                 except _NoPrefillError:
                     continue
+                except QueueFullError as error:
+                    full.add(error.link)
+                    refusal = str(error)
+                    journey.enter(QUEUED)
+                except _AllFullError:
+                    if not window or not await window.await_room(journey.index, journey.request.prompt_len):
+                        raise OverloadedError(refusal) from None
+                    full.clear()
                 except WorkerLostError as error:
                     deaths += error.link.state != DRAINING
                     if deaths > self.config.max_retries:  # it may be this very request that kills them
@@ -69,6 +85,8 @@ class Dispatcher:
             journey.enter(journey.stage)
             journey.ended = True
             journey.settle(None)
+            if window:
+                window.leave(journey.index)
 
     async def _await_group(self, model: ModelKey) -> Group:
         deadline = time.monotonic() + self.config.failover_seconds
@@ -80,16 +98,17 @@ class Dispatcher:
             await asyncio.sleep(_POLL_SECONDS)
         return group
 
-    async def _attempt(self, group: Group, journey: Journey, exchange: Exchange) -> None:
+    async def _attempt(self, group: Group, journey: Journey, exchange: Exchange, full: set[Link]) -> None:
         request = journey.remainder()
-        keys = block_keys(request.tokens, request.cache_salt)
         home = journey.family.home if journey.family else None
-        if home and home.usable:
+        if home and home.usable and home not in full:
             journey.settle(home)
             return await self._whole(home, "sibling", journey, exchange, m.Generate(exchange.id, request))
 
-        decode = self._policy(_able(group.decode, request, request.max_len, journey), keys)
-        if not (partners := self._partners(decode, request, journey)):
+        keys = journey.prefix_keys()
+        able = _able(group.decode, request, request.max_len, journey)
+        decode = self._policy(self._with_room(able, full), keys)
+        if not (partners := self._partners(decode, request, journey, full)):
             route = "colocated" if decode.info.role == COLOCATED else "no_prefill"
             decode.prefixes.add(keys)
             return await self._whole(decode, route, journey, exchange, m.Generate(exchange.id, request))
@@ -103,7 +122,8 @@ class Dispatcher:
         decode.prefixes.add(keys)
         decode.send(m.Reserve(exchange.id, request))
         cached = (await exchange.expect(m.Reserved)).cached_tokens
-        partners, missing = self._partners(decode, request, journey), len(request.tokens) - cached
+        partners = self._partners(decode, request, journey, full)
+        missing = len(request.tokens) - cached
         if not partners and not self.config.prefill_fallback:
             raise _NoPrefillError
         local = 0 < self.config.local_prefill_tokens >= missing and cached >= _MOSTLY * len(request.tokens)
@@ -139,11 +159,28 @@ class Dispatcher:
         journey.workers = [link.url for link in links]
         journey.enter(PREFILLING)
 
-    def _partners(self, decode: Link, request: Request, journey: Journey) -> list[Link]:
+    def _with_room(self, links: list[Link], full: set[Link]) -> list[Link]:
+        """The workers that decode, less those that are full and those whose prefill workers all are."""
+        if not full:
+            return links
+
+        def has_room(link: Link) -> bool:
+            partners = self.registry.pairs.partners(link)
+            return link not in full and not (partners and full.issuperset(partners))
+
+        if roomy := list(filter(has_room, links)):
+            return roomy
+        raise _AllFullError
+
+    def _partners(self, decode: Link, request: Request, journey: Journey, full: set[Link]) -> list[Link]:
         partners = self.registry.pairs.partners(decode)
         if journey.tokens:  # it has grown since it was accepted, and must not be refused now
-            return [link for link in partners if _holds(link, request, len(request.tokens))]
-        return _able(partners, request, len(request.tokens), journey) if partners else []
+            return [link for link in partners if _holds(link, request, len(request.tokens)) and link not in full]
+        if not partners:
+            return []
+        if roomy := [link for link in _able(partners, request, len(request.tokens), journey) if link not in full]:
+            return roomy
+        raise _AllFullError
 
 
 async def _relay(link: Link, journey: Journey, exchange: Exchange) -> None:
@@ -152,7 +189,7 @@ async def _relay(link: Link, journey: Journey, exchange: Exchange) -> None:
         return journey.commit(step)
 
     await exchange.relay(take)
-    link.prefixes.add(block_keys((*journey.request.tokens, *journey.tokens), journey.request.cache_salt))
+    link.prefixes.add(journey.prefix_keys())
 
 
 def _holds(link: Link, request: Request, tokens: int) -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 _BLOCK = 32  # tokens
 
 
-def block_keys(tokens: tuple[int, ...], salt: str) -> list[int]:
-    keys = [hash(salt)]
-    for start in range(0, len(tokens) - _BLOCK + 1, _BLOCK):
+def block_keys(tokens: tuple[int, ...], salt: str, known: Sequence[int] = ()) -> list[int]:
+    """`known` are the keys of a prefix of the tokens, which is not hashed again."""
+    keys = [hash(salt), *known]
+    for start in range(len(known) * _BLOCK, len(tokens) - _BLOCK + 1, _BLOCK):
         keys.append(hash((keys[-1], tokens[start : start + _BLOCK])))
     return keys[1:]
 
