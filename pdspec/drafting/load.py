@@ -36,7 +36,7 @@ class Draft:
     head: HeadConfig | None  # None for a standalone model
     digest: str
     context_length: int
-    drafter: Callable[[list[Tensor], Seats], ModelDrafter]  # given its parts of the pool
+    drafter: Callable[[list[Tensor], Seats, Kernels], ModelDrafter]  # given its parts of the pool
 
 
 class DraftCheckpoint:
@@ -47,33 +47,47 @@ class DraftCheckpoint:
         self._algorithm = _choose_algorithm(config, raw, self._weights.names)
         if config.token_map and self._algorithm != "EAGLE":
             log.info("No effect, as it is for EAGLE-1 and 2 heads: --speculative-token-map")
-        self._head = None
+        self.head = None
         if self._algorithm != "STANDALONE":
-            self._head = parse_head(raw, self._weights.names, self._algorithm, target)
-        self._network = self._head.layer if self._head else parse_config(raw)
-        if abs(self._network.vocab_size - target.vocab_size) > _VOCAB_PADDING:
+            self.head = parse_head(raw, self._weights.names, self._algorithm, target)
+        self.network = self.head.layer if self.head else parse_config(raw)
+        if abs(self.network.vocab_size - target.vocab_size) > _VOCAB_PADDING:
             raise ConfigError(
-                f"the draft's vocab_size is {self._network.vocab_size}, but the target's is {target.vocab_size}"
+                f"the draft's vocab_size is {self.network.vocab_size}, but the target's is {target.vocab_size}"
             )
+        self._ids = None
+        if config.token_map and self._algorithm == "EAGLE":
+            self._ids = _read_token_map(config.token_map, config.source)
+
+    @property
+    def logit_columns(self) -> int:
+        if self._ids is not None:
+            return len(self._ids)
+        return (self.head and self.head.own_vocab) or self.network.vocab_size
+
+    @property
+    def maps_tokens(self) -> bool:
+        """Whether a table gives the target's token for each column."""
+        return self._ids is not None or "d2t" in self._weights.names or self.logit_columns < self.network.vocab_size
 
     def load(self, target: Decoder, kernels: Kernels, positions: int) -> Draft:
-        if self._head:
-            return self._load_head(self._head, target, kernels, positions)
-        network = Decoder(self._network, self._weights, kernels, positions)
+        if self.head:
+            return self._load_head(self.head, target, kernels, positions)
+        network = Decoder(self.network, self._weights, kernels, positions)
 
-        def drafter(parts: list[Tensor], seats: Seats) -> ModelDrafter:
+        def drafter(parts: list[Tensor], seats: Seats, kernels: Kernels) -> ModelDrafter:
             kv = KvCache(parts[0], seats.page_table)
             return StandaloneDrafter(network, kv, target.config.vocab_size, self._config.tree, seats, kernels)
 
-        return Draft(self._algorithm, self._network, None, network.digest, self._network.max_positions, drafter)
+        return Draft(self._algorithm, self.network, None, network.digest, self.network.max_positions, drafter)
 
     def _load_head(self, config: HeadConfig, target: Decoder, kernels: Kernels, positions: int) -> Draft:
         head: Head
-        ids, shape = None, self._config.tree
+        ids = self._ids
+        shape = self._config.tree
         if config.taps:
             head = Eagle3(config, self._weights, kernels, target, positions)
         else:
-            ids = _read_token_map(self._config.token_map, self._config.source) if self._config.token_map else None
             head = Eagle(config, self._weights, kernels, target, positions, ids)
         if head.output.outputs < shape.topk:
             raise ConfigError(
@@ -81,7 +95,7 @@ class DraftCheckpoint:
             )
         log.info("The draft is %s, reading %s", config.dialect, config.features)
 
-        def drafter(parts: list[Tensor], seats: Seats) -> ModelDrafter:
+        def drafter(parts: list[Tensor], seats: Seats, kernels: Kernels) -> ModelDrafter:
             return EagleDrafter(head, KvCache(parts[0], seats.page_table), parts[1][:, 0], shape, seats, kernels)
 
         contents = self._weights.finish() + ("" if ids is None else digest(ids))

@@ -43,8 +43,7 @@ class Loader:
 class Attention:
     def __init__(self, load: Loader, name: str, config: ModelConfig, table: Tensor, layer: int, inputs: int) -> None:
         rank, heads, dim = load.rank, config.heads, config.head_dim
-        if not all(Rank(number, rank.size).query_heads(heads, config.kv_heads) for number in range(rank.size)):
-            raise ConfigError(f"--tp-size {rank.size} leaves a rank with none of a network's {heads} attention heads")
+        require_heads(config, rank.size)
         q = heads * dim, _columns(rank.query_heads(heads, config.kv_heads), dim)
         kv = config.kv_heads * dim, _columns(rank.kv_heads(config.kv_heads), dim)
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
@@ -96,6 +95,11 @@ class Output:
         rows = tokens - self._first
         held = rows.clamp(0, self._matrix.outputs - 1)
         return self._kernels.group.sum(self._kernels.embed(self._matrix, held) * (held == rows)[:, None])
+
+
+def require_heads(config: ModelConfig, ranks: int) -> None:
+    if not all(Rank(number, ranks).query_heads(config.heads, config.kv_heads) for number in range(ranks)):
+        raise ConfigError(f"--tp-size {ranks} leaves a rank with none of a network's {config.heads} attention heads")
 
 
 def _columns(share: range, each: int = 1) -> slice:

@@ -1,9 +1,8 @@
-"""Loads the networks, sizes the pool, and puts a runner together."""
+"""Loads the networks, sizes the pool, runs the launch check, and puts a runner together."""
 
 import contextlib
 import logging
 import platform
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,22 +10,24 @@ import torch
 from torch import Tensor
 
 from pdspec import __version__
-from pdspec.core.config import MASK_BITS, EngineConfig
-from pdspec.core.errors import ConfigError
-from pdspec.core.layout import PageLayout, Part
+from pdspec.core.config import EngineConfig
+from pdspec.core.layout import PageLayout
 from pdspec.core.plan import Phase
-from pdspec.drafting.load import Draft, DraftCheckpoint
+from pdspec.drafting.load import Draft
 from pdspec.kernels.copies import upload
-from pdspec.kernels.interface import Kernels, KvCache
+from pdspec.kernels.interface import Kernels
 from pdspec.kernels.memory import release_freed_memory
 from pdspec.kernels.seats import Seats
-from pdspec.models import hub
-from pdspec.models.config import ModelConfig, parse_config, resolve_dtype
 from pdspec.models.decoder import Decoder
 from pdspec.models.weights import open_weights
+from pdspec.runner.assembly import Networks
+from pdspec.runner.check.fallback import Proven, prove_kernels
+from pdspec.runner.check.largest import explained, run_largest_steps, working_bytes
+from pdspec.runner.check.steps import prove_graphs, prove_replay
 from pdspec.runner.graphs import CudaRecorder, Recorder, buckets
-from pdspec.runner.pool import allocate, count_pages, views
+from pdspec.runner.pool import allocate, count_pages
 from pdspec.runner.runner import Runner
+from pdspec.runner.sizes import Sizes, dtype_name
 from pdspec.runner.step import Batch, Shape, Step
 
 log = logging.getLogger(__name__)
@@ -44,52 +45,98 @@ class Loaded:
     dtype: str
     context_length: int
     machine: str  # what the speed of a step depends on, beside the networks
+    sizes: Sizes
+    kernels: Kernels  # after a fall-back, not those that were given
     fallbacks: tuple[str, ...] = ()  # the names of what failed the launch check, and runs another way
 
 
 def load_runner(
-    config: EngineConfig, kernels: Kernels, taps: tuple[int, ...] = (), record: Recorder | None = None
+    config: EngineConfig,
+    kernels: Kernels,
+    taps: tuple[int, ...] = (),
+    record: Recorder | None = None,
+    check: bool = True,
+    largest: bool = True,
 ) -> Loaded:
-    """`taps` asks the target for features that no drafter needs. `record` captures graphs in CUDA's place."""
-    speculation, page_size = config.speculation, config.scheduler.page_size
-    raw = hub.read_config(config.model)
-    target_config, dtype_name = parse_config(raw), resolve_dtype(raw, config.dtype)
-    context_length = _context_length(target_config, config.context_length)
-    # Past the last position reach: a last step's accepted path, one more step in flight, and that one's drafting.
-    slots = context_length + 3 * MASK_BITS + 2 + page_size
-    dtype: torch.dtype = getattr(torch, dtype_name)
+    """`taps` asks the target for features that no drafter needs. `record` captures graphs in CUDA's place.
 
-    # A draft that does not fit is refused before the target's weights are read.
-    checkpoint = DraftCheckpoint(speculation.draft, target_config, dtype) if speculation.draft else None
-    target = Decoder(target_config, open_weights(config.model, dtype), kernels, slots)
-    draft = checkpoint.load(target, kernels, slots) if checkpoint else None
+    `check` runs the launch check. `largest` is its last part, the largest steps, which is for a GPU only.
+    """
+    device = kernels.device
+    check = check and device.type != "meta"  # which has no values to compare
+    largest = largest and check and device.type == "cuda"
+    sizes = Sizes.read(config, kernels)  # a draft that does not fit is refused before the target's weights are read
 
-    release_freed_memory()
+    proven = prove_kernels(sizes, kernels) if check else Proven(kernels)
+    networks = _load_networks(sizes, proven.kernels, taps)
+    pool = _allocate_pool(networks, proven.kernels, largest)
+    if check:
+        proven = prove_replay(networks, pool, proven)
+    kernels = proven.kernels
+    fallbacks = proven.fallbacks
 
-    layout, rank = _page_layout(target_config, draft, page_size, dtype, kernels), kernels.group.rank
-    page_bytes, device = layout.page_bytes(rank), kernels.device
-    pages = kernels.group.least(count_pages(config.memory, page_bytes, page_size, device), device)
-    pool = allocate(pages, page_bytes, device)
-    log.info(
-        "Loaded %s in %s on %s kernels; the KV pool holds %d tokens (%.2f GB)",
-        *(config.model.path, dtype_name, kernels.name, (len(pool) - 1) * page_size, pool.numel() / 1e9),
-    )
-
-    seats = Seats(config.scheduler.max_running, slots, page_size, speculation.max_nodes, kernels.device)
-    target_kv, *draft_parts = views(pool, layout, rank)
-    drafter = draft.drafter(draft_parts, seats) if draft else None
-    taps = draft.head.taps if draft and draft.head else taps
-    step = Step(target, KvCache(target_kv, seats.page_table), taps, drafter, seats, kernels)
-    runner, lead = Runner(step, seats, drafter, kernels.group), drafter.lead if drafter else 0
-    if device.type == "cuda" or record:
-        began, shapes = time.monotonic(), buckets(config, lead)
-        warm_up(step, seats, config)
-        runner.graphs.capture(shapes, record or CudaRecorder())
-        log.info("Compiled the kernels and captured %d graphs in %.0f s", len(shapes), time.monotonic() - began)
+    with explained(sizes, device, "beside the KV pool", f"{_pool_flag(config)}, "):
+        assembly = networks.assemble(pool, kernels)
+        if device.type == "cuda" or record:
+            warm_up(assembly.step, assembly.seats, config)
+            if shapes := buckets(config, sizes.lead):
+                record = record or CudaRecorder()
+                if not check:
+                    assembly.runner.graphs.capture(shapes, record)
+                elif not prove_graphs(assembly.runner, networks, pool, proven, shapes, record):
+                    assembly = networks.assemble(pool, kernels)
+                    fallbacks += ("graphs",)
+        if largest:
+            run_largest_steps(assembly.runner, sizes)
     if device.type == "cuda":
         torch.cuda.synchronize()  # before a transport's threads and streams touch the pool
-    machine = f"{describe(device)}, {kernels.name} kernels, pdspec {__version__}, torch {torch.__version__}"
-    return Loaded(runner, step, seats, pool, layout, target, draft, dtype_name, context_length, machine)
+
+    return Loaded(
+        runner=assembly.runner,
+        step=assembly.step,
+        seats=assembly.seats,
+        pool=pool,
+        layout=sizes.layout,
+        target=networks.target,
+        draft=networks.draft,
+        dtype=dtype_name(sizes.dtype),
+        context_length=sizes.context_length,
+        machine=f"{describe(device)}, {kernels.name} kernels, pdspec {__version__}, torch {torch.__version__}",
+        sizes=sizes,
+        kernels=kernels,
+        fallbacks=fallbacks,
+    )
+
+
+def _load_networks(sizes: Sizes, kernels: Kernels, taps: tuple[int, ...]) -> Networks:
+    target = Decoder(sizes.target, open_weights(sizes.config.model, sizes.dtype), kernels, sizes.slots)
+    draft = sizes.draft.load(target, kernels, sizes.slots) if sizes.draft else None
+    release_freed_memory()
+    if draft and draft.head:
+        taps = draft.head.taps
+    return Networks(sizes, target, draft, taps)
+
+
+def _allocate_pool(networks: Networks, kernels: Kernels, largest: bool) -> Tensor:
+    sizes = networks.sizes
+    device = kernels.device
+    working = 0
+    if largest:
+        with explained(sizes, device, "before any was given to KV"):
+            working = working_bytes(networks, kernels)
+        log.info("The largest steps need about %.2f GB beside the weights and the KV pool", working / 1e9)
+    pages = count_pages(sizes.config.memory, sizes.page_bytes, sizes.page_size, device, working)
+    pages = kernels.group.least(pages, device)
+    pool = allocate(pages, sizes.page_bytes, device)
+    log.info(
+        "Loaded %s in %s on %s kernels; the KV pool holds %d tokens (%.2f GB)",
+        *(sizes.config.model.path, dtype_name(sizes.dtype), kernels.name, pages * sizes.page_size, pool.numel() / 1e9),
+    )
+    return pool
+
+
+def _pool_flag(config: EngineConfig) -> str:
+    return "--max-total-tokens" if config.memory.max_tokens else "--mem-fraction-static"
 
 
 @torch.inference_mode()
@@ -101,20 +148,6 @@ def warm_up(step: Step, seats: Seats, config: EngineConfig) -> None:
     step(batch, Shape(Phase.PROMPT, 1, 2 * width, width, width, 2 * width, bool(depth), depth, options=True))
 
 
-def _page_layout(
-    target: ModelConfig, draft: Draft | None, page_size: int, dtype: torch.dtype, kernels: Kernels
-) -> PageLayout:
-    def kv(name: str, network: ModelConfig) -> Part:
-        return Part(name, _name(dtype), network.kv_heads, (network.layers, 2, page_size, network.head_dim))
-
-    parts = [kv("target", target)]
-    if draft:
-        parts.append(kv("draft", draft.config))
-    if draft and draft.head:
-        parts.append(Part("frontier", _name(kernels.activation_dtype(dtype)), 1, (draft.config.width,)))
-    return PageLayout(tuple(parts))
-
-
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -122,13 +155,3 @@ def describe(device: torch.device) -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return platform.machine()
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _context_length(model: ModelConfig, requested: int | None) -> int:
-    if requested and requested > model.max_positions:
-        raise ConfigError(f"--context-length is {requested}, but the model has {model.max_positions} positions")
-    return requested or model.max_positions

@@ -1,5 +1,6 @@
 """The memory behind the pages."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -10,27 +11,47 @@ from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Rank
 from pdspec.kernels.memory import map_bytes
 
-_GPU_HEADROOM = 1 << 30  # the least that is left for activations and graphs, whatever the fraction
+log = logging.getLogger(__name__)
+
+_GPU_HEADROOM = 1 << 30  # the least that is left beside the pool, whatever the fraction
+_GPU_SLACK = 1 << 29  # beyond what the largest steps took: for graphs' own code, transports and fragmentation
+_REMEDY = (
+    "Look for another process on the GPU, or a decode worker that still maps a dead peer's pool; "
+    "or lower --chunked-prefill-size or --max-running-requests"
+)
 
 
-def count_pages(memory: MemoryConfig, page_bytes: int, page_size: int, device: torch.device) -> int:
-    free, allowed = _gpu_memory(memory, device) if device.type == "cuda" else _host_memory(memory)
-    if memory.max_tokens is None:
-        if allowed < page_bytes:
-            raise ConfigError(
-                f"--mem-fraction-static {memory.fraction:g} leaves no room for KV on {device}, "
-                f"which has {free / 1e9:.1f} GB free after the weights"
-            )
-        return allowed // page_bytes
-    pages = memory.max_tokens // page_size
-    if pages < 1:
-        raise ConfigError(f"--max-total-tokens ({memory.max_tokens}) is under --page-size ({page_size})")
-    if pages * page_bytes > free:
-        raise ConfigError(
-            f"--max-total-tokens {memory.max_tokens} needs {pages * page_bytes / 1e9:.1f} GB, "
-            f"but {free / 1e9:.1f} GB is free"
+def count_pages(memory: MemoryConfig, page_bytes: int, page_size: int, device: torch.device, working: int = 0) -> int:
+    """`working` is the bytes that a GPU's largest steps need beside the weights and the pool."""
+    if device.type == "cuda":
+        free, allowed = _gpu_memory(memory, device)
+        spare = free - max(working + _GPU_SLACK, _GPU_HEADROOM)
+    else:
+        free, allowed = _host_memory(memory)
+        spare = free
+    state = f"{device} has {free / 1e9:.1f} GB free after the weights"
+    if working:
+        state += f", and the largest steps need {working / 1e9:.1f} GB of that"
+
+    if memory.max_tokens is not None:
+        pages = memory.max_tokens // page_size
+        if pages < 1:
+            raise ConfigError(f"--max-total-tokens ({memory.max_tokens}) is under --page-size ({page_size})")
+        if pages * page_bytes > free - working:
+            needed = pages * page_bytes / 1e9
+            raise ConfigError(f"--max-total-tokens {memory.max_tokens} needs {needed:.1f} GB, but {state}")
+        return pages
+
+    if allowed < page_bytes:
+        raise ConfigError(f"--mem-fraction-static {memory.fraction:g} leaves no room for KV: {state}")
+    if spare < page_bytes:
+        raise ConfigError(f"there is no room for KV: {state}. {_REMEDY}")
+    if spare < allowed:
+        log.warning(
+            "Free memory limits the KV pool to %.1f GB, where --mem-fraction-static %g allows %.1f GB: %s. %s",
+            *(spare / 1e9, memory.fraction, allowed / 1e9, state, _REMEDY),
         )
-    return pages
+    return min(spare, allowed) // page_bytes
 
 
 def allocate(pages: int, page_bytes: int, device: torch.device) -> Tensor:
@@ -51,10 +72,10 @@ def views(pool: Tensor, layout: PageLayout, rank: Rank) -> list[Tensor]:
 
 
 def _gpu_memory(memory: MemoryConfig, device: torch.device) -> tuple[int, int]:
-    """What is free, and what the pool may take. Counting from the total lets workers share a GPU in any order."""
+    """What is free, and what the fraction allows. Counting from the total lets workers share a GPU in any order."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return free, min(int(total * memory.fraction) - torch.cuda.memory_reserved(device), free - _GPU_HEADROOM)
+    return free, int(total * memory.fraction) - torch.cuda.memory_reserved(device)
 
 
 def _host_memory(memory: MemoryConfig) -> tuple[int, int]:

@@ -96,7 +96,7 @@ def test_logits_match_over_chunks_draft_steps_and_accepted_branches(target, tmp_
     kernels, ranked = NativeKernels(1) if kernel_set == "native" else ReferenceKernels(), []
     rank = kernels.rank
     kernels.rank = lambda logits, *rest: ranked.append(logits) or rank(logits, *rest)
-    runner = load_runner(make_config(folder, f"{flags} --context-length 64"), kernels).runner
+    runner = load_runner(make_config(folder, f"{flags} --context-length 64"), kernels, check=False).runner
     ids = dialect.token_map or (
         torch.arange(len(tensors["d2t"])) + tensors["d2t"] if "d2t" in tensors else range(VOCAB)
     )

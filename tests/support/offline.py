@@ -38,8 +38,9 @@ def with_device(config, **device):
     return dataclasses.replace(config, device=dataclasses.replace(config.device, **device))
 
 
-def start(config, kernels, record=None):
-    loaded = load_runner(config, kernels, record=record)
+def start(config, kernels, record=None, check=False):
+    """Without the launch check, which would put a sound path in the place of the one under test."""
+    loaded = load_runner(config, kernels, record=record, check=check)
     return build_engine(config, NO_TEXT, loaded), loaded
 
 

@@ -1,0 +1,166 @@
+"""Cases for the operations on KV. Pages and page tables have their real strides, for which Triton compiles."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pdspec.core.config import MASK_BITS
+from pdspec.kernels.eager_attention import eager_attention
+from pdspec.kernels.interface import KvCache, Rotary, Rows
+from pdspec.kernels.memory import sparse_zeros
+from pdspec.runner.check.trial import Comparison, Trial, error_of
+from pdspec.runner.pool import views
+
+_LONG_CONTEXT = 4200  # a GPU splits these keys many ways
+_LIGHT_CONTEXT = 1100  # and a CPU a few
+_SHARPNESS = 3.0  # the spread of scores. A few keys decide each output, so a lost or a stray key shows
+
+
+class _Run(NamedTuple):
+    """One request's rows."""
+
+    context: int
+    rows: int
+    tree: bool = False
+
+
+def rope_and_store(trial: Trial) -> Iterator[Comparison]:
+    sizes = trial.sizes
+    for part, network in enumerate(sizes.networks):
+        heads, kv_heads = sizes.heads(network)
+        dim = network.head_dim
+        angles = trial.normal(50, dim // 2, scale=2, dtype=torch.float32)
+        rotary = Rotary(torch.cat([angles.cos(), angles.sin()], 1))
+        if network.qk_norm:
+            q_norm, k_norm = 1 + trial.normal(2, dim, scale=0.5, dtype=torch.float32)
+            rotary = Rotary(rotary.table, q_norm, k_norm, network.eps)
+
+        pages = _pages_for(trial, 20)
+        slots = trial.permutation(pages * sizes.page_size)[:19]
+        unused = torch.zeros_like(slots)
+        rows = Rows(unused, trial.integers(0, len(angles), len(slots)), slots, unused, unused, unused)
+        qkv = trial.normal(len(slots), (heads + 2 * kv_heads) * dim)
+        layer = network.layers - 1
+        kv = KvCache(_empty_pages(trial, part, pages), _page_table(trial, 1, pages).to(trial.kernels.device))
+        expected_kv = KvCache(torch.zeros(pages, kv_heads, 1, *kv.data.shape[3:], dtype=sizes.dtype), unused)
+
+        actual = trial.kernels.rope_and_store(
+            trial.on_device(qkv), trial.on_device(rows), trial.on_device(rotary), kv, layer
+        )
+        expected = trial.reference.rope_and_store(qkv, rows, rotary, expected_kv, 0)
+        error = error_of((actual, kv.layer(layer)), (expected, expected_kv.layer(0)))
+        yield Comparison(f"{heads} query heads and {kv_heads} KV heads of {dim}", error)
+
+
+def attention(trial: Trial) -> Iterator[Comparison]:
+    sizes = trial.sizes
+    long_context = _LONG_CONTEXT if trial.thorough else _LIGHT_CONTEXT
+    for part, network in enumerate(sizes.networks):
+        heads, kv_heads = sizes.heads(network)
+        # Requests share these pages, each in an order of its own.
+        pages = _pages_for(trial, min(long_context, sizes.context_length) + MASK_BITS)
+        contents = trial.normal(pages, kv_heads, 1, 2, sizes.page_size, network.head_dim, dtype=sizes.dtype)
+        layer = network.layers - 1
+        data = _empty_pages(trial, part, pages)
+        data[:, :, layer] = trial.on_device(contents[:, :, 0])
+
+        for window in sorted(set(network.windows)):
+            longest = min(max(long_context, window + 100), sizes.context_length)
+            for name, runs in _batches(trial, longest, heads // kv_heads).items():
+                table = _page_table(trial, len(runs), pages)
+                rows = _rows(trial, runs)
+                q = trial.normal(len(rows.seats), heads * network.head_dim, scale=_SHARPNESS)
+                kv = KvCache(data, trial.on_device(table))
+                actual = trial.kernels.attention(trial.on_device(q), trial.on_device(rows), kv, layer, window)
+                expected = eager_attention(q.float(), rows, KvCache(contents, table), 0, window)
+                case = f"{name}, {heads} heads of {network.head_dim}, up to {longest} keys, window {window or 'off'}"
+                yield Comparison(case, error_of(actual, expected))
+
+
+def copy_slots(trial: Trial) -> Iterator[Comparison]:
+    """A path that stays where it is, and one whose every slot is overwritten once it has moved."""
+    depth = trial.sizes.nodes - 1
+    if not depth:
+        return
+    pages = _pages_for(trial, 2 * depth + 1)
+    slots = trial.permutation(pages * trial.sizes.page_size)
+    source = torch.stack([slots[:depth], slots[depth + 1 : 2 * depth + 1]])
+    destination = slots[: 2 * depth].view(2, depth)
+
+    data = _empty_pages(trial, 0, pages)
+    head_dim = data.shape[-1]
+    contents = trial.normal(*data.shape[:-1], 1, dtype=data.dtype) + trial.normal(head_dim, dtype=data.dtype)
+    data.copy_(contents)
+    table = _page_table(trial, 1, pages)
+    trial.kernels.copy_slots(KvCache(data, trial.on_device(table)), *trial.on_device((source, destination)))
+    trial.reference.copy_slots(KvCache(contents, table), source, destination)
+    yield Comparison(f"paths of {depth}", error_of(data, contents))
+
+
+def _batches(trial: Trial, longest: int, group: int) -> dict[str, list[_Run]]:
+    """Contexts are uneven, and some end at the edge of a page."""
+    sizes = trial.sizes
+    page = min(sizes.page_size, longest)
+    nodes = sizes.nodes
+    chunk = min(sizes.config.scheduler.chunk_rows, longest, 1100 if trial.thorough else 37)
+    batches = {
+        "one request": [_Run(longest - 1, 1)],
+        "uneven requests": [_Run(page, 1), _Run(longest // 2, 1), _Run(0, 1), _Run(page - 1, 1)],
+        "prompts beside trees": [
+            _Run(longest - 1, nodes, tree=True),
+            _Run(min(3, longest - 1), nodes, tree=True),
+            _Run(0, min(chunk, 70)),
+            _Run((longest - chunk) // 4, chunk),
+        ],
+    }
+    if not trial.thorough:
+        return batches
+
+    # The rows of an average request choose the tiling, so these double until they pass the largest tile.
+    rows = 2
+    while rows * group <= 256:
+        tree = rows <= MASK_BITS
+        count = min(rows, longest)
+        contexts = (longest - count, (longest - count) // 7, 0)
+        batches[f"{count} rows each"] = [_Run(context, count, tree) for context in contexts]
+        rows *= 2
+    others = trial.integers(0, min(longest, 300), sizes.config.scheduler.max_running - 1).tolist()
+    for rows in sorted({1, nodes}):
+        batches[f"a full batch of {rows} rows each"] = [_Run(context, rows, True) for context in (longest - 1, *others)]
+    return batches
+
+
+def _rows(trial: Trial, runs: list[_Run]) -> Rows:
+    seats: list[int] = []
+    prefixes: list[int] = []
+    masks: list[int] = []
+    for seat, run in enumerate(runs):
+        seats += [seat] * run.rows
+        if run.tree:
+            prefixes += [run.context] * run.rows
+            masks += trial.tree(run.rows)[1]
+        else:
+            prefixes += range(run.context, run.context + run.rows)
+            masks += [1] * run.rows
+    unused = torch.zeros(len(seats), dtype=torch.int64)
+    return Rows(unused, unused, unused, torch.tensor(seats), torch.tensor(prefixes), torch.tensor(masks), len(runs))
+
+
+def _pages_for(trial: Trial, slots: int) -> int:
+    return 1 + -(-slots // trial.sizes.page_size)
+
+
+def _empty_pages(trial: Trial, part: int, pages: int) -> Tensor:
+    """One network's part of a small pool: [pages, heads, layers, 2, page_size, head_dim]."""
+    sizes = trial.sizes
+    pool = sparse_zeros(pages, sizes.page_bytes, dtype=torch.uint8, device=trial.kernels.device)
+    return views(pool, sizes.layout, sizes.rank)[part]
+
+
+def _page_table(trial: Trial, seats: int, pages: int) -> Tensor:
+    """int32 [seats, the real width]. A seat meets a page again only after all the others."""
+    width = -(-trial.sizes.slots // trial.sizes.page_size)
+    places = trial.integers(0, pages, seats, 1) + torch.arange(width)
+    return trial.permutation(pages)[places % pages].int()

@@ -1,0 +1,186 @@
+"""Compares recorded steps with eager ones, on the real weights: CUDA's graphs, or on CPU the native replay.
+
+Both sides run the same kernels at the same padded shapes, so they should agree bit for bit. A collective may round
+differently inside a graph, so numbers have a tolerance, and tokens are drawn so hot that rounding does not choose them.
+"""
+
+import copy
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pdspec.core.errors import PdspecError
+from pdspec.core.plan import PageGrant, Phase, Plan, Seating, Tree, Work
+from pdspec.core.request import Sampling
+from pdspec.kernels.interface import Kernels
+from pdspec.runner.assembly import Networks
+from pdspec.runner.check.fallback import Proven, on_any_rank
+from pdspec.runner.check.kernels import require_alive, summary
+from pdspec.runner.check.trial import error_of
+from pdspec.runner.graphs import Recorder
+from pdspec.runner.pool import views
+from pdspec.runner.runner import Runner
+from pdspec.runner.sizes import Sizes
+from pdspec.runner.step import Shape
+
+log = logging.getLogger(__name__)
+
+# The sampler's noise then decides each token. A draft model shares that noise, so its tokens are accepted.
+_TEMPERATURE = 1e4
+_LONGEST_PROMPT = 5
+
+
+class _Observed(NamedTuple):
+    """What one step gave, and what it left in the pool."""
+
+    step: str
+    tokens: list[list[int]]
+    trees: list[list[int]]
+    logprobs: Tensor
+    kv: tuple[Tensor, ...]
+
+
+def prove_replay(networks: Networks, pool: Tensor, proven: Proven) -> Proven:
+    """The same kernels, or a copy of them that records nothing, if their recording of a forward pass is wrong."""
+    kernels = proven.kernels
+    forward = networks.target.forward
+    if kernels.record(forward) is forward:  # as under tensor parallelism, so there are no ranks to agree
+        return proven
+    plain = copy.copy(kernels)
+    vars(plain)["record"] = lambda forward: forward
+    expected = _observe(networks.assemble(pool, plain).runner, pool, networks.sizes, 2)
+    try:
+        actual = _observe(networks.assemble(pool, kernels).runner, pool, networks.sizes, 2)
+        problem = _difference(actual, expected)
+    except Exception as error:
+        problem = summary(error)
+    if not problem:
+        return proven
+    log.warning("The native replay failed the launch check: %s. Calling each kernel from Python instead", problem)
+    plain.name = f"{kernels.name} (less replay)"
+    return Proven(plain, (*proven.fallbacks, "replay"))
+
+
+def prove_graphs(
+    runner: Runner, networks: Networks, pool: Tensor, proven: Proven, shapes: list[Shape], record: Recorder
+) -> bool:
+    """Has `runner` capture `shapes`, and says whether its graphs pass on every rank. If not, it must not be used."""
+    if not proven.capturable:
+        log.warning("No graph can hold PyTorch's attention. Running every step eagerly")
+        return False
+    began = time.monotonic()
+    kernels = proven.kernels
+    try:
+        runner.graphs.capture(shapes, record)
+        problem = _graph_difference(runner, networks, pool, kernels)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        problem = summary(error)
+        require_alive(kernels.device, f"a graph ({problem}), which --disable-cuda-graph avoids,")
+        if networks.sizes.rank.size > 1:  # the other ranks may be inside a collective, so they cannot be told
+            raise PdspecError(f"graphs failed the launch check: {problem}. Give --disable-cuda-graph") from error
+    if on_any_rank(kernels, [bool(problem)])[0]:
+        log.warning("Graphs failed the launch check: %s. Running every step eagerly", problem or "on another rank")
+        return False
+    runner.graphs.replays = 0
+    log.info("Captured %d graphs, which passed the launch check, in %.0f s", len(shapes), time.monotonic() - began)
+    return True
+
+
+def _graph_difference(captured: Runner, networks: Networks, pool: Tensor, kernels: Kernels) -> str:
+    shapes = captured.graphs.shapes
+    eager = networks.assemble(pool, kernels).runner
+    eager.graphs.capture(shapes, lambda function: function)
+    largest = max(shape.requests for shape in shapes if shape.phase is Phase.DECODE)
+    problems = []
+    for requests in sorted({1, min(3, largest), largest}):  # to the end, since every rank must take the same steps
+        expected = _observe(eager, pool, networks.sizes, requests)
+        problems.append(_difference(_observe(captured, pool, networks.sizes, requests), expected))
+    return next(filter(None, problems), "")
+
+
+def _difference(actual: list[_Observed], expected: list[_Observed]) -> str:
+    for ours, theirs in zip(actual, expected, strict=True):
+        agreements = {
+            "tokens": ours.tokens == theirs.tokens,
+            "KV": error_of(ours.kv, theirs.kv) <= 1,
+            "logprobs": error_of(ours.logprobs, theirs.logprobs) <= 1,
+            "draft tokens": ours.trees == theirs.trees,
+        }
+        if wrong := [name for name, agrees in agreements.items() if not agrees]:
+            return f"{ours.step} differs from an eager one in its {' and '.join(wrong)}"
+    return ""
+
+
+@torch.inference_mode()
+def _observe(runner: Runner, pool: Tensor, sizes: Sizes, requests: int) -> list[_Observed]:
+    """Takes as many of `requests` as fit through a few steps, on pages that nobody holds yet, and clears those."""
+    slots = _LONGEST_PROMPT + 2 + 2 * sizes.nodes + sizes.config.speculation.lookahead
+    pages_each = -(-slots // sizes.page_size)
+    requests = min(requests, sizes.config.scheduler.max_running, (len(pool) - 1) // pages_each)
+    if not requests:
+        return []
+    pages = [range(1 + seat * pages_each, 1 + (seat + 1) * pages_each) for seat in range(requests)]
+    watched = sorted({*pages[0], *pages[-1]})
+    parts = views(pool, sizes.layout, sizes.rank)
+    observed = []
+    try:
+        for name, plan in _plans(sizes, pages):
+            outcomes = list(runner.launch(plan).land())
+            logprobs = [score.logprob for outcome in outcomes for score in outcome.scores]
+            observed.append(
+                _Observed(
+                    f"{name} for a batch of {requests}",
+                    [list(outcome.tokens) for outcome in outcomes],
+                    [[*outcome.tree.tokens, *outcome.tree.parents] for outcome in outcomes],
+                    torch.tensor(logprobs).nan_to_num(),  # weights that give NaN are no fault of a recording's
+                    tuple(part[watched].nan_to_num().cpu() for part in parts),
+                )
+            )
+    finally:
+        pool[1 : pages[-1].stop].zero_()
+    return observed
+
+
+def _plans(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, Plan]]:
+    """A step of each phase, with uneven prompts and trees, and with and without logprobs and penalties."""
+    seats = range(len(pages))
+    vocab = sizes.target.vocab_size
+    depth = sizes.tree.steps if sizes.tree else 0
+    drafts = sizes.tree.guesses if sizes.tree else 0
+    grants = [PageGrant(seat, 0, pages[seat]) for seat in seats]
+    seatings = []
+    prompts = []
+    for seat in seats:
+        length = _LONGEST_PROMPT - seat % 3
+        tokens = [(101 * seat + 37 * place + 11) % vocab for place in range(length + 1)]
+        sampling = Sampling(sizes.context_length, _TEMPERATURE, seed=seat, frequency_penalty=1.0, logprobs=0)
+        seatings.append(Seating(seat, tokens, 0, sampling, prompt_len=length))
+        prompts.append(Work(seat, length, drafts=drafts, lag=sizes.lead, penalised=True, logprobs=0))
+    yield "a prompt step", Plan(seatings, grants, prompts, Phase.PROMPT, depth)
+
+    if drafts:
+        arrived = [replace(each, computed=each.prompt_len, absorbed=each.prompt_len) for each in seatings]
+        work = [Work(seat, 0, samples=False, drafts=drafts, lag=sizes.lead) for seat in seats]
+        yield "a first draft after a KV transfer", Plan(arrived, grants, work, Phase.RESUME, depth)
+
+    work = []
+    for seat in seats:
+        guesses = max((drafts or sizes.nodes - 1) - seat % 2, 0)
+        tree = None if drafts else made_up_tree(guesses, vocab)
+        work.append(Work(seat, 1, guesses, drafts=drafts, tree=tree, penalised=True, logprobs=0))
+    yield "a decode step with logprobs", Plan(work=work, phase=Phase.DECODE, depth=depth)
+    yield "a plain decode step", Plan(work=[Work(seat, 1) for seat in seats], phase=Phase.DECODE)
+
+
+def made_up_tree(guesses: int, vocab: int) -> Tree | None:
+    """Each node has two children."""
+    if not guesses:
+        return None
+    return Tree([guess % vocab for guess in range(guesses)], [guess // 2 for guess in range(guesses)])
