@@ -151,7 +151,7 @@ class _BatchDecoder(json.JSONDecoder):
 
     def __init__(self) -> None:
         super().__init__()
-        scan_in_c = json.scanner.make_scanner(self)
+        scan_in_c = json.scanner.make_scanner(self)  # type: ignore[arg-type]
 
         def parse_array(position: tuple[str, int], scan_in_python: object) -> Any:
             text, after_bracket = position
