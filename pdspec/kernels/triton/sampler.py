@@ -1,7 +1,7 @@
 """The sampler of reference/sampler.py, without a sort.
 
-Top-k and top-p each come down to the lowest logit that they keep, which is found one bit at a time. Then each chunk of
-the vocabulary offers its best tokens under the noise, and one program for each row picks among those.
+After the filters, each chunk of the vocabulary offers its best tokens under the noise, and one program for each row
+picks among those.
 """
 
 import torch
@@ -10,22 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from pdspec.kernels.interface import Draws
+from pdspec.kernels.triton import filters
 from pdspec.kernels.triton.bits import LOWEST, ordered, pack, take_best, unpack
 
 _CHUNK = 2048
-_SCAN = 16384
-_TELLING_BITS = {torch.bfloat16: 16, torch.float16: 24, torch.float32: 32}  # of a logit as float32, from the top
 
 
 def draw(logits: Tensor, draws: Draws, count: int, ids: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's `count` best tokens, and their log-softmax."""
-    (rows, vocab), whole = logits.shape, triton.next_power_of_2(logits.shape[1])
-    peaks, floors = logits.amax(1), logits.new_empty(rows, dtype=torch.int32)
-    scan = min(_SCAN, whole)
-    _floor[(rows,)](
-        *(logits, peaks, draws.settings, floors, vocab, _TELLING_BITS[logits.dtype], scan),
-        num_warps=max(scan // 512, 1),
-    )
+    rows, vocab = logits.shape
+    whole = triton.next_power_of_2(vocab)
+    peaks = logits.amax(1)
+    floors = filters.floors(logits, peaks, draws.settings)
     chunks = triton.cdiv(vocab, _CHUNK)
     offers = logits.new_empty(rows, chunks, count, dtype=torch.int64)
     masses = logits.new_empty(rows, chunks, dtype=torch.float32)
@@ -33,48 +29,6 @@ def draw(logits: Tensor, draws: Draws, count: int, ids: Tensor | None) -> tuple[
     tokens, scores = offers.new_empty(rows, count), masses.new_empty(rows, count)
     _pick[(rows,)](offers, masses, ids, tokens, scores, chunks, count, triton.next_power_of_2(chunks * count))
     return tokens, scores
-
-
-@triton.jit
-def _floor(logits, peaks, settings, floors, VOCAB: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr):
-    """The lowest logit that top-k and then top-p keep, as `ordered` has it."""
-    row = tl.program_id(0).to(tl.int64)
-    own, peak, temperature = logits + row * VOCAB, tl.load(peaks + row).to(tl.float32), tl.load(settings + 4 * row)
-    top_k, top_p = tl.load(settings + 4 * row + 1), tl.load(settings + 4 * row + 2)
-    floor = tl.full([], -(2**31), tl.int32)
-    if temperature > 0:
-        if (top_k > 0) & (top_k < VOCAB):
-            floor = _search(own, top_k, peak, temperature, VOCAB, BITS, BLOCK, False)
-        if top_p < 1:
-            wanted = top_p * _measure(own, floor, peak, temperature, VOCAB, BLOCK, True)
-            floor = tl.maximum(
-                floor, _search(own, tl.maximum(wanted, 0.5), peak, temperature, VOCAB, BITS, BLOCK, True)
-            )
-    tl.store(floors + row, floor)
-
-
-@triton.jit
-def _search(
-    own, wanted, peak, temperature, VOCAB: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, WEIGH: tl.constexpr
-):
-    """The highest floor that keeps at least `wanted`."""
-    floor, bit = tl.full([], -(2**31), tl.int64), tl.full([], 2**31, tl.int64)
-    for _ in range(BITS):
-        kept = _measure(own, (floor + bit).to(tl.int32), peak, temperature, VOCAB, BLOCK, WEIGH)
-        floor, bit = tl.where(kept >= wanted, floor + bit, floor), bit >> 1
-    return floor.to(tl.int32)
-
-
-@triton.jit
-def _measure(own, floor, peak, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr, WEIGH: tl.constexpr):
-    """How many logits reach `floor`, or what they weigh where the highest weighs 1."""
-    sums = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        column = start + tl.arange(0, BLOCK)
-        x = tl.load(own + column, column < VOCAB, 0.0).to(tl.float32)
-        weight = tl.exp((x - peak) / temperature) if WEIGH else 1.0
-        sums += tl.where((ordered(x) >= floor) & (column < VOCAB), weight, 0.0)
-    return tl.sum(sums, 0)
 
 
 @triton.jit(do_not_specialize_on_alignment=["seeds", "positions"])
