@@ -146,7 +146,7 @@ class Kernels(Protocol):
         """
 
     def adjust(self, logits: Tensor, rules: Rules) -> Tensor:
-        """New logits, after each row's bias, penalties and mask."""
+        """New logits, after each row's bias, penalties and mask. They are float32, as bfloat16 loses a small bias."""
 
     def score(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
         """float32 [rows, 1 + 2 * MOST_ALTERNATIVES]: each token's logprob, the best logprobs, and their tokens.

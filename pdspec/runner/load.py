@@ -141,11 +141,12 @@ def _pool_flag(config: EngineConfig) -> str:
 
 @torch.inference_mode()
 def warm_up(step: Step, seats: Seats, config: EngineConfig) -> None:
-    """One step of padding that uses every kernel, so that no request waits for the compiler."""
+    """Steps of padding that use every kernel, so that no request waits for the compiler."""
     width, draft = config.speculation.max_nodes, config.speculation.draft
     batch = Batch(*upload([[seats.sink], [1], [0], [0], [0], [0]], seats.device))
     depth = draft.tree.steps if draft else 0
-    step(batch, Shape(Phase.PROMPT, 1, 2 * width, width, width, 2 * width, bool(depth), depth, options=True))
+    for options in (False, True):  # with options, the sampler reads float32 logits
+        step(batch, Shape(Phase.PROMPT, 1, 2 * width, width, width, 2 * width, bool(depth), depth, options))
 
 
 def describe(device: torch.device) -> str:

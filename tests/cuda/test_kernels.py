@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from pdspec.kernels.interface import Candidates, Draws, KvCache, Rotary, Rows, Rules
 from pdspec.kernels.reference import ReferenceKernels
+from pdspec.kernels.reference.sampler import perturb
 from pdspec.models.config import RopeConfig
 from pdspec.models.rope import rope_table
 from tests.support.offline import longest_step, make_requests, small_config, start, steps_of
@@ -181,6 +182,50 @@ def test_the_sampler_draws_and_ranks_the_same_tokens(both, device, dtype, vocab)
     assert_close(scores, expected_scores, atol=1e-4, rtol=1e-4)
 
 
+def kept_by_filters(logits, settings):
+    from pdspec.kernels.triton import filters
+
+    floors = filters.floors(logits, logits.amax(1), settings)
+    words = (logits.float() + 0.0).view(torch.int32)
+    return ((words ^ (words >> 31 & 0x7FFFFFFF)) >= floors[:, None]) & logits.isfinite()
+
+
+FILTERS = [[0.6, 0, 0.9, 0], [1, 0, 0.99, 0], [0.7, 20, 0.8, 0], [1, 256, 1, 0], [3, 3000, 0.7, 0], [1, 0, 1e-9, 0]]
+SPREADS = {
+    "wide": lambda x: 4 * x,
+    "flat": lambda x: x / 100,
+    "negative": lambda x: x - 40,
+    "tied": lambda x: x.round(),
+    "masked": lambda x: x.masked_fill(torch.arange(x.shape[1]) % 1000 > 0, -torch.inf),
+}
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+@dtypes
+def test_the_filters_keep_the_references_tokens(both, device, dtype, spread):
+    logits = SPREADS[spread](torch.randn(len(FILTERS), 8500)).to(device, dtype)
+    settings = torch.tensor(FILTERS, device=device)
+    zeros = torch.zeros(len(FILTERS), dtype=torch.int64, device=device)
+    expected = perturb(logits, Draws(settings, zeros, zeros)).isfinite()
+    kept = kept_by_filters(logits, settings)
+    # The reference sums in float32, so it may stop a token from the exact place, where none are tied.
+    assert (kept != expected).sum(1).max() <= (dtype == torch.float32)
+    if dtype == torch.bfloat16:  # as happens when another request of the batch has a penalty
+        assert torch.equal(kept_by_filters(logits.float(), settings), kept)
+
+
+def test_top_p_reads_16_bit_logits_at_most_twice(both, device, monkeypatch):
+    from pdspec.kernels.triton import filters
+
+    if device.type == "cuda":
+        pytest.skip("passes are counted under the interpreter")
+    passes = []
+    fill = filters._fill
+    monkeypatch.setattr(filters, "_fill", lambda *arguments: passes.append(0) or fill(*arguments))
+    kept_by_filters(torch.randn(1, 3000).bfloat16(), torch.tensor([[0.6, 0, 0.9, 0]]))
+    assert len(passes) == 2
+
+
 @dtypes
 def test_bias_penalties_masks_and_logprobs(both, device, dtype):
     vocab, logits = 2100, (3 * torch.randn(5, 2100)).to(device, dtype)
@@ -193,13 +238,31 @@ def test_bias_penalties_masks_and_logprobs(both, device, dtype):
         torch.tensor([[9, 2070, 5, 2070]] * 3),
         torch.tensor([[1, 3, 5, 11]] * 3),
     )
-    close(*(k.adjust(logits, Rules(*(tensor.to(device) for tensor in rules))) for k in both), dtype)
+    close(*(k.adjust(logits, Rules(*(tensor.to(device) for tensor in rules))) for k in both), torch.float32)
     tokens, wanted = torch.tensor([[0, 5, 2099, 7, 7], [20, 3, 0, 1, -1]], device=device)
     actual, expected = (k.score(logits, tokens, wanted) for k in both)
     for row, count in enumerate(wanted[:4].tolist()):
         close(actual[row, : 1 + count], expected[row, : 1 + count], torch.float32)
         best = actual[row, 21 : 21 + count].long()
         assert torch.equal(logits[row, best], logits[row].topk(count).values) and len(best.unique()) == count
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_small_bias_or_penalty_breaks_a_tie_between_large_logits(both, device, dtype):
+    logits = torch.zeros(2, 70, device=device, dtype=dtype)
+    logits[:, [5, 9]] = 24  # where bfloat16's values are 0.125 apart, and float16's 0.016
+    biases = torch.zeros(2, 70)
+    biases[0, 9] = 0.002
+    counts = torch.zeros(2, 70, dtype=torch.int32)
+    counts[1, 5] = 2
+    zeros = torch.zeros(2, dtype=torch.int64)
+    penalties = torch.tensor([[1, 1, 0, 0], [1, 1, 0.002, 0]])
+    masks = torch.zeros(2, 1, 3, dtype=torch.int32)
+    rules = Rules(torch.arange(2), zeros, zeros, penalties, biases, counts, masks, zeros[:, None], zeros[:, None] + 1)
+    greedy = Draws(torch.zeros(2, 4, device=device), zeros.to(device), zeros.to(device))
+    for kernels in both:
+        adjusted = kernels.adjust(logits, Rules(*(tensor.to(device) for tensor in rules)))
+        assert kernels.sample(adjusted, greedy).tolist() == [9, 9]
 
 
 def test_broken_logits_still_give_a_token_of_the_vocabulary(both, device):

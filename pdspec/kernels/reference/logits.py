@@ -19,7 +19,7 @@ def penalise(logits: Tensor, rules: Rules) -> Tensor:
     counts = rules.counts[rules.seats].scatter_add_(1, rules.tree_tokens[rules.seats], 2 * on_path.int())
     x = logits + rules.biases[rules.seats]
     x = torch.where(counts > 0, torch.where(x > 0, x / repetition, x * repetition), x)
-    return (x - frequency * (counts >> 1) - presence * (counts > 1)).to(logits.dtype)
+    return x - frequency * (counts >> 1) - presence * (counts > 1)
 
 
 def mask(logits: Tensor, rules: Rules) -> Tensor:

@@ -14,7 +14,8 @@ _SCAN = 8192
 
 
 def adjust(logits: Tensor, rules: Rules) -> Tensor:
-    (rows, vocab), out = logits.shape, torch.empty_like(logits)
+    rows, vocab = logits.shape
+    out = torch.empty_like(logits, dtype=torch.float32)
     _adjust[(rows, triton.cdiv(vocab, _CHUNK))](logits, out, *rules, vocab, *rules.masks.shape[1:], _CHUNK)
     return out
 
