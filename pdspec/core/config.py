@@ -164,6 +164,7 @@ class DeviceConfig:
     tp_size: int = 1
     graph_sizes: tuple[int, ...] = ()  # the batch sizes to capture
     overlap: bool = False  # whether a step is launched before the last one is read
+    custom_all_reduce: bool = True  # whether GPU ranks may sum through symmetric memory, in place of NCCL
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,11 @@ class Rank(NamedTuple):
         """This rank's run of `total` things. Runs differ in length by at most one."""
         return range(total * self.number // self.size, total * (self.number + 1) // self.size)
 
+    def padded_share(self, total: int) -> range:
+        """This rank's run where all are padded to one length, for an all-gather. The last may be short, or empty."""
+        each = -(-total // self.size)
+        return range(min(each * self.number, total), min(each * (self.number + 1), total))
+
     def kv_heads(self, total: int) -> range:
         """With more ranks than KV heads, neighbouring ranks each keep a copy of one."""
         share = self.share(total)

@@ -98,7 +98,7 @@ class DraftCheckpoint:
         def drafter(parts: list[Tensor], seats: Seats, kernels: Kernels) -> ModelDrafter:
             return EagleDrafter(head, KvCache(parts[0], seats.page_table), parts[1][:, 0], shape, seats, kernels)
 
-        contents = self._weights.finish() + ("" if ids is None else digest(ids))
+        contents = self._weights.finish(kernels.group) + ("" if ids is None else digest(ids))
         return Draft(self._algorithm, config.layer, config, contents, positions, drafter)
 
 

@@ -15,7 +15,8 @@ def open_kernels(config: EngineConfig, rank: Rank = Rank(), meeting_file: str = 
         from pdspec.kernels.triton import TritonKernels
 
         torch.cuda.set_device(device := torch.device("cuda", config.device.first_gpu + rank.number))
-        return TritonKernels(device, Group.join(rank, device, meeting_file))
+        group = Group.join(rank, device, meeting_file)
+        return TritonKernels(device, group.with_symmetric_memory(device) if config.device.custom_all_reduce else group)
 
     from pdspec.kernels.native import NativeKernels
 

@@ -144,6 +144,7 @@ def add_memory(parser: Parser) -> None:
     add("--cuda-graph-max-bs", "--cuda-graph-max-bs-decode", type=count, help="the largest batch to capture")
     add("--cuda-graph-bs", type=count, nargs="+", help="the batch sizes to capture")
     add("--disable-cuda-graph", action="store_true")
+    add("--disable-custom-all-reduce", action="store_true", help="NCCL for every all-reduce")
 
 
 def add_speculation(parser: Parser) -> None:

@@ -105,7 +105,8 @@ def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
         "a model's own code is never run": ["trust_remote_code"],
         "thoughts are always set apart": ["reasoning_parser"],
         "this is a CPU worker": [
-            *("base_gpu_id", "cuda_graph_max_bs", "cuda_graph_bs", "disable_cuda_graph", "disable_overlap_schedule")
+            *("base_gpu_id", "cuda_graph_max_bs", "cuda_graph_bs", "disable_cuda_graph", "disable_overlap_schedule"),
+            "disable_custom_all_reduce",
         ]
         * (config.device.kind == "cpu"),
         "this is a GPU worker": ["threads"] * (config.device.kind == "cuda"),
@@ -131,7 +132,10 @@ def _device(args: Namespace) -> DeviceConfig:
     most = args.cuda_graph_max_bs or max(args.cuda_graph_bs or [min(args.max_running_requests, _GRAPH_SIZES[-1])])
     sizes = {size for size in args.cuda_graph_bs or (*_GRAPH_SIZES, most) if size <= most}
     graph_sizes = () if args.disable_cuda_graph else tuple(sorted(sizes))
-    return DeviceConfig("cuda", args.base_gpu_id, args.tp_size, graph_sizes, not args.disable_overlap_schedule)
+    overlap = not args.disable_overlap_schedule
+    return DeviceConfig(
+        "cuda", args.base_gpu_id, args.tp_size, graph_sizes, overlap, not args.disable_custom_all_reduce
+    )
 
 
 def _speculation(args: Namespace, dummy: bool) -> SpeculationConfig:

@@ -26,7 +26,7 @@ class Decoder:
         self._kernels = kernels
         load, width = Loader(weights, kernels), config.width
         table = rope_table(config.rope, config.head_dim, positions).to(kernels.device)
-        self.embedding, self.head = _load_vocabulary(config, weights, kernels)
+        self.embedding, self.head = _load_vocabulary(config, load)
         self._layers = [
             _Layer(
                 load.norm(f"model.layers.{i}.input_layernorm", width),
@@ -37,7 +37,7 @@ class Decoder:
             for i in range(config.layers)
         ]
         self._norm = load.norm("model.norm", width)
-        self.digest = weights.finish()
+        self.digest = weights.finish(kernels.group)
 
     def forward(self, rows: Rows, kv: KvCache, taps: Sequence[int] = ()) -> tuple[Tensor, ...]:
         """Each row's last hidden state, after the final norm; then the stream entering each layer in `taps`."""
@@ -55,10 +55,12 @@ class Decoder:
         return self.head(hidden)
 
 
-def _load_vocabulary(config: ModelConfig, weights: Weights, kernels: Kernels) -> tuple[Matrix, Output]:
-    weight = weights.take("model.embed_tokens.weight", config.vocab_size, config.width)
-    embedding = kernels.pack(weight)
-    if config.tied_head:
-        weights.ignore("lm_head.weight")
-        return embedding, Output(weight, kernels, embedding)
-    return embedding, Output(weights.take("lm_head.weight", *weight.shape), kernels)
+def _load_vocabulary(config: ModelConfig, load: Loader) -> tuple[Matrix, Output]:
+    weight = load.weights.take("model.embed_tokens.weight", config.vocab_size, config.width)
+    embedding = load.kernels.pack(weight)
+    if not config.tied_head:
+        return embedding, load.output("lm_head", config.vocab_size, config.width)
+    load.weights.ignore("lm_head.weight")
+    if load.rank.size > 1:
+        return embedding, Output.of_whole(weight, load.kernels)
+    return embedding, Output(embedding, config.vocab_size, load.kernels)

@@ -75,7 +75,7 @@ class Eagle(Head):
         self.output = target.head
         if ids is not None:
             kept = self._reduce_vocabulary(ids, "--speculative-token-map").long()
-            self.output = Output(target.head.weights_of(kept).to(weights.dtype), kernels)
+            self.output = Output.of_whole(target.head.weights_of(kept).to(weights.dtype), kernels)
 
     def absorb(self, rows: Rows, *features: Tensor, kv: KvCache) -> tuple[Tensor]:
         return self.advance(rows, features[0], kv=kv)
@@ -101,7 +101,7 @@ class Eagle3(Head):
         self._norm = load.norm("norm", width)
         self.output = target.head
         if config.own_vocab:
-            self.output = Output(weights.take("lm_head.weight", config.own_vocab, width), kernels)
+            self.output = load.output("lm_head", config.own_vocab, width)
         weights.ignore("t2d")
         if self.output.outputs < target.config.vocab_size or "d2t" in weights.names:
             offsets = weights.take("d2t", self.output.outputs, dtype=torch.int64)

@@ -25,16 +25,24 @@ class Loader:
 
     def by_outputs(self, parts: dict[str, tuple[int, slice]], inputs: int, bias: bool, gated: bool = False) -> Matrix:
         """The named projections stacked, given each one's number of outputs and which of them this rank has."""
-        stack = [self.weights.take(f"{name}.weight", outputs, inputs)[own] for name, (outputs, own) in parts.items()]
-        biases = [self.weights.take(f"{name}.bias", outputs)[own] for name, (outputs, own) in parts.items() if bias]
+        stack, biases = [], []
+        for name, (outputs, own) in parts.items():
+            stack.append(self.weights.take(f"{name}.weight", outputs, inputs, own=(own,)))
+            if bias:
+                biases.append(self.weights.take(f"{name}.bias", outputs, own=(own,)))
         weight = torch.cat(stack) if len(stack) > 1 else stack[0]
         return self.kernels.pack(weight, torch.cat(biases) if bias else None, gated)
 
     def by_inputs(self, name: str, outputs: int, inputs: int, own: slice, bias: bool) -> Matrix:
         """The ranks' products are summed, so only the first adds the bias."""
-        weight = self.weights.take(f"{name}.weight", outputs, inputs)[:, own].contiguous()
+        weight = self.weights.take(f"{name}.weight", outputs, inputs, own=(slice(None), own))
         biases = self.weights.take(f"{name}.bias", outputs) if bias else None
         return self.kernels.pack(weight, None if self.rank.number else biases)
+
+    def output(self, name: str, outputs: int, inputs: int) -> "Output":
+        own = _columns(self.rank.padded_share(outputs))
+        weight = self.weights.take(f"{name}.weight", outputs, inputs, own=(own,))
+        return Output.of_share(weight, outputs, self.kernels)
 
     def norm(self, name: str, width: int) -> Tensor:
         return self.weights.take(f"{name}.weight", width).to(self.kernels.device, torch.float32, copy=True)
@@ -77,16 +85,25 @@ class Mlp:
 class Output:
     """Hidden states to logits. Each rank has an equal run of the vocabulary, and all end up with all the logits."""
 
-    def __init__(self, weight: Tensor, kernels: Kernels, packed: Matrix | None = None) -> None:
-        """A lone rank uses `packed`, the same weight in the kernels' form, rather than a second copy."""
-        self.outputs = len(weight)
-        self._kernels, rank = kernels, kernels.group.rank
-        each = -(-self.outputs // rank.size)
-        self._first = each * rank.number
-        if rank.size > 1:
-            own = weight[self._first : self._first + each]
-            weight, packed = functional.pad(own, (0, 0, 0, each - len(own))), None
-        self._matrix = packed or kernels.pack(weight)
+    def __init__(self, matrix: Matrix, outputs: int, kernels: Kernels) -> None:
+        """`matrix` is this rank's run of the `outputs` tokens."""
+        self.outputs = outputs
+        self._matrix = matrix
+        self._kernels = kernels
+        self._first = matrix.outputs * kernels.group.rank.number
+
+    @classmethod
+    def of_share(cls, weight: Tensor, outputs: int, kernels: Kernels) -> "Output":
+        """From this rank's rows. The last ranks may have fewer than the others, and are padded."""
+        each = -(-outputs // kernels.group.rank.size)
+        if len(weight) < each:
+            weight = functional.pad(weight, (0, 0, 0, each - len(weight)))
+        return cls(kernels.pack(weight), outputs, kernels)
+
+    @classmethod
+    def of_whole(cls, weight: Tensor, kernels: Kernels) -> "Output":
+        own = _columns(kernels.group.rank.padded_share(len(weight)))
+        return cls.of_share(weight[own], len(weight), kernels)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._kernels.group.gather(self._kernels.linear(hidden, self._matrix), self.outputs)
