@@ -6,22 +6,58 @@ import math
 import os
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+
+class GpuMemory(NamedTuple):
+    total: int  # bytes
+    free: int
 
 
 @functools.cache
 def visible_gpus() -> int:
     if importlib.metadata.version("torch").endswith("+cpu"):
         return 0
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return 0
+    listing = _nvidia_smi("-L")
     present = sum(line.startswith("GPU ") for line in listing.splitlines())
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present
     return min(present, sum(name.strip() not in ("", "-1") for name in chosen.split(",")))
+
+
+def gpu_memory() -> list[GpuMemory]:
+    """Of each visible GPU, in CUDA's order. Empty where nvidia-smi cannot tell, as under MIG or with unified memory."""
+    listing = _nvidia_smi(
+        "--query-gpu=index,uuid,name,mig.mode.current,memory.total,memory.free", "--format=csv,noheader,nounits"
+    )
+    by_index: dict[str, GpuMemory] = {}
+    by_uuid: dict[str, GpuMemory] = {}
+    models = set()
+    try:
+        for line in listing.splitlines():
+            index, uuid, model, mig, total, free = (field.strip() for field in line.split(","))
+            if mig != "Enabled":
+                by_index[index] = by_uuid[uuid] = GpuMemory(int(total) << 20, int(free) << 20)
+            models.add(model)
+    except ValueError:
+        return []
+    if len(models) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        by_index = {}  # CUDA numbers the fastest first, and nvidia-smi goes by the bus
+
+    names = [str(index) for index in range(len(listing.splitlines()))]
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in chosen.split(",")]
+    known = by_index | by_uuid
+    return [known[name] for name in names] if known.keys() >= set(names) else []
+
+
+def _nvidia_smi(*flags: str) -> str:
+    try:
+        return subprocess.run(["nvidia-smi", *flags], capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 def usable_cores() -> int:

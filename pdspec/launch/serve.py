@@ -20,6 +20,7 @@ from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import EngineConfig, Security
 from pdspec.core.worker import COLOCATED, PREFILL, TextAssets
+from pdspec.launch.fit import check_worker_fits
 from pdspec.launch.flag_groups import TOOL_FORMATS
 from pdspec.launch.http import bind, serve_http, url_of
 from pdspec.launch.settings import balancer_config, engine_config, note_idle_flags, security_config
@@ -45,6 +46,7 @@ def run(args: Namespace, argv: list[str]) -> None:
         sock = socket.socket(fileno=args.supervised_socket)
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     text = dataclasses.replace(preflight(config), tool_format=TOOL_FORMATS.get(args.tool_call_parser, ""))
+    check_worker_fits(config)
 
     from pdspec.engine.build import build_engine  # torch is slow to import, so all that can fail without it comes first
 

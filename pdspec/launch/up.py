@@ -14,8 +14,9 @@ from typing import Protocol
 from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError, PdspecError
-from pdspec.core.worker import DECODE, PREFILL
+from pdspec.core.worker import COLOCATED, DECODE, PREFILL
 from pdspec.launch.children import Child
+from pdspec.launch.fit import keeps_split
 from pdspec.launch.flags import BALANCER_ONLY
 from pdspec.launch.http import bind, url_of
 from pdspec.launch.lb import balance
@@ -56,7 +57,7 @@ class _Place:
         if not self.worker:
             self.worker = self.start() if time.monotonic() >= self.start_at else None
         elif (status := self.worker.status()) is not None:
-            news = f"the {self.role} worker exited with status {status}"
+            news = f"the {'colocated' if self.role == COLOCATED else self.role} worker exited with status {status}"
             if not self.has_served:
                 raise PdspecError(f"{news}; its log is above")
             log.error("Restarting in %g s, as %s", self.pause, news)
@@ -82,17 +83,21 @@ def run(args: argparse.Namespace, argv: list[str]) -> None:
     if args.ray_address:
         from pdspec.launch import on_ray
 
-        gpus = on_ray.connect(args.ray_address)
-        args.device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
+        has_gpus = on_ray.connect(args.ray_address)
+        args.device = ("cuda" if has_gpus else "cpu") if args.device == "auto" else args.device
         needs, share = on_ray.share_cluster(engine_config(args, DECODE), args.threads, len(roles))
         start: Callable[[list[str]], Worker] = functools.partial(on_ray.RayWorker, environment=environment, needs=needs)
         shares = [share] * len(roles)
     else:
-        _download(config := engine_config(args, DECODE))
+        config = engine_config(args, DECODE)
+        preflight(config)
+        sized = bool(args.max_total_tokens or args.mem_fraction_static)
+        gpus = visible_gpus()
+        if config.device.kind == "cuda" and not keeps_split(config, _deal_gpus(config, len(roles), gpus), not sized):
+            roles = [COLOCATED]
+        _download(config)
         start = functools.partial(Child, environment=environment)
-        shares = share_machine(
-            config, len(roles), visible_gpus(), bool(args.max_total_tokens or args.mem_fraction_static)
-        )
+        shares = share_machine(config, len(roles), gpus, sized)
     places = [
         _Place(
             role, functools.partial(start, [*flags, *share, f"--disaggregation-mode={role}"]), "--device=cpu" in share
@@ -116,18 +121,23 @@ def share_machine(config: EngineConfig, workers: int, gpus: int, sized: bool) ->
     device, fraction = config.device, config.memory.fraction
     if device.kind == "cpu":
         return [["--device=cpu"] + [f"--mem-fraction-static={2 * fraction / workers}"] * (not sized)] * workers
-    if (places := (gpus - device.first_gpu) // device.tp_size) < 1:
-        raise ConfigError(f"--base-gpu-id {device.first_gpu} with --tp-size {device.tp_size}: {gpus} GPUs are visible")
-    dealt = [device.first_gpu + worker % places * device.tp_size for worker in range(workers)]
+    dealt = _deal_gpus(config, workers, gpus)
     return [
         [f"--base-gpu-id={gpu}"] + [f"--mem-fraction-static={fraction / dealt.count(gpu)}"] * (not sized)
         for gpu in dealt
     ]
 
 
+def _deal_gpus(config: EngineConfig, workers: int, gpus: int) -> list[int]:
+    """Each worker's first GPU."""
+    device = config.device
+    if (places := (gpus - device.first_gpu) // device.tp_size) < 1:
+        raise ConfigError(f"--base-gpu-id {device.first_gpu} with --tp-size {device.tp_size}: {gpus} GPUs are visible")
+    return [device.first_gpu + worker % places * device.tp_size for worker in range(workers)]
+
+
 def _download(config: EngineConfig) -> None:
     """Once, here, with a progress bar, rather than in each worker."""
-    preflight(config)
     draft = config.speculation.draft
     for source in (config.model, *([draft.source] if draft else [])):
         if not source.dummy:
