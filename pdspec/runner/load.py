@@ -73,7 +73,7 @@ def load_runner(
     if check:
         proven = prove_replay(networks, pool, proven)
     kernels = proven.kernels
-    fallbacks = proven.fallbacks
+    fallbacks = proven.fallbacks + kernels.group.fallbacks
 
     with explained(sizes, device, "beside the KV pool", f"{_pool_flag(config)}, "):
         assembly = networks.assemble(pool, kernels)
