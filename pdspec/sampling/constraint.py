@@ -1,5 +1,6 @@
 """Which tokens may come next, at every node of a tree: by a request's grammar, and by its min_new_tokens."""
 
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _FORCED_CHANCE = 0.999
 _ALLOWANCE = Allowance()
+_STACK_BYTES = 8 << 20  # compiling recurses, and the balancer passes what needs nearly this much
 
 
 class Constraint:
@@ -82,6 +84,8 @@ class Constraint:
         """
         if self._committed and self._committed.mask is None:
             raise GenerationError(f"the grammar failed: {self._committed.error}")
+        if not guesses:
+            return self._mask(()) or b""
         reached = self._walk(tree, guesses)
         masks = []
         for node in range(1 + guesses):
@@ -105,7 +109,7 @@ class Constraint:
                 continue
             for child in children[node]:
                 token = tree.tokens[child - 1]
-                if mask[token // 8] >> token % 8 & 1 and token not in self._sampling.stop_token_ids:
+                if _allows(mask, token) and token not in self._sampling.stop_token_ids:
                     stack.append((child, (*path, token)))
         return reached
 
@@ -128,6 +132,10 @@ class Constraint:
         return bytes(rest) if rest.count(0) < len(rest) else mask
 
 
+def _allows(mask: bytes, token: int) -> bool:
+    return 0 <= token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
 def _only_token(mask: bytes) -> int | None:
     words = np.frombuffer(mask, "<u4")
     if np.count_nonzero(words) != 1:
@@ -147,6 +155,7 @@ class Grammars:
         self._allowance = allowance
         self._tokenizer: LLTokenizer | None = None
         self._problem = ""
+        threading.stack_size(_STACK_BYTES)  # the default is only 2 MiB under `ulimit -s unlimited`
         # Reading a tokenizer holds the GIL for up to a second, so it is done at launch, before any stream runs.
         try:
             import llguidance
@@ -158,7 +167,7 @@ class Grammars:
             self._problem = f"cannot be used with this model: {error!s:.200}"
 
     def constrain(self, request: Request) -> Constraint:
-        """Compiles the grammar and replays the generated tokens. That can take seconds, without the GIL."""
+        """Compiles the grammar and replays the generated tokens. That can take seconds, on any threads at once."""
         if self._tokenizer is None:
             raise RequestError("grammar", self._problem)
         grammar = Grammar(self._tokenizer, request.sampling.grammar)

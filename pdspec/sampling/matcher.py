@@ -43,11 +43,12 @@ class Allowance:
 
     @property
     def lookahead(self) -> Limits:
-        # Counts of items and states vary a little with what a lexer has cached, so half is left as a margin.
+        # Counts of items and states vary a little with what a lexer has cached, so both leave a margin.
+        # Few items also keep drafts away from an ambiguous grammar, where each would cost a slow mask.
         return replace(
             self.committed,
             mask_fuel=self.lookahead_fuel,
-            mask_items=self.committed.mask_items // 2,
+            mask_items=self.committed.mask_items // 10,
             lexer_states=self.committed.lexer_states // 2,
         )
 
@@ -103,6 +104,7 @@ class Matcher:
 
     def consume(self, token: int, seen: bool = False) -> None:
         """A failure shows at the next mask. `seen` says that the masks on both sides of the token have been timed."""
+        token %= 1 << 32  # llguidance refuses an id that is too large, but raises for a negative one
         if self._first is None:
             self._first = self._inner.deep_copy(), token
         self._consume(self._inner, token, seen)
