@@ -109,9 +109,7 @@ class Model:
     async def _grammar(self, options: SamplingFields, ask: Ask) -> str:
         if id(options) not in self._grammars:
             plain = options.json_schema is None and options.regex is None and options.ebnf is None and not ask.grammar
-            self._grammars[id(options)] = (
-                "" if plain else await asyncio.to_thread(grammars.from_options, options, ask.grammar)
-            )
+            self._grammars[id(options)] = "" if plain else await grammars.from_options_on_thread(options, ask.grammar)
         return self._grammars[id(options)]
 
     def _check_ids(self, ids: list[int], field: str) -> None:

@@ -1,16 +1,21 @@
 """Turns schemas, regular expressions and EBNF into llguidance grammars, and checks them before any worker sees them."""
 
+import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from llguidance import LLMatcher, gbnf_to_lark
+from llguidance import LLMatcher
 from pydantic_core import PydanticCustomError
 
+from pdspec.api import grammar_check
 from pdspec.api.fields import SamplingFields, check_json
 from pdspec.core.errors import RequestError
 
 # With free white space a small model can pad for ever. Fixed separators are also forced, and so drafted for nothing.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A long EBNF can take seconds, so it does not wait on the threads that tokenise every prompt.
+_LONG_CHECKS = ThreadPoolExecutor(2, "ebnf")
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -39,12 +44,14 @@ def from_options(options: SamplingFields, other: tuple[str, str] | None = None) 
     if options.regex is not None:
         return _checked(LLMatcher.grammar_from_regex(options.regex), "regex")
     if options.ebnf is not None:
-        try:
-            lark = gbnf_to_lark.any_to_lark(options.ebnf)
-        except Exception as error:  # the converter raises plain Exception
-            raise RequestError("ebnf", str(error)[:500] or "cannot be parsed") from None
-        return from_lark(lark, "ebnf")
+        return _checked(options.ebnf, "ebnf", is_ebnf=True)
     return other[1] if other else ""
+
+
+async def from_options_on_thread(options: SamplingFields, other: tuple[str, str] | None) -> str:
+    is_long = grammar_check.is_long(options.ebnf or "", is_ebnf=True)
+    threads = _LONG_CHECKS if is_long else None
+    return await asyncio.get_running_loop().run_in_executor(threads, from_options, options, other)
 
 
 def _parse_schema(schema: str | dict[str, Any]) -> dict[str, Any]:
@@ -57,8 +64,8 @@ def _parse_schema(schema: str | dict[str, Any]) -> dict[str, Any]:
     return parsed
 
 
-def _checked(grammar: str, field: str) -> str:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
-        raise RequestError(field, messages[0].strip().splitlines()[0][:500])
-    return grammar
+def _checked(grammar: str, field: str, is_ebnf: bool = False) -> str:
+    verdict = grammar_check.check(grammar, is_ebnf)
+    if verdict.problem:
+        raise RequestError(field, verdict.problem)
+    return verdict.grammar
