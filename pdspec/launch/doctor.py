@@ -1,11 +1,10 @@
 """`pdspec doctor`: what this machine has, whether it works, and what to fix."""
 
 import importlib.util
-import os
+import logging
 import resource
-import secrets
 import shutil
-import time
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,16 +13,13 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from pdspec.core.config import DeviceConfig, EngineConfig, ModelSource, TransferConfig
 from pdspec.core.errors import PdspecError
-from pdspec.core.messages import Endpoint
-from pdspec.engine.device import open_kernels
-from pdspec.kernels.reference import ReferenceKernels
+from pdspec.engine.device import driver_need, driver_problem, driver_version, open_kernels
 from pdspec.launch.machine import usable_cores, visible_gpus
-from pdspec.runner.load import describe
-from pdspec.transfer.select import RDMA_DEVICES, open_transport, ucx_settings
-
-_PAGES, _PAGE_BYTES = 128, 1 << 20
+from pdspec.runner.check.stand_in import stand_in_config
+from pdspec.runner.load import describe, load_runner
+from pdspec.transfer.measure import measure_link
+from pdspec.transfer.select import rdma_ports
 
 
 class Finding(NamedTuple):
@@ -32,10 +28,20 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
+class _Route(NamedTuple):
+    name: str
+    backend: str
+    settings: dict[str, str]  # over those that a worker on loopback has
+    must_be_fast: bool  # false for a way that workers take only when told to, or for want of RDMA
+
+
 def run(args: Namespace, argv: list[str]) -> None:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    ports, fixes = _rdma_ports(), []
-    for findings in (_devices(), _kernels(device), _network(ports, device), _transfers(ports, device)):
+    ports = rdma_ports()
+    fixes = []
+    if args.log_level == "info":  # how a made-up model loads is of no interest, but the check's warnings are
+        logging.getLogger("pdspec").setLevel(logging.WARNING)
+    for findings in (_devices(), _driver(), _kernels(device), _network(ports, device), _transfers(ports, device)):
         for finding in findings:
             print(f"{'FIX' if finding.fix else 'ok':4}{finding.subject:22}{finding.state}", flush=True)
             fixes += [f"- {finding.subject}: {finding.fix}"] * bool(finding.fix)
@@ -61,23 +67,30 @@ def _devices() -> Iterator[Finding]:
         )
 
 
+def _driver() -> Iterator[Finding]:
+    if version := driver_version():
+        # With NVIDIA's forward-compatibility package, an older driver serves too.
+        fix = "" if torch.cuda.is_available() else driver_problem(version)
+        yield Finding("NVIDIA driver", f"{version}; {driver_need()}", fix)
+
+
 def _kernels(device: torch.device) -> Iterator[Finding]:
+    """A worker's launch check, without the largest steps."""
+    fix = "reinstall pdspec with a C++17 compiler, which Triton needs at run time too"
     try:
-        kernels = open_kernels(EngineConfig(ModelSource(""), threads=usable_cores(), device=DeviceConfig(device.type)))
-        weight, x = torch.randn(128, 64) / 8, torch.randn(5, 64, device=device)
-        ours, expected = (k.linear(x, k.pack(weight, gated=True)) for k in (kernels, ReferenceKernels(device)))
-        agree = torch.allclose(ours, expected, atol=1e-2)
-        yield Finding("Kernels", kernels.name, "they disagree with PyTorch; reinstall pdspec" * (not agree))
+        with tempfile.TemporaryDirectory() as folder:
+            config = stand_in_config(Path(folder), device.type, usable_cores())
+            kernels = open_kernels(config)
+            fallbacks = load_runner(config, kernels, largest=False).fallbacks
     except Exception as error:  # whatever it is, this command is where to learn of it
-        yield Finding(
-            "Kernels", str(error), "reinstall pdspec with a C++17 compiler, which Triton needs at run time too"
-        )
-
-
-def _rdma_ports() -> dict[str, str]:
-    """The state of each."""
-    states = sorted(RDMA_DEVICES.glob("*/ports/*/state"))
-    return {f"{file.parents[2].name}:{file.parent.name}": file.read_text().split()[-1] for file in states}
+        yield Finding("Kernels", str(error), fix)
+        return
+    if fallbacks:
+        state = f"{kernels.name}: {', '.join(fallbacks)} failed the launch check"
+        yield Finding("Kernels", state, f"workers will take a slower path, as the warning says; {fix}")
+    else:
+        recordings = "graphs" if device.type == "cuda" else "replay"
+        yield Finding("Kernels", f"{kernels.name}: all passed the launch check, with their {recordings}")
 
 
 def _network(ports: dict[str, str], device: torch.device) -> Iterator[Finding]:
@@ -98,45 +111,29 @@ def _network(ports: dict[str, str], device: torch.device) -> Iterator[Finding]:
 
 
 def _transfers(ports: dict[str, str], device: torch.device) -> Iterator[Finding]:
-    """Between two pools on this machine."""
-    cuda, base = ",cuda_copy,cuda_ipc" * (device.type == "cuda"), ucx_settings(TransferConfig())
-    routes = {
-        "UCX, shared memory": base | {"UCX_TLS": f"sm,tcp{cuda}"},
-        "UCX, TCP": base | {"UCX_TLS": f"tcp{cuda}".replace(",cuda_ipc", "")},
-    }
-    routes |= {
-        f"UCX, {port}": {"UCX_TLS": f"rc{cuda}".replace(",cuda_ipc", ""), "UCX_NET_DEVICES": port}
-        for port, state in ports.items()
-        if state == "ACTIVE"
-    }
-    if not importlib.util.find_spec("nixl_cu13"):
+    """Between two processes on this machine, and between two GPUs if it has them."""
+    source = torch.device("cuda:1") if torch.cuda.device_count() > 1 else device
+    routes = [_Route("ZeroMQ", "zmq", {}, must_be_fast=False)]
+    if importlib.util.find_spec("nixl_cu13"):
+        routes = [*_ucx_routes(ports, device), *routes]
+    else:
         yield Finding("UCX", "NIXL is not installed", "pip install nixl-cu13" * bool(ports))
-        routes = {}
-    for name, settings in {**routes, "ZeroMQ": {}}.items():
-        os.environ.update(settings)
+    for route in routes:
         try:
-            yield Finding(name, f"{_bandwidth('nixl' if settings else 'zmq', device) / 1e9:.1f} GB/s")
+            measured = measure_link(route.backend, device, route.settings, source)
         except PdspecError as error:
-            yield Finding(
-                name,
-                str(error),
-                "run again with UCX_LOG_LEVEL=info; in a container, check /dev/shm and /dev/infiniband",
-            )
+            fix = "run again with UCX_LOG_LEVEL=info; in a container, check /dev/shm and /dev/infiniband"
+            yield Finding(route.name, str(error), fix if route.backend == "nixl" else "check that loopback is up")
+            continue
+        state = f"{measured.bytes_per_second / 1e9:.1f} GB/s, {measured.link}"
+        yield Finding(route.name, state, measured.fix if route.must_be_fast else "")
 
 
-def _bandwidth(backend: str, device: torch.device) -> float:
-    pools = [torch.full((_PAGES, _PAGE_BYTES), value, dtype=torch.uint8, device=device) for value in (7, 0)]
-    source, sink = (open_transport(TransferConfig(backend), pool, secrets.token_hex(8)) for pool in pools)
-    connection, times = sink.connect(Endpoint(backend, "127.0.0.1", "", source.metadata)), []
-    try:
-        for _ in range(3):
-            began = time.perf_counter()
-            connection.read(range(_PAGES), range(_PAGES))
-            times.append(time.perf_counter() - began)
-    finally:
-        connection.close()
-        sink.close()
-        source.close()
-    if not torch.equal(*pools):
-        raise PdspecError("the pages did not arrive intact")
-    return _PAGES * _PAGE_BYTES / min(times)
+def _ucx_routes(ports: dict[str, str], device: torch.device) -> Iterator[_Route]:
+    copies = ",cuda_copy" if device.type == "cuda" else ""
+    yield _Route("UCX, one machine", "nixl", {}, must_be_fast=True)
+    yield _Route("UCX, TCP", "nixl", {"UCX_TLS": f"tcp{copies}"}, must_be_fast=False)
+    for port, state in ports.items():
+        if state == "ACTIVE":
+            settings = {"UCX_TLS": f"ib{copies}", "UCX_NET_DEVICES": port}
+            yield _Route(f"UCX, {port}", "nixl", settings, must_be_fast=True)

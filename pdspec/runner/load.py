@@ -88,6 +88,7 @@ def load_runner(
                     fallbacks += ("graphs",)
         if largest:
             run_largest_steps(assembly.runner, sizes)
+    assembly.runner.graphs.replays = 0  # the check's own do not count
     if device.type == "cuda":
         torch.cuda.synchronize()  # before a transport's threads and streams touch the pool
 

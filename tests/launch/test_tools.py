@@ -96,7 +96,8 @@ def test_bench_reads_each_kind_of_data(tmp_path):
 
 def test_doctor_measures_each_transport():
     output = subprocess.run([sys.executable, "-m", "pdspec", "doctor"], text=True, capture_output=True).stdout
-    assert "C++" in output and output.count("GB/s") >= 1 + 2 * HAS_NIXL
+    assert "C++" in output and "all passed the launch check" in output
+    assert output.count("GB/s") >= 1 + 2 * HAS_NIXL
 
 
 def test_a_dry_run_lists_every_refusal_and_starts_nothing(tmp_path, capsys):

@@ -60,10 +60,11 @@ def score(trial: Trial) -> Iterator[Comparison]:
 def sample(trial: Trial) -> Iterator[Comparison]:
     vocab = trial.sizes.target.vocab_size
     names, logits, draws = _draws(trial, vocab, 8 if trial.thorough else 2)
-    tokens = trial.run("sample", logits, draws)
     scores = perturb(logits, draws)
-    for name, chosen, own in zip(names, tokens.chunk(len(names)), scores.chunk(len(names)), strict=True):
-        yield Comparison(f"{name}, of {vocab} logits", _choice_error(chosen[:, None], own))
+    for dtype in dict.fromkeys([logits.dtype, torch.float32]):  # as they leave the model, and as `adjust` leaves them
+        tokens = trial.run("sample", logits.to(dtype), draws)
+        for name, chosen, own in zip(names, tokens.chunk(len(names)), scores.chunk(len(names)), strict=True):
+            yield Comparison(f"{name}, of {vocab} logits in {dtype}", _choice_error(chosen[:, None], own))
 
 
 def rank(trial: Trial) -> Iterator[Comparison]:

@@ -88,7 +88,6 @@ def prove_graphs(
     if on_any_rank(kernels, [bool(problem)])[0]:
         log.warning("Graphs failed the launch check: %s. Running every step eagerly", problem or "on another rank")
         return False
-    runner.graphs.replays = 0
     log.info("Captured %d graphs, which passed the launch check, in %.0f s", len(shapes), time.monotonic() - began)
     return True
 

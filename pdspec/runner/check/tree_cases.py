@@ -45,16 +45,18 @@ def accept(trial: Trial) -> Iterator[Comparison]:
     nodes = trial.sizes.nodes
     if nodes == 1:
         return
-    shapes = [trial.tree(nodes) for _ in range(_REQUESTS)]
+    counts = [nodes - 1, nodes - 1, nodes - 1, nodes // 2, nodes - 1, nodes // 2, 1, 0]
+    # The last four are chains, whose paths end only where their draft tokens do.
+    shapes = [trial.tree(nodes, reach=3 if row < 4 else 1) for row in range(len(counts))]
     parents = torch.tensor([parents for parents, _ in shapes])
     masks = torch.tensor([masks for _, masks in shapes])
     node = torch.arange(nodes)
     depths = (masks[:, :, None] >> node & 1).sum(2) - 1
-    trees = Trees(node.repeat(_REQUESTS, 1), parents, depths, masks)
+    trees = Trees(node.repeat(len(counts), 1), parents, depths, masks)
     # The target agrees with each node's last child, so paths are long and take late branches. In row 0 it never agrees.
     samples = torch.zeros_like(parents).scatter_reduce(1, parents, trees.tokens, "amax")
     samples[0] = nodes
-    guesses = torch.tensor([nodes - 1, nodes - 1, nodes - 1, nodes // 2, 1, 0])
+    guesses = torch.tensor(counts)
 
     actual = trial.run("accept", trees, guesses, samples)
     expected = trial.reference.accept(trees, guesses, samples)

@@ -49,11 +49,11 @@ class Trial:
     def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator)
 
-    def tree(self, nodes: int) -> tuple[list[int], list[int]]:
-        """Each node's parent, which is one of the three before it, and its mask. The root is its own parent."""
+    def tree(self, nodes: int, reach: int = 3) -> tuple[list[int], list[int]]:
+        """Each node's parent, which is one of the `reach` before it, and its mask. The root is its own parent."""
         parents = [0]
         masks = [1]
-        for node, back in enumerate(self.integers(1, 4, nodes - 1).tolist(), 1):
+        for node, back in enumerate(self.integers(1, reach + 1, nodes - 1).tolist(), 1):
             parents.append(max(node - back, 0))
             bit = 1 << node if node < 63 else -(1 << 63)  # a mask is a signed word
             masks.append(masks[parents[node]] | bit)
