@@ -1,14 +1,18 @@
 """Starts a server for one measurement, and reads its use of memory and processor."""
 
 import contextlib
+import json
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -20,6 +24,16 @@ class Server:
     url: str
     process: psutil.Process
     start_seconds: float
+
+    def bench(self, *flags: str) -> dict[str, Any]:
+        """The figures of one run of `pdspec bench`."""
+        with tempfile.NamedTemporaryFile() as file:
+            command = [*PDSPEC, "bench", "--url", self.url, "--output", file.name, *flags]
+            result = subprocess.run(command, capture_output=True, text=True)
+            if result.returncode:
+                raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr}")
+            figures: dict[str, Any] = json.load(file)["runs"][0]
+            return figures
 
     def family(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
@@ -37,18 +51,21 @@ class Server:
 
 
 @contextlib.contextmanager
-def start(command: list[str], probe: str = "/ready") -> Iterator[Server]:
+def start(
+    command: list[str], probe: str = "/ready", says: str = "", environment: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    """The server has started once `probe` answers and its log has the text `says`."""
     with socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))
         port = sock.getsockname()[1]
     url, began = f"http://127.0.0.1:{port}", time.monotonic()
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+    with tempfile.NamedTemporaryFile() as log:
+        env = {**os.environ, **(environment or {})}
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, env=env)
         try:
-            while not _answers(url + probe):
+            while not (says in Path(log.name).read_text() and _answers(url + probe)):
                 if process.poll() is not None or time.monotonic() - began > 600:
-                    log.seek(0)
-                    raise SystemExit(f"{' '.join(command)} did not start:\n{log.read()}")
+                    raise SystemExit(f"{' '.join(command)} did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.1)
             yield Server(url, psutil.Process(process.pid), time.monotonic() - began)
         finally:

@@ -5,7 +5,6 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -54,7 +53,7 @@ def contenders(ggufs: Path) -> dict[str, Contender]:
 def measure(name: str, contender: Contender, args: argparse.Namespace) -> dict[str, float]:
     program, probe = ([args.llama_server], "/health") if "llama" in name else (servers.PDSPEC, "/ready")
     load = f"--concurrency {contender.concurrency} --max-tokens {contender.max_tokens}".split()
-    with servers.start([*program, *contender.command.split()], probe) as server, tempfile.NamedTemporaryFile() as file:
+    with servers.start([*program, *contender.command.split()], probe) as server:
         if args.client:
             command = [
                 sys.executable,
@@ -67,9 +66,7 @@ def measure(name: str, contender: Contender, args: argparse.Namespace) -> dict[s
             ]
             figures = json.loads(subprocess.check_output([*command, *load]))
         else:
-            command = [*servers.PDSPEC, "bench", "--url", server.url, "--data", args.prompts, "--output", file.name]
-            subprocess.check_output([*command, "--num-prompts", str(contender.requests), *load])
-            figures = json.load(file)["runs"][0]
+            figures = server.bench("--data", args.prompts, "--num-prompts", str(contender.requests), *load)
         return figures | {"resident_gb": server.largest_resident_bytes() / 1e9, "start_s": server.start_seconds}
 
 
