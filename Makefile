@@ -1,4 +1,5 @@
-# `make run ARGS="--port 8001"` passes flags to `pdspec up`, and `make test ARGS="-k sampler"` to pytest.
+# `make run ARGS="--port 8001"` passes flags to `pdspec up`, `make test ARGS="-k sampler"` to pytest,
+# and `make check-cuda ARGS="graphs speed"` to checks/.
 BIN := .venv/bin
 READY := .venv/.ready
 DEV := .venv/.dev
@@ -6,7 +7,7 @@ SOURCES := pyproject.toml constraints.txt scripts/setup.sh $(shell find csrc -ty
 BUILDS := tests/csrc/test_programs.py tests/cuda/test_compile.py
 export PYTHON
 
-.PHONY: run test test-builds test-deploy check-cuda lint proto setup
+.PHONY: run test test-builds test-deploy check-cuda rehearse-cuda lint proto setup
 
 run: $(READY)
 	@exec $(BIN)/pdspec up $(ARGS)
@@ -26,8 +27,13 @@ test-deploy: $(DEV) .tools
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
 		kubernetes-helm kubernetes-server kubernetes-client etcd
 
+# The real engine on this host's GPU, with no network. See docs/check-cuda.md.
 check-cuda:
-	@sh scripts/check-cuda.sh
+	@sh scripts/check-cuda.sh $(ARGS)
+
+# Every section of check-cuda, on CPU and at toy sizes. Needs CMake.
+rehearse-cuda: $(DEV)
+	$(BIN)/python -m checks --rehearse --no-skips $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from pdspec.core.config import (
     DeviceConfig,
@@ -14,7 +15,7 @@ from pdspec.core.config import (
     TreeShape,
 )
 
-_SIZES = {
+LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
     "torch_dtype": "bfloat16",
@@ -23,8 +24,16 @@ _SIZES = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "vocab_size": 128256,
-    "max_position_embeddings": 8192,
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 131072,
     "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
     "rms_norm_eps": 1e-5,
 }
 
@@ -37,10 +46,11 @@ def llama_8b(folder: Path, graph_sizes: tuple[int, ...], tokens: int, layers: in
         ("head", {"num_hidden_layers": 1, "draft_vocab_size": 32000}),
     ):
         (folder / name).mkdir()
-        (folder / name / "config.json").write_text(json.dumps(_SIZES | own | sizes))
+        (folder / name / "config.json").write_text(json.dumps(LLAMA_8B | own | sizes))
         sources.append(ModelSource(str(folder / name), dummy=True))
     return EngineConfig(
         sources[0],
+        context_length=8192,
         device=DeviceConfig(graph_sizes=graph_sizes),
         speculation=SpeculationConfig(DraftConfig("EAGLE3", sources[1], TreeShape(3, 4, 16)), adaptive=False),
         scheduler=SchedulerConfig(chunk_rows=8192),

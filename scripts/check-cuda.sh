@@ -1,19 +1,24 @@
 #!/bin/sh
-# With a GPU: the tests of tests/cuda on it, then the benchmark. That needs no network and no build: only a Python with
-# torch, Triton, transformers and pytest. Without one: the same tests under Triton's interpreter, and tensor parallelism.
+# Runs checks/ with the first Python whose PyTorch sees a GPU. Without one, rehearses it on CPU, in .venv.
 set -eu
 cd "$(dirname "$0")/.."
 
-for python in .venv/bin/python "${PYTHON:-python3}"; do
+for python in ${PYTHON:-.venv/bin/python python3}; do
     if "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; then
-        status=0
-        "$python" -m pytest --confcutdir tests/cuda tests/cuda -v -rs || status=$?
-        "$python" -m benchmarks.gpu
-        exit $status
+        exec "$python" -m checks "$@"
     fi
 done
 
-echo "check-cuda: PyTorch sees no GPU, so these checks run on CPU"
-make test ARGS="tests/cuda tests/core/test_layout.py tests/engine/test_overlap.py tests/engine/test_ranks.py"
-make test-builds ARGS="-k test_compile"
-.venv/bin/python -m benchmarks.gpu --rehearse >/dev/null
+case " $* " in
+*" --rehearse "*) ;;
+*)
+    # A rehearsal that passes must not be taken for a verdict on this host's GPU.
+    if [ "${CUDA_VISIBLE_DEVICES-all}" ] && nvidia-smi -L >/dev/null 2>&1; then
+        echo "check-cuda: this host has a GPU, but no PyTorch in ${PYTHON:-.venv or python3} sees it." >&2
+        echo "check-cuda: name a Python with 'make PYTHON=...', or give --rehearse. CUDA 13 needs driver 580." >&2
+        exit 2
+    fi
+    ;;
+esac
+"${MAKE:-make}" --no-print-directory --silent setup
+exec .venv/bin/python -m checks --rehearse "$@"

@@ -1,6 +1,6 @@
 """These tests run on a GPU where PyTorch sees one, and otherwise on CPU, under Triton's interpreter.
 
-`make check-cuda` runs them without tests/conftest.py, so they need no web stack, no network and no C++ build.
+`make check-cuda` runs them without tests/conftest.py, so they need no web stack and no network.
 """
 
 import os

@@ -1,0 +1,148 @@
+"""The attention kernel alone, at Llama-3.1-8B's heads: beside PyTorch's, and under each tiling."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from triton.runtime.errors import OutOfResources
+
+from checks import timing
+from checks.model import device_of
+from checks.run import Run
+from pdspec.kernels.interface import KvCache, Rows
+from pdspec.kernels.triton import TritonKernels
+from pdspec.kernels.triton.tiles import AttentionShape, TileTable, Tiling, candidates
+from pdspec.runner.graphs import CudaRecorder
+
+_SHAPE = AttentionShape(group=4, head_dim=128, page_size=16, dtype=torch.bfloat16)
+_LAYERS = 8  # each with keys of its own, so that they do not stay in the L2 cache
+_MOST_ERROR = 0.02  # relative, over the whole output; bf16's own is about 0.003
+_LEAST_GAIN = 0.97  # a tiling replaces the default only if it takes less than this share of its time
+
+
+class _Case(NamedTuple):
+    requests: int
+    new: int  # the last rows of each request are computed
+    context: int
+
+    def __str__(self) -> str:
+        return f"{self.requests} x {self.new} rows over {self.context} keys"
+
+
+# By the size of the tile that serves them: decoding, trees and prompts.
+_CASES = {
+    16: [_Case(1, 1, 8192), _Case(1, 1, 32768), _Case(32, 1, 1024), _Case(128, 1, 2048)],
+    64: [_Case(1, 16, 8192), _Case(32, 16, 1024)],
+    128: [_Case(1, 2048, 2048), _Case(1, 8192, 8192)],
+}
+_TOY_CASES = {16: [_Case(2, 1, 32)], 64: [_Case(1, 8, 16), _Case(1, 16, 16)]}  # the interpreter is slow
+
+
+class _Problem:
+    """One case's inputs: on scattered pages for our kernel, and dense for PyTorch's."""
+
+    def __init__(self, run: Run, case: _Case) -> None:
+        self._case = case
+        self._device = device = device_of(run)
+        self._layers = 1 if run.rehearsal else _LAYERS
+        kv_heads = 1 if run.rehearsal else 8
+        group, head_dim, page_size, dtype = _SHAPE
+        pages = case.requests * case.context // page_size
+
+        torch.manual_seed(0)
+        data = torch.randn(pages, kv_heads, self._layers, 2, page_size, head_dim, dtype=dtype, device=device)
+        order = torch.randperm(pages, device=device).view(case.requests, -1)
+        # The kernel is compiled for each width of page table, so all cases have the same.
+        self._kv = KvCache(data, functional.pad(order, (0, 2048 - order.shape[1])).int())
+        seats = torch.arange(case.requests, device=device).repeat_interleave(case.new)
+        positions = torch.arange(case.context - case.new, case.context, device=device).repeat(case.requests)
+        self._rows = Rows(seats, positions, positions, seats, positions, torch.ones_like(seats), case.requests)
+        self._q = 2 * torch.randn(len(seats), kv_heads * group * head_dim, dtype=dtype, device=device)
+
+        # [layers, 2, requests, kv_heads, context, head_dim], and [requests, heads, new, head_dim]
+        self._dense_kv = data[order].permute(3, 4, 0, 2, 1, 5, 6).flatten(4, 5).contiguous()
+        self._dense_q = self._q.view(case.requests, case.new, -1, head_dim).transpose(1, 2).contiguous()
+        self._mask = None
+        if 1 < case.new < case.context:  # is_causal would align the rows with the first keys
+            self._mask = torch.arange(case.context, device=device) <= positions[: case.new, None]
+
+    def ours(self, kernels: TritonKernels, tiling: Tiling | None = None) -> Callable[[int], Tensor]:
+        return lambda layer: kernels.attention(self._q, self._rows, self._kv, layer, 0, tiling=tiling)
+
+    def theirs(self, layer: int) -> Tensor:
+        keys, values = self._dense_kv[layer]
+        causal = self._case.new == self._case.context
+        return functional.scaled_dot_product_attention(
+            self._dense_q, keys, values, self._mask, is_causal=causal, enable_gqa=True
+        )
+
+    def error(self, attend: Callable[[int], Tensor]) -> float:
+        expected = self.theirs(0).transpose(1, 2).reshape(self._q.shape).float()
+        return float(((attend(0) - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf))
+
+    def seconds(self, attend: Callable[[int], Tensor]) -> float:
+        """For one layer, in a graph of several."""
+
+        def every_layer() -> Tensor:
+            return [attend(layer) for layer in range(self._layers)][-1]
+
+        if self._device.type == "cpu":
+            return timing.seconds(every_layer, self._device, 1)
+        return timing.seconds(CudaRecorder()(every_layer), self._device, 15) / self._layers
+
+
+@torch.inference_mode()
+def check_speed(run: Run) -> None:
+    kernels = TritonKernels(device_of(run))
+    cases = _TOY_CASES if run.rehearsal else _CASES
+    for case in itertools.chain(*cases.values()):
+        problem = _Problem(run, case)
+        ours = problem.ours(kernels)
+        error = problem.error(ours)
+        run.expect(error <= _MOST_ERROR, f"{case}: {error:.2%} from PyTorch's result, of {_MOST_ERROR:.0%} allowed")
+        run.figure(f"{case}, ours", 1e6 * problem.seconds(ours), "us")
+        run.figure(f"{case}, PyTorch", 1e6 * problem.seconds(problem.theirs), "us")
+
+
+@torch.inference_mode()
+def sweep_tiles(run: Run) -> None:
+    """Saves after each size of tile, so a sweep that reaches its time limit keeps what it has found."""
+    device = device_of(run)
+    kernels = TritonKernels(device)
+    cases_by_size = _TOY_CASES if run.rehearsal else _CASES
+    for size, cases in cases_by_size.items():
+        problems = [_Problem(run, case) for case in cases]
+        tilings = [tiling for tiling in candidates(_SHAPE) if tiling.queries == size]
+        if run.rehearsal:
+            tilings = tilings[:2]
+        times = {tiling: _time_tiling(run, kernels, problems, tiling) for tiling in tilings}
+
+        default = tilings[0]
+        winner = min(tilings, key=times.__getitem__)
+        if times[winner] == math.inf:
+            run.expect(False, f"no tiling of {size} queries works")
+            continue
+        if times[winner] > _LEAST_GAIN * times[default]:
+            winner = default
+        file = kernels.tiles.save(_SHAPE, [winner])
+        run.expect(winner in TileTable(device).tilings(_SHAPE), f"a new start reads {winner} from {file}")
+
+
+def _time_tiling(run: Run, kernels: TritonKernels, problems: list[_Problem], tiling: Tiling) -> float:
+    """The geometric mean over the problems. Infinite for a tiling that must not be used."""
+    try:
+        error = max(problem.error(problem.ours(kernels, tiling)) for problem in problems)
+    except OutOfResources:
+        run.say(f"{tiling} does not fit this GPU")
+        return math.inf
+    if error > _MOST_ERROR:
+        run.expect(False, f"{tiling} is {error:.2%} from PyTorch's result")
+        return math.inf
+    seconds = statistics.geometric_mean(problem.seconds(problem.ours(kernels, tiling)) for problem in problems)
+    run.figure(str(tiling), 1e6 * seconds, "us")
+    return seconds

@@ -1,0 +1,99 @@
+"""Sampling options, side by side in one batch, with and without trees."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from checks import engines
+from checks.answers import generate, uneven_requests, with_options
+from checks.engines import NGRAM, PLAIN, eagle3
+from checks.host import require
+from checks.judge import Judge
+from checks.model import made_up, token_texts
+from checks.run import Run
+
+# A few tokens that keep coming back, so that penalties decide between them.
+_FEW = {"bias_tokens": tuple(range(0, 48, 4)), "bias_values": (9.0,) * 12}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "temperature": {"temperature": 1.0},
+    "top-k": {"temperature": 2.0, "top_k": 5},
+    "top-p": {"temperature": 0.8, "top_p": 0.5},
+    "min-p": {"temperature": 1.5, "min_p": 0.3},
+    "all filters": {"temperature": 1.2, "top_k": 200, "top_p": 0.9, "min_p": 0.02, "logprobs": 0},
+    "repetition penalty": _FEW | {"repetition_penalty": 1.5},
+    "frequency and presence penalties": _FEW | {"frequency_penalty": 1.0, "presence_penalty": 2.0, "logprobs": 3},
+    "min_tokens": {"bias_tokens": (7,), "bias_values": (40.0,), "stop_token_ids": (7,), "min_new_tokens": 9},
+    "logprobs": {"logprobs": 20},
+}
+
+# The grammar takes a character from each class in turn, so a mask that belongs to another node is wrong.
+_CLASSES = ("abcdefghijklm", "0123456789", "nopqrstuvwxyz")
+_ROUNDS = 12
+_PATTERN = f"({''.join(f'[{each}]' for each in _CLASSES)}){{{_ROUNDS}}}"
+
+
+def check_options(run: Run) -> None:
+    model = made_up(run)
+    judge = Judge(run, model)
+    each = 3
+    groups = {name: uneven_requests(model, each, seed, **own) for seed, (name, own) in enumerate(OPTIONS.items())}
+    echoed = uneven_requests(model, each, seed=len(groups), logprobs=2)
+    groups["prompt logprobs"] = [dataclasses.replace(request, echo_from=request.prompt_len - 10) for request in echoed]
+    requests = [request for group in groups.values() for request in group]
+
+    for drafter, flags in (("plain", PLAIN), ("EAGLE-3", eagle3(model.head))):
+        answers = engines.serve(run, model, flags, requests)
+        for index, name in enumerate(groups):
+            judge.check(f"{drafter}, {name}", answers[index * each : (index + 1) * each])
+
+
+def check_grammar(run: Run) -> None:
+    require("llguidance")
+    from llguidance import LLMatcher
+
+    model = made_up(run)
+    texts = token_texts(model.config.vocab_size)
+    judge = Judge(run, model, _Masks(texts))
+    options = {"grammar": LLMatcher.grammar_from_regex(_PATTERN), "stop_token_ids": (model.eos,), "temperature": 0.7}
+    longest = len(_CLASSES) * _ROUNDS + 1
+    constrained = [with_options(each, max_new_tokens=longest, **options) for each in uneven_requests(model, 8, seed=0)]
+    requests = [*constrained, *uneven_requests(model, 8, seed=1)]
+
+    with engines.start(run, engines.small_config(run, model, NGRAM)) as engine:
+        first = generate(engine, requests)
+        again = generate(engine, requests)  # the n-gram drafter has now seen text that the grammar allows
+    judge.check("new text", first)
+    judge.check("repeated text", again)
+
+    answers = [answer for answer in (*first, *again) if answer.request.sampling.grammar]
+    matches = all(re.fullmatch(f"{_PATTERN}</s>", "".join(texts[t] for t in answer.tokens)) for answer in answers)
+    run.expect(matches, f"{len(answers)} answers must match {_PATTERN}")
+    deepest = max(len(step) for answer in answers for step in answer.steps)
+    run.expect(deepest >= 3, f"a constrained step gave {deepest} tokens, and one must give 3 or more")
+
+
+class _Masks:
+    """What the grammar allows, worked out without llguidance."""
+
+    def __init__(self, texts: list[str]) -> None:
+        self._lengths = torch.tensor([len(text) for text in texts])
+        self._fits = [torch.tensor([_fits(text, phase) for text in texts]) for phase in range(len(_CLASSES))]
+
+    def __call__(self, tokens: Sequence[int]) -> Tensor:
+        masks = []
+        written = 0
+        for token in tokens:
+            left = len(_CLASSES) * _ROUNDS - written
+            mask = self._fits[written % len(_CLASSES)] & (self._lengths <= left)
+            mask[-1] = left == 0  # the end token
+            masks.append(mask)
+            written += int(self._lengths[token])
+        return torch.stack(masks)
+
+
+def _fits(text: str, phase: int) -> bool:
+    return all(letter in _CLASSES[place % len(_CLASSES)] for place, letter in enumerate(text, phase))
