@@ -1,7 +1,7 @@
-"""A prefill engine in a process of its own, driven through a pipe."""
+"""Starts an engine for test_handover.py. It has a module of its own so that the prefill process can import it."""
 
+import contextlib
 import os
-import threading
 
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.transfer.select import ucx_settings
@@ -10,18 +10,11 @@ from tests.support.offline import start
 
 def start_on(device, config):
     os.environ |= ucx_settings(config.transfer, device.type == "cuda")
-    if device.type == "cpu":
-        return start(config, ReferenceKernels())[0]
-    from pdspec.kernels.triton import TritonKernels
+    if device.type == "cuda":
+        from pdspec.kernels.triton import TritonKernels
 
-    return start(config, TritonKernels(device))[0]
-
-
-def serve(device, config, pipe):
-    engine = start_on(device, config)
-    engine.on_events = lambda events: [pipe.send(event) for event in events]
-    pipe.send(engine.info.endpoint)
-    threading.Thread(target=engine.run, daemon=True).start()
-    while command := pipe.recv():
-        engine.submit(command)
-    os._exit(0)
+        kernels = TritonKernels(device)
+    else:
+        kernels = ReferenceKernels()
+    engine, _ = start(config, kernels)
+    return contextlib.closing(engine)

@@ -1,15 +1,15 @@
 """Pages cross between the device memory of two processes, and decode takes the steps of a colocated worker."""
 
 import dataclasses
+import functools
 import importlib.util
-import multiprocessing
 
 import pytest
 
-from pdspec.core import messages as m
+from checks.handover import generate_split, prefill_process
 from pdspec.core.config import TransferConfig
-from tests.cuda import prefill_process
-from tests.support.offline import await_event, longest_step, make_requests, small_config, steps_of
+from tests.cuda.prefill_process import start_on
+from tests.support.offline import longest_step, make_requests, small_config, steps_of
 
 
 @pytest.mark.parametrize(("transport", "package"), [("nixl", "nixl_cu13"), ("zmq", "zmq")], ids=["nixl", "zmq"])
@@ -19,33 +19,19 @@ def test_a_handover_between_two_processes_over(device, models, transport, packag
     gpu = device.type == "cuda"
     config = small_config(models, "EAGLE3", graph_sizes=(1, 2) * gpu, overlap=True)
     config = dataclasses.replace(config, transfer=TransferConfig(transport))
-    context = multiprocessing.get_context("spawn")
-    pipe, theirs = context.Pipe()
-    prefill = dataclasses.replace(config, role="prefill")
-    process = context.Process(target=prefill_process.serve, args=[device, prefill, theirs], daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        requests = make_requests(4, seed=11)
-        expected = steps_of(prefill_process.start_on(device, config), requests)
-        decode, source = prefill_process.start_on(device, dataclasses.replace(config, role="decode")), pipe.recv()
-        for id, request, steps in zip("abcd", requests, expected, strict=True):
-            decode.submit(m.Reserve(id, request))
-            await_event(decode, m.Reserved)
-            pipe.send(m.Prefill(id, request))
-            first, leased = pipe.recv(), pipe.recv()
-            decode.submit(m.Pull(id, m.Handoff(source, 0, leased.pages, first.tokens[0])))
-            await_event(decode, m.Pulled)
-            pipe.send(m.EndLease(id))
-            events = [first]
-            decode.on_events = events.extend
-            decode.submit(m.Confirm(id, pipe.recv().intact))
-            while not events[-1].finished:
-                decode.turn()
-            assert [event.tokens for event in events] == steps
-        assert longest_step(expected) > 2
-        assert decode.stats.handoff_bytes > 0 and decode.stats.handoff_failures == 0
-        decode.close()
-    finally:
-        process.kill()
-        process.join()
+    requests = make_requests(4, seed=11)
+    start_prefill = functools.partial(start_on, device, dataclasses.replace(config, role="prefill"))
+
+    with (
+        prefill_process(start_prefill) as prefill,
+        start_on(device, config) as colocated,
+        start_on(device, dataclasses.replace(config, role="decode")) as decode,
+    ):
+        expected = steps_of(colocated, requests)
+        answers = generate_split(prefill, decode, requests)
+        stats = decode.stats
+
+    assert [answer.steps for answer in answers] == expected
+    assert longest_step(expected) > 2
+    assert stats.handoff_bytes > 0
+    assert stats.handoff_failures == 0
