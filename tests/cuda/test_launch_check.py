@@ -1,0 +1,36 @@
+"""The launch check on Triton's kernels in 16 bits, where rounding must not pass for a fault."""
+
+import dataclasses
+
+import pytest
+
+from tests.support.offline import make_requests, small_config, start, steps_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+@pytest.fixture
+def kernels(device, monkeypatch):
+    pytest.importorskip("triton")
+    from pdspec.kernels.triton import TritonKernels
+
+    if device.type == "cpu":
+        from tests.support.interpreter import skip_idle_work
+
+        skip_idle_work(monkeypatch)
+    return TritonKernels(device)
+
+
+def test_sound_kernels_and_graphs_pass(models, kernels):
+    config = dataclasses.replace(small_config(models, "EAGLE3", graph_sizes=(1, 4)), dtype="bfloat16")
+    assert not start(config, kernels, check=True)[1].fallbacks
+
+
+def test_a_worker_serves_on_pytorchs_attention_when_tritons_is_wrong(models, kernels):
+    config = small_config(models)
+    requests = make_requests(1, tokens=3)
+    expected = steps_of(start(config, kernels)[0], requests)
+    kernels.attention = lambda q, *_: q
+    engine, loaded = start(config, kernels, check=True)
+    assert loaded.fallbacks == ("attention",)
+    assert steps_of(engine, requests) == expected
