@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pdspec.core.config import TreeShape
-from pdspec.kernels.interface import Accepted, Candidates, Kernels, Rows, Trees
+from pdspec.kernels.indexing import Beam
+from pdspec.kernels.interface import Accepted, Candidates, Draws, Kernels, Rows, Trees
 from pdspec.kernels.seats import Seats
 
 
@@ -35,6 +36,7 @@ class ModelDrafter(ABC):
         self.shape = shape
         self._seats = seats
         self._kernels = kernels
+        self._indexing = kernels.indexing(seats)
 
     def seat(self, seat: int, absorbed: int) -> None:  # noqa: B027
         """A request takes a seat, with draft KV in its first `absorbed` slots."""
@@ -55,42 +57,26 @@ class ModelDrafter(ABC):
         """The hidden states of guessed rows, given those of their parents."""
 
     @abstractmethod
-    def _rank(self, hidden: Tensor, seats: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The top-k tokens for `positions`, and the log of each one's chance."""
+    def _rank(self, hidden: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        """The top-k tokens that follow each row, and the log of each one's chance."""
 
     def expand(self, seats: Tensor, frontier: Tensor, steps: int) -> tuple[Trees, Tensor]:
         """Follows the top-k nodes of each of `steps` levels, and keeps the best of all that it saw.
 
         Returns the trees, and the chances of their guesses.
         """
-        state, k, requests = self._seats, self.shape.topk, len(seats)
-        lengths = state.lengths[seats]
-        tokens, scores = self._guess(frontier, seats, lengths + 1)
-        levels = [Candidates(tokens, scores, torch.zeros_like(tokens))]
-
-        beam = torch.arange(k, device=state.device)
-        request = torch.arange(requests, device=state.device)[:, None]
-        row_seats, row_lengths = seats.repeat_interleave(k), lengths.repeat_interleave(k)
-        prefixes = row_lengths + self.lead
-        hidden, masks, first = frontier[:, None], torch.zeros_like(tokens), 1
+        hidden = frontier
+        beam = self._indexing.root_beam(seats)
+        levels = [self._children(beam, hidden)]
         for depth in range(1, steps):
-            level = levels[-1]
-            scores, best = self._kernels.top(level.scores, k)
-            origin = best // k  # the parent's place in the last beam
-            scratch = (depth - 1) * k + beam
-            masks = masks.gather(1, origin) | 1 << scratch
-            slots = state.slots(row_seats, prefixes + scratch.repeat(requests))
-            tokens, positions = level.tokens.gather(1, best).flatten(), prefixes + (depth - 1)
-            rows = Rows(tokens, positions, slots, row_seats, prefixes, masks.flatten(), requests)
-            flat = self._advance(rows, hidden[request, origin].flatten(0, 1))
-            tokens, gains = self._guess(flat, row_seats, row_lengths + (depth + 1))
-            scores = scores.repeat_interleave(k, 1) + gains.reshape(requests, -1)
-            levels.append(Candidates(tokens.reshape(requests, -1), scores, (first + best).repeat_interleave(k, 1)))
-            hidden, first = flat.view(requests, k, -1), first + level.tokens.shape[1]
+            best = self._kernels.top(levels[-1].scores, self.shape.topk)
+            beam, rows, parents = self._indexing.follow(seats, beam, levels[-1], best, depth, self.lead)
+            hidden = self._advance(rows, hidden[parents])
+            levels.append(self._children(beam, hidden))
 
         candidates = Candidates(*(torch.cat(field, 1) for field in zip(*levels, strict=True)))
         return self._kernels.build_trees(candidates, self.shape.guesses_at(steps), steps)
 
-    def _guess(self, hidden: Tensor, seats: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, scores = map(self._kernels.group.agree, self._rank(hidden, seats, positions))
-        return tokens, scores.nan_to_num(-torch.inf).clamp(max=0)
+    def _children(self, beam: Beam, hidden: Tensor) -> Candidates:
+        tokens, gains = map(self._kernels.group.agree, self._rank(hidden, beam.draws))
+        return self._indexing.children(beam, tokens, gains)

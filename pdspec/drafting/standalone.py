@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdspec.core.config import TreeShape
 from pdspec.drafting.model import ModelDrafter, Verified
-from pdspec.kernels.interface import Kernels, KvCache, Rows
+from pdspec.kernels.interface import Draws, Kernels, KvCache, Rows
 from pdspec.kernels.seats import Seats
 from pdspec.models.decoder import Decoder
 
@@ -47,9 +47,9 @@ class StandaloneDrafter(ModelDrafter):
     def _advance(self, rows: Rows, parents: Tensor) -> Tensor:
         return self._run(rows)
 
-    def _rank(self, hidden: Tensor, seats: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _rank(self, hidden: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         logits = self._network.logits(hidden)[:, : self._vocab].contiguous()
-        return self._kernels.rank(logits, self._seats.draws(seats, positions), self.shape.topk)
+        return self._kernels.rank(logits, draws, self.shape.topk)
 
     def _run(self, rows: Rows) -> Tensor:
         hidden: Tensor = self._forward(rows._replace(tokens=rows.tokens.clamp(max=self._vocab - 1)))[0]

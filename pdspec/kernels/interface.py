@@ -2,12 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from pdspec.kernels.group import Group
+
+if TYPE_CHECKING:
+    from pdspec.kernels.indexing import Indexing
+    from pdspec.kernels.seats import Seats
+
+
+class Batch(NamedTuple):
+    """int64 [requests]; see core.plan.Work. A request's root is its last known row."""
+
+    seats: Tensor
+    known: Tensor
+    guesses: Tensor
+    samples: Tensor
+    absorbs: Tensor
+    masked: Tensor
 
 
 class Rows(NamedTuple):
@@ -174,6 +189,9 @@ class Kernels(Protocol):
 
     def copy_slots(self, kv: KvCache, source: Tensor, destination: Tensor) -> None:
         """Copies slots, [requests, depth], in every layer. No slot is a source after it has been a destination."""
+
+    def indexing(self, seats: "Seats") -> "Indexing":
+        """A step's index arithmetic on `seats`."""
 
     def record(self, forward: Forward) -> Forward:
         """The same function, perhaps faster. Its results are valid only until its next call.

@@ -24,6 +24,7 @@ from pdspec.models.weights import Weights
 from pdspec.runner.graphs import buckets
 from pdspec.runner.load import load_runner, warm_up
 from pdspec.runner.step import Batch, Shape
+from tests.support.meta import read_on_meta
 
 
 @dataclasses.dataclass
@@ -58,7 +59,7 @@ def resources(kernel):
 
 def main(capability):
     triton.runtime.driver.set_active(PretendDriver(capability))
-    Weights._read = lambda self, name, shape, dtype: torch.zeros(shape, device="meta" if len(shape) > 1 else "cpu")
+    Weights._read = read_on_meta
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **options):

@@ -9,6 +9,8 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for a program. sm_86 and sm_8
 KERNELS = {
     *("_rms_norm", "_gate", "_rope_and_store", "_share_out", "_attend", "_join", "_floor", "_offer", "_pick"),
     *("_top", "_build", "_accept", "_copy_slots", "_adjust", "_score"),
+    *("lay_out", "lay_out_nodes", "commit", "lay_out_absorbed", "last_pages"),
+    *("root_beam", "children", "follow", "store_trees"),
 }
 
 

@@ -1,5 +1,7 @@
 """Each Triton kernel against the reference."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,6 +11,9 @@ from pdspec.kernels.reference import ReferenceKernels
 from pdspec.kernels.reference.sampler import perturb
 from pdspec.models.config import RopeConfig
 from pdspec.models.rope import rope_table
+from pdspec.runner.check import index_cases
+from pdspec.runner.check.trial import Trial
+from pdspec.runner.sizes import Sizes
 from tests.support.offline import longest_step, make_requests, small_config, start, steps_of
 from tests.support.tensors import make_kv, make_rows, random_tree
 
@@ -312,3 +317,21 @@ def test_a_model_and_its_head_generate_the_references_tokens_in_the_same_steps(b
     actual, expected = (steps_of(start(config, kernels)[0], make_requests(3, tokens=6)) for kernels in both)
     assert actual == expected
     assert longest_step(actual) >= 3
+
+
+@pytest.mark.parametrize(
+    ("drafter", "tree", "seats"),
+    [("EAGLE3", (3, 3, 8), 4), ("EAGLE3", (3, 32, 64), 2), ("STANDALONE", (4, 1, 5), 3), ("EAGLE3", (1, 70, 9), 1)],
+    ids=str,
+)
+def test_the_fused_index_arithmetic_is_the_references(both, models, monkeypatch, drafter, tree, seats):
+    from triton.language import constexpr
+
+    from pdspec.kernels.triton import ragged
+
+    monkeypatch.setattr(ragged, "_BLOCK", constexpr(4 if both[0].device.type == "cpu" else 256))  # so that loops repeat
+    config = small_config(models, drafter, tree)
+    config = dataclasses.replace(config, scheduler=dataclasses.replace(config.scheduler, max_running=seats))
+    comparisons = list(index_cases.indexing(Trial(Sizes.read(config, both[0]), both[0], thorough=True)))
+    assert {"lay_out", "commit", "children", "store_trees"} <= {each.case for each in comparisons}
+    assert [each for each in comparisons if each.error] == []

@@ -3,11 +3,16 @@
 import torch
 from torch import Tensor
 
+from pdspec.kernels.indexing import Indexing
 from pdspec.kernels.interface import Accepted, Candidates, Trees
+from pdspec.kernels.seats import Seats
 
 
 class TreeOps:
     """These touch a few dozen numbers for each request, so the C++ set uses them as they are."""
+
+    def indexing(self, seats: Seats) -> Indexing:
+        return Indexing(seats)
 
     def top(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         scores, columns = scores.sort(dim=1, descending=True, stable=True)

@@ -79,7 +79,7 @@ def _search(
     logits, histogram, low, floor, limit, peak, temperature,
     VOCAB: tl.constexpr, IDLE: tl.constexpr, BLOCK: tl.constexpr, WEIGH: tl.constexpr,
 ):  # fmt: skip
-    """The highest key, from `low` up, that keeps `limit` logits; or to WEIGH, that share of the mass from `floor` up."""
+    """The highest key from `low` up that keeps `limit` logits, or to WEIGH, that share of what `floor` keeps."""
     bins = tl.arange(0, _BINS)
     span = (ordered(peak) >> IDLE).to(tl.int64) - low  # the range is `low` to `low + span`, inclusive
     above = tl.full([], 0, tl.int64)  # the weight above the range

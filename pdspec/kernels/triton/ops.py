@@ -7,9 +7,11 @@ from torch.nn import functional
 from pdspec.kernels.group import ALONE, Group
 from pdspec.kernels.interface import Accepted, Candidates, Draws, KvCache, Matrix, Rotary, Rows, Rules, Trees
 from pdspec.kernels.reference import ReferenceKernels
+from pdspec.kernels.seats import Seats
 from pdspec.kernels.triton import logits as logit_ops
 from pdspec.kernels.triton import rowwise, sampler, tree
 from pdspec.kernels.triton.attention import Attention
+from pdspec.kernels.triton.indexing import TritonIndexing
 from pdspec.kernels.triton.tiles import TileTable, Tiling
 
 
@@ -53,6 +55,9 @@ class TritonKernels(ReferenceKernels):
 
     def rank(self, logits: Tensor, draws: Draws, count: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return sampler.draw(logits, draws, count, ids)
+
+    def indexing(self, seats: Seats) -> TritonIndexing:
+        return TritonIndexing(seats)
 
     def top(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return tree.top(scores, count)

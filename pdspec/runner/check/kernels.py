@@ -9,7 +9,7 @@ import torch
 
 from pdspec.core.errors import PdspecError
 from pdspec.kernels.interface import Kernels
-from pdspec.runner.check import kv_cases, layer_cases, sampling_cases, tree_cases
+from pdspec.runner.check import index_cases, kv_cases, layer_cases, sampling_cases, tree_cases
 from pdspec.runner.check.trial import Comparison, Trial
 from pdspec.runner.sizes import Sizes
 
@@ -31,6 +31,7 @@ CASES: dict[str, Callable[[Trial], Iterator[Comparison]]] = {
     "top": tree_cases.top,
     "build_trees": tree_cases.build_trees,
     "accept": tree_cases.accept,
+    "indexing": index_cases.indexing,
 }
 
 
