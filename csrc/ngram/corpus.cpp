@@ -1,12 +1,20 @@
 #include "corpus.h"
 
-namespace pdspec {
+#include <algorithm>
 
-Corpus::Corpus(int64_t capacity, int depth) : trie_(capacity, depth) {
+namespace pdspec {
+namespace {
+
+constexpr int64_t kSlice = 32;              // n-gram starts learnt under one hold of the trie's lock
+constexpr int64_t kMostQueued = 4'000'000;  // tokens in a queue, beyond which its oldest lessons are dropped
+
+}  // namespace
+
+Corpus::Corpus(int64_t capacity, int depth) : depth_(depth), trie_(capacity, depth) {
   learner_ = std::thread([this] {
-    for (;; insert_next()) {
+    for (;; learn_slice()) {
       std::unique_lock lock(queue_mutex_);
-      queued_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+      queued_.wait(lock, [&] { return stopping_ || next_queue(); });
       if (stopping_) return;
     }
   });
@@ -21,55 +29,96 @@ Corpus::~Corpus() {
   learner_.join();
 }
 
-void Corpus::insert(Tokens tokens, int64_t known, int32_t tenant) {
+// A mutex is not fair: the learner would take it again before a reader woke. Whoever waits for it holds the turnstile,
+// and so is next.
+std::unique_lock<std::mutex> Corpus::lock_trie() {
+  std::lock_guard turnstile(turnstile_);
+  return std::unique_lock(trie_mutex_);
+}
+
+void Corpus::insert(std::vector<Lesson> lessons, bool urgent) {
   {
     std::lock_guard lock(queue_mutex_);
-    queue_.push_back({std::move(tokens), known, tenant});
+    Queue& queue = urgent ? urgent_ : backlog_;
+    for (; queue.tokens > kMostQueued; queue.lessons.pop_front()) queue.tokens -= queue.lessons.front().tokens.size();
+    for (Lesson& lesson : lessons) {
+      queue.tokens += lesson.tokens.size();
+      queue.lessons.push_back(std::move(lesson));
+    }
   }
   queued_.notify_one();
 }
 
-// An insert leaves the queue only under the trie's lock, so an empty queue seen here means that all are done.
-bool Corpus::insert_next() {
-  std::lock_guard trie_lock(trie_mutex_);
+// Under queue_mutex_.
+Corpus::Queue* Corpus::next_queue() {
+  for (Queue* queue : {&urgent_, &backlog_})
+    if (queue->begun || !queue->lessons.empty()) return queue;
+  return nullptr;
+}
+
+// Says whether there was anything to learn.
+bool Corpus::learn_slice() {
+  const auto trie_lock = lock_trie();
   std::unique_lock queue_lock(queue_mutex_);
-  if (queue_.empty()) return false;
-  const Insert next = std::move(queue_.front());
-  queue_.pop_front();
+  Queue* queue = next_queue();
+  if (!queue) return false;
+  Lesson& lesson = queue->current;
+  if (!queue->begun) {
+    lesson = std::move(queue->lessons.front());
+    queue->lessons.pop_front();
+    queue->tokens -= lesson.tokens.size();
+    queue->begun = true;
+  }
   queue_lock.unlock();
-  trie_.insert(next.tokens, next.known, next.tenant);
+
+  const int64_t length = int64_t(lesson.tokens.size());
+  for (int64_t tried = 0; lesson.skip_seen && tried < kSlice; ++tried) {
+    const int32_t* run = lesson.tokens.data() + lesson.known;
+    lesson.skip_seen = lesson.known + depth_ <= length && trie_.find(run, run + depth_, lesson.tenant);
+    if (lesson.skip_seen) lesson.known += depth_;
+  }
+  if (lesson.skip_seen) return true;
+
+  const int64_t first = std::max(lesson.next, lesson.known - depth_ + 1);
+  lesson.next = std::min(first + kSlice, length);
+  if (lesson.known < length) trie_.insert(lesson.tokens, lesson.known, lesson.tenant, first, lesson.next);
+  if (lesson.next == length) {
+    queue_lock.lock();
+    queue->begun = false;
+  }
   return true;
 }
 
-// The caller helps, which for a step's few tokens is quicker than waiting for the learner to wake.
-void Corpus::synchronize() {
-  while (insert_next()) {
-  }
+bool Corpus::catch_up(int64_t slices) {
+  for (; slices > 0; --slices)
+    if (!learn_slice()) return true;
+  std::lock_guard lock(queue_mutex_);
+  return !next_queue();
 }
 
 void Corpus::reset() {
-  std::lock_guard trie_lock(trie_mutex_);
+  const auto trie_lock = lock_trie();
   std::lock_guard queue_lock(queue_mutex_);
-  queue_.clear();
+  urgent_ = {};
+  backlog_ = {};
   trie_.clear();
 }
 
-std::vector<std::vector<Guess>> Corpus::match(const std::vector<Tokens>& contexts, const Search& search,
-                                              const std::vector<int32_t>& tenants) {
-  std::lock_guard lock(trie_mutex_);
-  std::vector<std::vector<Guess>> trees;
-  for (size_t i = 0; i < contexts.size(); ++i)
-    trees.push_back(expand(trie_, contexts[i], search, i < tenants.size() ? tenants[i] : 0));
+std::vector<Tree> Corpus::match(const std::vector<Query>& queries, const Search& search) {
+  const auto lock = lock_trie();
+  std::vector<Tree> trees;
+  trees.reserve(queries.size());
+  for (const Query& query : queries) trees.push_back(expand(trie_, query.context, search, query.tenant, query.pending));
   return trees;
 }
 
 int64_t Corpus::size() {
-  std::lock_guard lock(trie_mutex_);
+  const auto lock = lock_trie();
   return trie_.size();
 }
 
 uint32_t Corpus::count(const Tokens& ngram) {
-  std::lock_guard lock(trie_mutex_);
+  const auto lock = lock_trie();
   return trie_.count(trie_.find(ngram.data(), ngram.data() + ngram.size()));
 }
 

@@ -1,4 +1,5 @@
-// A trie that learns on a background thread. Every method may be called from any thread.
+// A trie that learns on a background thread, a slice at a time, so that a reader never waits for a whole text.
+// Every method may be called from any thread.
 #pragma once
 
 #include <condition_variable>
@@ -10,38 +11,57 @@
 
 namespace pdspec {
 
+// A text whose n-grams are to be counted, from those that end at tokens[known].
+struct Lesson {
+  Tokens tokens;
+  int64_t known = 0;
+  int32_t tenant = 0;
+  bool skip_seen = false;  // leave out as much of its start as the trie has already, such as a chat's earlier turns
+  int64_t next = 0;        // the first n-gram's start that is yet to be counted
+};
+
+struct Query {
+  const Tokens& context;
+  int32_t tenant;
+  const PendingStep* pending;
+};
+
 class Corpus {
  public:
   Corpus(int64_t capacity, int depth);
   ~Corpus();
 
-  // Queues Trie::insert and returns at once. Inserts take effect in the order given.
-  void insert(Tokens tokens, int64_t known, int32_t tenant = 0);
-  // Returns when every insert queued before the call has taken effect.
-  void synchronize();
-  // Forgets everything, queued inserts too.
+  // Queues lessons and returns at once. Urgent ones pass the others; each kind is learnt in the order given.
+  void insert(std::vector<Lesson> lessons, bool urgent);
+  // Learns up to `slices` slices on the calling thread. Says whether all that was queued has taken effect.
+  bool catch_up(int64_t slices);
+  // Forgets everything, queued lessons too.
   void reset();
 
-  // `tenants` has one for each context, or is empty where all are tenant 0.
-  std::vector<std::vector<Guess>> match(const std::vector<Tokens>& contexts, const Search& search,
-                                        const std::vector<int32_t>& tenants = {});
+  std::vector<Tree> match(const std::vector<Query>& queries, const Search& search);
+  int depth() const { return depth_; }
   int64_t size();
   uint32_t count(const Tokens& ngram);
 
  private:
-  struct Insert {
-    Tokens tokens;
-    int64_t known;
-    int32_t tenant;
+  struct Queue {
+    std::deque<Lesson> lessons;
+    int64_t tokens = 0;
+    Lesson current;  // taken from the queue and partly learnt; under the trie's lock
+    bool begun = false;
   };
 
-  bool insert_next();
+  std::unique_lock<std::mutex> lock_trie();
+  Queue* next_queue();
+  bool learn_slice();
 
+  const int depth_;
+  std::mutex turnstile_;   // see lock_trie
   std::mutex trie_mutex_;  // taken before queue_mutex_
   Trie trie_;
   std::mutex queue_mutex_;
   std::condition_variable queued_;
-  std::deque<Insert> queue_;
+  Queue urgent_, backlog_;
   bool stopping_ = false;
   std::thread learner_;
 };

@@ -1,6 +1,7 @@
 // Grows a tree of guesses from what the trie has seen after the ends of a context.
 #pragma once
 
+#include "../drafts/tree.h"
 #include "trie.h"
 
 namespace pdspec {
@@ -12,13 +13,15 @@ struct Search {
   int guesses;
 };
 
-struct Guess {
-  int32_t token;
-  int32_t parent;  // 0 is the context's last token, and i + 1 is guess i
-  float chance;    // of the whole path to here being accepted
+// A step that has been launched and not read. It verifies the first `guesses` of `tree`.
+struct PendingStep {
+  const Tree& tree;
+  int guesses;
 };
 
-// The guesses come in falling order of chance with parents first, so every prefix of them is a tree.
-std::vector<Guess> expand(const Trie& trie, const Tokens& context, const Search& search, int32_t tenant);
+// With a `pending` step, the context is that step's tokens short. The tree then follows the tokens that the step is
+// likeliest to commit, and its chances include the chance that it commits just those.
+Tree expand(const Trie& trie, const Tokens& context, const Search& search, int32_t tenant,
+            const PendingStep* pending = nullptr);
 
 }  // namespace pdspec

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 namespace pdspec {
 
@@ -15,14 +16,23 @@ void Trie::clear() {
   nodes_ = std::vector<Node>();
   nodes_.reserve(capacity_ + 1);  // address space only, until it is used
   nodes_.push_back({});
-  buckets_ = std::vector<Id>(1024, kRoot);
+  buckets_ = std::vector<Id>();
+  buckets_.reserve(capacity_ + 1);
+  buckets_.assign(1, kRoot);
+  hash_mask_ = 0;
 }
 
 size_t Trie::bucket(Id parent, int32_t token) const {
-  return ((uint64_t{parent} << 32 | uint32_t(token)) * 0x9e3779b97f4a7c15u) >> (64 - __builtin_ctzll(buckets_.size()));
+  const uint64_t mixed = (uint64_t{parent} * 0xd6e8feb86659fd93u + uint32_t(token)) * 0x9e3779b97f4a7c15u;
+  const size_t index = (mixed >> 32) & hash_mask_;
+  return index < buckets_.size() ? index : index & (hash_mask_ >> 1);  // a bucket that has not split off yet
 }
 
 Trie::Id Trie::child(Id parent, int32_t token) const {
+  // Most nodes have one child, which lies next to them in memory. The table would cost two cache misses.
+  const Id latest = nodes_[parent].first_child;
+  if (!latest || nodes_[latest].token == token) return latest;
+  if (!nodes_[latest].next_sibling) return kRoot;
   Id id = buckets_[bucket(parent, token)];
   while (id && (nodes_[id].parent != parent || nodes_[id].token != token)) id = nodes_[id].same_bucket;
   return id;
@@ -36,18 +46,23 @@ Trie::Id Trie::find(const int32_t* begin, const int32_t* end, int32_t tenant) co
   return id;
 }
 
-std::vector<Trie::Id> Trie::frequent_children(Id parent, int limit) const {
-  std::vector<Id> ids;
-  for (Id id = nodes_[parent].first_child; id && ids.size() < kRecentChildren; id = nodes_[id].next_sibling)
-    ids.push_back(id);
-  std::stable_sort(ids.begin(), ids.end(), [&](Id a, Id b) { return count(a) > count(b); });
-  ids.resize(std::min<size_t>(ids.size(), limit));
-  return ids;
+void Trie::frequent_children(Id parent, int limit, std::vector<Id>& ids) const {
+  ids.clear();
+  uint32_t unseen = nodes_[parent].continuations;  // the counts of the children that are still to come
+  Id id = nodes_[parent].first_child;
+  for (int tried = 0; id && tried < kRecentChildren; ++tried, id = nodes_[id].next_sibling) {
+    if (int(ids.size()) == limit && (!limit || count(ids.back()) >= unseen)) return;
+    unseen -= count(id);
+    auto place = ids.end();
+    while (place != ids.begin() && count(place[-1]) < count(id)) --place;
+    ids.insert(place, id);
+    if (int(ids.size()) > limit) ids.pop_back();
+  }
 }
 
-void Trie::insert(const Tokens& tokens, int64_t known, int32_t tenant) {
+void Trie::insert(const Tokens& tokens, int64_t known, int32_t tenant, int64_t first, int64_t end) {
   const int64_t length = int64_t(tokens.size());
-  for (int64_t start = std::max<int64_t>(0, known - depth_ + 1); known < length && start < length; ++start) {
+  for (int64_t start = first; start < end; ++start) {
     // The path stays out of the ring while it is walked, so that it cannot evict itself.
     Id at = kRoot;
     for (int64_t i = start - (tenant != 0); i < std::min(length, start + depth_); ++i) {
@@ -70,7 +85,7 @@ Trie::Id Trie::add(Id parent, int32_t token) {
   if (size() == capacity_) {
     id = evict();
   } else {
-    if (nodes_.size() > buckets_.size()) grow_buckets();
+    if (nodes_.size() > buckets_.size()) split_bucket();
     id = Id(nodes_.size());
     nodes_.emplace_back();
   }
@@ -91,12 +106,16 @@ Trie::Id Trie::evict() {
   return id;
 }
 
-void Trie::grow_buckets() {
-  buckets_.assign(2 * buckets_.size(), kRoot);
-  for (Id id = 1; id < nodes_.size(); ++id) {
+void Trie::split_bucket() {
+  const size_t added = buckets_.size();
+  if (added > hash_mask_) hash_mask_ = 2 * hash_mask_ + 1;
+  buckets_.push_back(kRoot);
+  Id id = std::exchange(buckets_[added & (hash_mask_ >> 1)], kRoot);
+  while (id) {
     Id& first = buckets_[bucket(nodes_[id].parent, nodes_[id].token)];
-    nodes_[id].same_bucket = first;
+    const Id next = std::exchange(nodes_[id].same_bucket, first);
     first = id;
+    id = next;
   }
 }
 

@@ -16,9 +16,10 @@ class Trie {
 
   Trie(int64_t capacity, int depth);
 
-  // Counts the n-grams that end at or after tokens[known]. Those before it were counted by an earlier call.
+  // Counts the n-grams that start in [first, end), and end at or after tokens[known]. Those that end before it were
+  // counted by an earlier call.
   // A tenant other than 0 has a subtree to itself, under the token -tenant, so its depth needs one more node.
-  void insert(const Tokens& tokens, int64_t known, int32_t tenant = 0);
+  void insert(const Tokens& tokens, int64_t known, int32_t tenant, int64_t first, int64_t end);
   void clear();
 
   int64_t size() const { return int64_t(nodes_.size()) - 1; }
@@ -29,7 +30,7 @@ class Trie {
   uint32_t continuations(Id id) const { return nodes_[id].continuations; }
 
   // The `limit` most frequent among a node's kRecentChildren latest children. The later one wins a tie.
-  std::vector<Id> frequent_children(Id parent, int limit) const;
+  void frequent_children(Id parent, int limit, std::vector<Id>& ids) const;
   static constexpr int kRecentChildren = 64;
 
  private:
@@ -44,7 +45,7 @@ class Trie {
 
   Id add(Id parent, int32_t token);
   Id evict();
-  void grow_buckets();
+  void split_bucket();
   size_t bucket(Id parent, int32_t token) const;
   void lead_siblings(Id id);
   void leave_siblings(Id id);
@@ -54,7 +55,9 @@ class Trie {
   int64_t capacity_;
   int depth_;
   std::vector<Node> nodes_;
+  // Linear hashing: the table grows by one bucket at a time, so no insert stops to rehash millions of nodes.
   std::vector<Id> buckets_;
+  size_t hash_mask_;  // one less than the least power of two that is not under the number of buckets
 };
 
 }  // namespace pdspec

@@ -112,7 +112,7 @@ class Flush:
     id: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # each step makes one for each request, and a frozen one takes four times as long
 class Tokens:
     """What one target step committed."""
 

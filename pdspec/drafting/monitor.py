@@ -1,9 +1,6 @@
 """Notices a draft model that has stopped being right. Nothing else would: the text stays correct."""
 
 import logging
-from collections.abc import Sequence
-
-from pdspec.core.plan import Tree
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +16,10 @@ class AcceptanceMonitor:
         self._window = _FIRST_WINDOW
         self._warned = False
 
-    def observe(self, drafted: Tree, committed: Sequence[int]) -> None:
-        if not drafted.tokens or not committed:
-            return
-        self._steps += 1
-        self._hits += drafted.tokens[0] == committed[0]
+    def observe(self, steps: int, hits: int) -> None:
+        """Each request of a batch counts as a step."""
+        self._steps += steps
+        self._hits += hits
         if self._steps < self._window:
             return
         rate = self._hits / self._steps

@@ -2,43 +2,61 @@
 
 from collections.abc import Sequence
 
+from pdspec._drafts import Forest, Ngrams, Search
 from pdspec.core.config import NgramConfig
-from pdspec.core.plan import Tree
+from pdspec.core.plan import Ints
 
 _MOST_TENANTS = 65536  # beyond this the oldest salt starts afresh
+_LONG_PROMPT = 2048  # tokens. Shorter prompts, and answers, are learnt first
+_SLICES_AT_ONCE = 32  # about a thousand tokens, or a few milliseconds
 
 
 class NgramDrafter:
-    def __init__(self, config: NgramConfig) -> None:
-        from pdspec import _ngram  # a GPU host can run the other drafters without building csrc/
+    """Learning happens in the background, and no call waits for it."""
 
+    def __init__(self, config: NgramConfig, seats: int, in_order: bool = False) -> None:
+        """With `in_order`, text is learnt in the order given, so that the trie does not depend on timing."""
         self._config = config
-        self._corpus = _ngram.Corpus(config.capacity, config.depth)
+        self._ngrams = Ngrams(config.capacity, config.depth, seats)
+        self._in_order = in_order
         self._tenants: dict[str, int] = {}
         self._last_tenant = 0
 
-    def learn(self, tokens: Sequence[int], new: int, salt: str = "") -> None:
-        """Counts the n-grams that end in the last `new` tokens, in the background."""
-        tail = tokens[-(new + self._config.depth) :]
-        self._corpus.insert(tail, len(tail) - new, self._tenant(salt))
+    def seat(self, seat: int, tokens: Sequence[int], salt: str = "") -> None:
+        urgent = not self._in_order and len(tokens) <= _LONG_PROMPT
+        self._ngrams.open(seat, tokens, self._tenant(salt), urgent)
 
-    def propose(self, contexts: Sequence[Sequence[int]], salts: Sequence[str] = ()) -> list[Tree]:
-        config, batch = self._config, len(contexts)
-        self._corpus.synchronize()  # so that guesses do not depend on timing
-        trees = self._corpus.match(
-            [context[-config.max_window :] for context in contexts],
+    def extend(self, seats: Ints, tokens: Ints, counts: Ints) -> None:
+        """Each seat has gained its count of `tokens`, which is [seats, width]."""
+        self._ngrams.extend(seats, tokens, counts, not self._in_order)
+
+    def catch_up(self) -> bool:
+        """Learns a little on this thread. Says whether the trie now has all that it was given."""
+        return self._ngrams.catch_up(_SLICES_AT_ONCE)
+
+    def propose(self, seats: Ints, batch: int) -> Forest:
+        return self._ngrams.propose(seats, self._search(batch))
+
+    def propose_ahead(self, seats: Ints, batch: int, pending: Forest, guesses: Ints) -> Forest:
+        """For seats with a pending step, which verifies so many `guesses` of those trees.
+
+        The new trees follow the tokens that this step is likeliest to commit.
+        """
+        return self._ngrams.propose(seats, self._search(batch), pending, guesses)
+
+    def reset(self) -> None:
+        self._ngrams.reset()
+
+    def _search(self, batch: int) -> Search:
+        config = self._config
+        return Search(
             min_window=config.min_window_by_batch.get(batch, config.min_window),
             max_window=config.max_window,
             min_breadth=config.min_breadth,
             max_breadth=config.max_breadth,
             breadth_first=config.match_type == "BFS",
             guesses=config.nodes_by_batch.get(batch, config.nodes) - 1,
-            tenants=[self._tenant(salt) for salt in salts],
         )
-        return [Tree(*tree) for tree in trees]
-
-    def reset(self) -> None:
-        self._corpus.reset()
 
     def _tenant(self, salt: str) -> int:
         if salt and salt not in self._tenants:

@@ -1,6 +1,7 @@
 """The decode side of hand-overs: which reads are under way, and the pages that they hold."""
 
 import logging
+import time
 from collections.abc import Callable
 from collections.abc import Sequence as Pages
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _READ_BYTES = 256 << 20
 _READ_SHARE = 8  # one batch of reads takes at most this part of the pool
+_RETURN_SECONDS = 1.0  # for which streams wait for the pages of a revoked reservation's reads
 
 
 @dataclass(slots=True)
@@ -25,6 +27,7 @@ class _Arrival:
     complete: bool = False  # whether that is all of them
     error: str = ""
     reported: bool = False
+    revoked: bool = False  # the streams needed its pages, which is no fault of the link
 
 
 class Arrivals:
@@ -57,6 +60,7 @@ class Arrivals:
             )
         self._arrivals: dict[str, _Arrival] = {}
         self._stalled: set[Read] = set()
+        self._revoked_at = 0.0
 
     def __len__(self) -> int:
         return len(self._arrivals)
@@ -64,6 +68,11 @@ class Arrivals:
     @property
     def stalled_pages(self) -> int:
         return sum(len(_held(read)) for read in self._stalled)
+
+    @property
+    def pages_returning(self) -> bool:
+        """Whether a revoked reservation's reads still hold pages, and may be expected to end soon."""
+        return bool(self._stalled) and time.monotonic() < self._revoked_at + _RETURN_SECONDS
 
     def complete(self, id: str) -> bool:
         """Whether all of the request's pages have been announced."""
@@ -80,12 +89,19 @@ class Arrivals:
         if start != arrival.announced or end > needed or (last and end < needed):
             arrival.error = f"the hand-over names pages {start} to {end} of {needed}"
         arrival.announced = end
-        for first in range(max(start, sequence.computed // self._page_size), end, self._pages_at_once):
+        for first in range(max(start, sequence.hits), end, self._pages_at_once):
             stop = min(first + self._pages_at_once, end)
             remote = handoff.pages[first - start : stop - start]
             self._read(Read(sequence.id, handoff.source, remote, sequence.pages[first:stop]))
         if last:
             arrival.complete = True
+
+    def revoke(self, id: str) -> None:
+        """The request has lost its pages. Its hand-over runs to its end, with nothing more read."""
+        arrival = self._arrivals.setdefault(id, _Arrival())
+        arrival.revoked = not arrival.error
+        self._give_up(arrival, "revoked")
+        self._revoked_at = time.monotonic()
 
     def probe(self, id: str, source: Endpoint) -> None:
         self._arrivals[id] = _Arrival(complete=True)
@@ -113,7 +129,7 @@ class Arrivals:
                 self._give_up(arrival, f"no pages came in {self._timeout:g} s (--disaggregation-transfer-timeout)")
             if arrival.complete and not arrival.reads and not arrival.reported:
                 arrival.reported = True
-                events.append(Pulled(id, arrival.error))
+                events.append(Pulled(id, "" if arrival.revoked else arrival.error))
         return events
 
     def settle(self, id: str, intact: bool) -> bool:
@@ -123,7 +139,7 @@ class Arrivals:
             "its pages are still moving" if arrival.reads else "" if intact else "the lease lapsed"
         )
         self.abandon(id)
-        if reason:
+        if reason and not arrival.revoked:
             self.failures += 1
             log.warning("The hand-over of %s failed, so its prompt is computed here: %s", id, reason)
         return not reason

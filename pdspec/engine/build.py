@@ -9,11 +9,9 @@ from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
 from pdspec.core.messages import Endpoint
 from pdspec.core.worker import COLOCATED, PREFILL, PROTOCOL_VERSION, Fingerprint, TextAssets, WorkerInfo
-from pdspec.drafting.ngram import NgramDrafter
 from pdspec.engine.costs import rough_costs, seed_costs
 from pdspec.engine.device import check_gpus, open_kernels
 from pdspec.engine.engine import Engine
-from pdspec.engine.guesses import Guesses
 from pdspec.engine.ranks.leader import Followers
 from pdspec.runner.load import Loaded, load_runner
 from pdspec.scheduling.budget import Budget
@@ -75,9 +73,8 @@ def _assemble(
 
     speculation = _speculation(config, loaded)
     scheduler = Scheduler(config.scheduler, PagePool(pages), speculation)
-    ngram = NgramDrafter(config.speculation.ngram) if config.speculation.ngram else None
-    guesses = Guesses(speculation, ngram, config.speculation.max_nodes - 1)
-    return Engine(config, info, text, scheduler, loaded.runner, guesses, transport, loaded.layout.page_bytes(Rank()))
+    page_bytes = loaded.layout.page_bytes(Rank())
+    return Engine(config, info, text, scheduler, loaded.runner, transport, page_bytes, loaded.fallbacks)
 
 
 def _speculation(config: EngineConfig, loaded: Loaded) -> Speculation:
@@ -89,10 +86,10 @@ def _speculation(config: EngineConfig, loaded: Loaded) -> Speculation:
             tree.steps if config.device.kind == "cuda" else 1, tree.steps + 1
         )  # each depth would need graphs
     if not settings.adaptive or settings.max_nodes == 1:
-        return Speculation(needs)
+        return Speculation(needs, settings.max_nodes - 1)
     # A prefill worker verifies no guesses. If its role changes, it starts from a rough curve, which live steps refit.
     costs = rough_costs(config.device.kind) if config.role == PREFILL else seed_costs(config, loaded)
-    return Speculation(needs, Budget(costs, depths, needs.tree.topk if needs.tree else 1))
+    return Speculation(needs, settings.max_nodes - 1, Budget(costs, depths, needs.tree.topk if needs.tree else 1))
 
 
 def _fingerprint(config: EngineConfig, loaded: Loaded, text: TextAssets, backend: str) -> Fingerprint:

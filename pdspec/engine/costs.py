@@ -130,9 +130,10 @@ class _Timer:
         work += [Work(seat, rows, absorbs=absorbs) for seat, rows in enumerate(shape.chunks, len(work))]
         seatings = [Seating(w.seat, (), context, Sampling(1), absorbed=context + self._lead) for w in work]
         grants = [PageGrant(w.seat, 0, self._some_pages(w.seat, context + w.known + w.guesses)) for w in work]
-        self._runner.seat(Plan(seatings, grants))
+        self._runner.seat(Plan.of(seatings, grants))
+        plan = Plan.of(work=work, phase=Phase.PROMPT if shape.chunks else Phase.DECODE, depth=depth)
         began = time.perf_counter()
-        self._runner.launch(Plan(work=work, phase=Phase.PROMPT if shape.chunks else Phase.DECODE, depth=depth)).land()
+        self._runner.launch(plan).land()
         return time.perf_counter() - began
 
     def _some_pages(self, seat: int, slots: int) -> list[int]:
@@ -166,9 +167,8 @@ def _read(file: Path, key: str) -> CostModel | None:
 
 
 def _write(file: Path, key: str, costs: CostModel) -> None:
-    kept = {
-        name: value for name, value in dataclasses.asdict(costs).items() if name not in ("graphs", "speed", "error")
-    }
+    fields = dataclasses.asdict(costs)
+    kept = {name: fields[name] for name in ("verify", "draft", "per_request", "per_key", "per_pair")}
     with contextlib.suppress(OSError):  # a read-only home costs only the time to measure again
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(f".{os.getpid()}")

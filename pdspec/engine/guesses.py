@@ -1,145 +1,317 @@
-"""The host's part in speculation: n-gram guesses, forced tokens, fusion, calibration and grammar masks."""
+"""The host's part in speculation: n-gram guesses, fusion, forced tokens and calibration, a whole batch at a time."""
 
-from collections import Counter, defaultdict
-from itertools import accumulate
+import enum
+import time
+from dataclasses import dataclass, field
 
-from pdspec.core.plan import Tree, Work
+import numpy as np
+
+from pdspec._drafts import Calibration, Forest
+from pdspec.core.config import MASK_BITS, NgramConfig
+from pdspec.core.plan import Floats, Ints, Outcomes, Phase, Plan, Tree
 from pdspec.core.worker import Acceptance
-from pdspec.drafting.calibration import Calibration, depths, reorder
-from pdspec.drafting.fusion import fuse
 from pdspec.drafting.monitor import AcceptanceMonitor
 from pdspec.drafting.ngram import NgramDrafter
-from pdspec.sampling.constraint import Constraint
+from pdspec.engine.masks import Masker
+from pdspec.scheduling.host_budget import HostBudget
+from pdspec.scheduling.scheduler import Committed
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.speculation import Speculation
+from pdspec.scheduling.table import RequestTable
 
-_MODEL, _NGRAM, _FUSED = "model", "ngram", "fused"
 _SURVEYED_AT_ONCE = 4
+_NO_SEATS = np.zeros(0, np.int64)
+
+
+class _Source(enum.IntEnum):
+    MODEL = 0
+    NGRAM = 1
+    FUSED = 2
+    AHEAD = 3  # n-grams that were proposed before the last tokens were known. They are counted as NGRAM
+
+
+@dataclass(slots=True)
+class Proposal:
+    """The trees of one step. Arrays are by seat."""
+
+    trees: Forest
+    planted: np.ndarray  # whether the host made it. If not, it is the draft model's, which the device has
+    sources: Ints
+    on_time: Ints  # the seats for which the host knew the last tokens, and tried to guess
+    claims: dict[_Source, Forest] = field(default_factory=dict)  # each drafter's own trees, to calibrate it by
+    surveyed: Ints = field(default_factory=lambda: _NO_SEATS)
 
 
 class Guesses:
-    def __init__(self, speculation: Speculation, ngram: NgramDrafter | None, most: int) -> None:
-        self.constraints: dict[Sequence, Constraint] = {}
+    def __init__(
+        self, speculation: Speculation, table: RequestTable, ngram: NgramConfig | None, masker: Masker
+    ) -> None:
+        seats = len(table.running)
+        self.host = HostBudget(seats)
+        self.learning = False  # whether a request waits for the trie, so that another turn is due
         self._speculation = speculation
-        self._ngram = ngram
-        self._most = most
+        self._budget = speculation.budget
+        self._table = table
+        self._masker = masker
+        self._ngram = NgramDrafter(ngram, seats, in_order=not self._budget) if ngram else None
+        self._most = speculation.most_guesses
+        self._columns = np.arange(self._most)
+        self._model = Forest(seats)  # the draft model's latest trees that the host has read
+        self._model_chances = np.zeros((seats, self._most), np.float32)  # as calibrated, and guessed beyond their ends
+        self._usual_chances = (0.6 / (1 + self._columns)).astype(np.float32)
+        self._latest = self.nothing()  # of the last step that verified trees
+        self._lone: Sequence | None = None  # a request that has had the worker to itself so far
+        self._survey_due = _NO_SEATS
+        self._survey_depth = 0
         self._monitor = AcceptanceMonitor()
-        self._calibrations: defaultdict[tuple[str, bool], Calibration] = defaultdict(Calibration)
-        self._claims: dict[Sequence, dict[str, Tree]] = {}  # each drafter's own tree for the step under way
-        self._surveyed: dict[Sequence, int] = {}  # the depth of its tree
-        self._reached: Counter[tuple[str, int]] = Counter()
-        self._accepted: Counter[tuple[str, int]] = Counter()
+        self._calibrations = {source: Calibration() for source in _Source}
+        self._reached = np.zeros((_Source.AHEAD, MASK_BITS - 1), np.int64)
+        self._accepted = np.zeros_like(self._reached)
 
-    @property
-    def need_tokens(self) -> bool:
-        """Whether the next step cannot be planned until the last one has been read."""
-        return bool(self.constraints or (self._ngram and self._speculation.enabled))
+    def seat(self, sequence: Sequence, alone: bool) -> None:
+        if not self._most:
+            return
+        seat = sequence.seat
+        self._lone = sequence if alone else None
+        self._model.set(seat, (), (), ())
+        self._model_chances[seat] = self._usual_chances
+        self.host.seat(seat)
+        if self._ngram and sequence.route is not Route.OUTBOUND:
+            self._ngram.seat(seat, sequence.tokens, sequence.request.cache_salt)
 
-    def propose(self, running: list[Sequence]) -> None:
-        """Gives each decoding request its guesses and their chances."""
-        decoding = [s for s in running if not s.flights and s.decoding and self._speculation.wanted(s)]
-        matches = [Tree()] * len(decoding)
-        if self._ngram and decoding:
-            matches = self._ngram.propose([s.tokens for s in decoding], [s.request.cache_salt for s in decoding])
-        for sequence, match in zip(decoding, matches, strict=True):
-            if depth := self._surveyed.pop(sequence, 0):
-                self._survey(sequence, match, depth)
-            constraint = self.constraints.get(sequence)
-            claims = self._claims[sequence] = dict[str, Tree]()
-            if match.tokens or constraint:
-                tree = self._merge(sequence, sequence.drafted, match, claims)
-                if constraint:
-                    tree = fuse(constraint.prune(tree), constraint.forced(self._most), self._most)
-                sequence.proposed, sequence.offered = tree, list(tree.chances)
-
-    def masks(self, sequence: Sequence, work: Work) -> bytes:
-        constraint = self.constraints.get(sequence)
-        return constraint.masks(sequence.tree, work.guesses) if constraint and work.samples else b""
-
-    def order_survey(self, batch: list[Sequence]) -> None:
-        """Notes, as a step is launched, which of its trees the budget wants to hear about."""
-        budget = self._speculation.budget
-        if budget and budget.surveying:
-            drafting = [sequence for sequence in batch[:_SURVEYED_AT_ONCE] if sequence.flights[-1].drafts]
-            self._surveyed |= dict.fromkeys(drafting, self._speculation.depth)
-
-    def landed(self, sequence: Sequence, work: Work, tokens: list[int], drafted: Tree) -> None:
-        """Judges the step's guesses by the tokens that it committed, and takes the draft model's next ones."""
-        claims = self._claims.pop(sequence, None) or {_MODEL: sequence.drafted}
-        self._monitor.observe(sequence.drafted, tokens)
-        if work.guesses:
-            self._count(next(reversed(claims)), sequence.tree, work.guesses, tokens)
-        for drafter, tree in claims.items() if self._speculation.budget else ():
-            self._calibration(sequence, drafter).observe(tree, tokens)
-        sequence.drafted, sequence.proposed = drafted, None
-        # The device has this tree in the drafter's order, and verifies a prefix of it.
-        sequence.offered = list(accumulate(self._chances(sequence, _MODEL, drafted), min))
-        if sequence.flights and (depth := self._surveyed.pop(sequence, 0)):
-            self._survey(sequence, Tree(), depth)
-        self.extend(sequence, tokens)
-
-    def extend(self, sequence: Sequence, new: list[int]) -> None:
-        """The request has just gained these tokens."""
-        self.learn(sequence, len(new))
-        if constraint := self.constraints.get(sequence):
-            constraint.advance(new)
-            if not constraint.active:
-                del self.constraints[sequence]
-
-    def learn(self, sequence: Sequence, new: int) -> None:
-        if self._ngram and new and sequence.route is not Route.OUTBOUND:
-            self._ngram.learn(sequence.tokens, new, sequence.request.cache_salt)
-
-    def forget(self, sequence: Sequence) -> None:
-        for table in (self.constraints, self._claims, self._surveyed):
-            table.pop(sequence, None)
+    def first_token(self, sequence: Sequence) -> None:
+        """Another worker has given a reserved request its first token."""
+        if self._ngram and sequence.seat >= 0:
+            self._ngram.extend(np.array([sequence.seat]), np.array([sequence.tokens[-1:]]), np.ones(1, np.int64))
 
     def flush(self) -> None:
         if self._ngram:
             self._ngram.reset()
 
     def acceptance(self) -> tuple[Acceptance, ...]:
-        return tuple(
-            Acceptance(*key, count, self._accepted[key]) for key, count in sorted(self._reached.copy().items())
+        found = (
+            Acceptance(_Source(source).name.lower(), depth + 1, int(reached), int(self._accepted[source, depth]))
+            for source, depth in np.argwhere(self._reached).tolist()
+            if (reached := self._reached[source, depth])
         )
+        return tuple(sorted(found, key=lambda each: (each.drafter, each.depth)))
 
-    def _merge(self, sequence: Sequence, drafted: Tree, match: Tree, claims: dict[str, Tree]) -> Tree:
-        def trusted(drafter: str, tree: Tree) -> Tree:
-            claims[drafter] = tree
-            return reorder(tree, self._chances(sequence, drafter, tree)) if self._speculation.budget else tree
+    def nothing(self) -> Proposal:
+        seats = len(self._table.running)
+        return Proposal(Forest(seats), np.zeros(seats, bool), np.zeros(seats, np.int64), _NO_SEATS)
 
-        if drafted.tokens and match.tokens:
-            return trusted(_FUSED, fuse(trusted(_MODEL, drafted), trusted(_NGRAM, match), self._most))
-        return trusted(_MODEL, drafted) if drafted.tokens else trusted(_NGRAM, match)
+    def worth_waiting(self) -> bool:
+        """Whether to read the pending step before planning the next, so that the host can guess on time."""
+        matching = self._ngram and self.host.proposes
+        if not self._most or not (matching or self._masker):
+            return False
+        decoding, _ = self._table.active()
+        seats = decoding[self._speculation.wanted(self._table, decoding)]
+        if not matching:
+            seats = seats[self._table.constrained[seats]]
+        if not self._budget:
+            return 0 < len(seats) == len(decoding)
+        return self.host.waits(seats, len(decoding))
 
-    def _survey(self, sequence: Sequence, match: Tree, deepest: int) -> None:
-        assert self._speculation.budget
-        if sequence.drafted.tokens:
-            cuts = {depth: _cut(sequence.drafted, depth) for depth in range(deepest + 1)}
-            self._speculation.budget.survey(
-                {d: list(self._merge(sequence, cut, match, {}).chances) for d, cut in cuts.items()}
+    def propose(self) -> Proposal:
+        """Puts each decoding request's offers in the table."""
+        if not self._most:
+            return self._latest
+        table = self._table
+        proposal = self.nothing()
+        table.offer_sizes[:] = 0
+        self._await_trie()
+        decoding, _ = table.active()
+        seats = decoding[self._speculation.wanted(table, decoding)]
+        if not len(seats):
+            return proposal
+        settled = table.settled(seats)
+        fresh = seats[settled]
+        if self._speculation.needs.tree:
+            table.offers[seats] = self._model_chances[seats]
+            table.offer_sizes[seats] = np.where(settled, self._model.sizes(seats), table.pending_drafts[seats])
+
+        if self._ngram and self.host.proposes:
+            began = time.perf_counter()
+            proposal.on_time = fresh
+            self._match(proposal, self._ngram, fresh, len(seats))
+            self._look_ahead(proposal, self._ngram, seats[~settled], len(seats))
+            if self._budget:
+                self.host.proposed(time.perf_counter() - began)
+        self._survey(proposal)
+        if self._masker:
+            self._refine(proposal, fresh[table.constrained[fresh]])
+        return proposal
+
+    def plant(self, proposal: Proposal, plan: Plan) -> None:
+        """Adds to a plan the trees that the host made, as far as it verifies them."""
+        if not self._most:
+            return
+        self._latest = proposal
+        work = plan.work
+        planted = proposal.planted[work.seats]
+        if (guesses := work.guesses * planted).any():
+            plan.nodes = proposal.trees.nodes(work.seats, guesses)
+        if self._budget:
+            self._account(proposal, plan, guesses)
+            if self._budget.surveying:
+                proposal.surveyed = work.seats[work.drafts > 0][:_SURVEYED_AT_ONCE]
+
+    def tree(self, proposal: Proposal, seat: int) -> Tree:
+        """What a seat verifies in the oldest pending step."""
+        return Tree(*(proposal.trees if proposal.planted[seat] else self._model).get(seat))
+
+    def landed(self, proposal: Proposal, plan: Plan, committed: Committed, outcomes: Outcomes) -> None:
+        """Judges the step's guesses by the tokens that it committed, and takes the draft model's next ones."""
+        if not self._most:
+            return
+        seats = plan.work.seats
+        tokens = outcomes.tokens
+        counts = committed.counts
+        if self._ngram:
+            self._ngram.extend(seats, tokens, counts * ~self._table.outbound[seats])
+        if self._speculation.needs.tree:
+            proposal.claims[_Source.MODEL] = self._model
+        if plan.work.guesses.any():
+            self._verified(proposal, seats).count_accepted(
+                seats, plan.work.guesses, tokens, counts, proposal.sources[seats], self._reached, self._accepted
             )
+        if self._budget:
+            for source, forest in proposal.claims.items():
+                self._calibrations[source].observe(forest, seats, self._table.sampled, tokens, counts)
+        if self._speculation.needs.tree:
+            self._take_model_trees(plan, committed, outcomes)
+            if plan.phase is not Phase.RESUME:
+                self._survey_due = proposal.surveyed
+                self._survey_depth = plan.depth
 
-    def _chances(self, sequence: Sequence, drafter: str, tree: Tree) -> list[float]:
-        budget = self._speculation.budget
-        return self._calibration(sequence, drafter).apply(tree) if budget and tree.tokens else list(tree.chances)
+    def _take_model_trees(self, plan: Plan, committed: Committed, outcomes: Outcomes) -> None:
+        seats = plan.work.seats
+        judged = (self._model.sizes(seats) > 0) & (committed.counts > 0)
+        hits = self._model.first_tokens(seats[judged]) == outcomes.tokens[judged, 0]
+        self._monitor.observe(len(hits), int(hits.sum()))
 
-    def _calibration(self, sequence: Sequence, drafter: str) -> Calibration:
-        return self._calibrations[drafter, sequence.request.sampling.temperature > 0]
+        live = committed.live
+        seats = seats[live]
+        sizes = outcomes.tree_sizes[live]
+        columns = outcomes.tree_tokens[live], outcomes.tree_parents[live], outcomes.tree_chances[live]
+        self._model.assign(seats, sizes, *columns)
+        # The device has these trees in the drafter's order, and verifies a prefix of each.
+        chances = self._trusted(_Source.MODEL, self._model, seats, rank=False).chances(seats, self._most)
+        # While a request's next tree is still growing, the chances of this one stand in for it.
+        padded = np.where(self._columns < sizes[:, None], chances, self._usual_chances)
+        self._model_chances[seats] = np.minimum.accumulate(padded, axis=1)
 
-    def _count(self, drafter: str, tree: Tree, guesses: int, tokens: list[int]) -> None:
-        node = 0
-        for depth, token in enumerate(tokens, 1):
-            children = {tree.tokens[i]: i + 1 for i, parent in enumerate(tree.parents[:guesses]) if parent == node}
-            self._reached[drafter, depth] += bool(children)
-            if not (node := children.get(token, 0)):
-                return
-            self._accepted[drafter, depth] += 1
+    def _await_trie(self) -> None:
+        """Without a budget, a lone request's guesses must not depend on timing. It holds nobody up by waiting."""
+        if not self._ngram or self._budget:
+            return
+        was_learning = self.learning
+        caught_up = self._ngram.catch_up()
+        lone = self._lone
+        self.learning = not caught_up and lone is not None and lone.seat >= 0 and lone.answering
+        if was_learning:
+            self._table.paused[:] = False
+        if lone and self.learning:
+            self._table.paused[lone.seat] = True
 
+    def _match(self, proposal: Proposal, ngram: NgramDrafter, seats: Ints, batch: int) -> None:
+        if not len(seats):
+            return
+        matches = proposal.claims[_Source.NGRAM] = ngram.propose(seats, batch)
+        seats = seats[matches.sizes(seats) > 0]
+        trusted = self._trusted(_Source.NGRAM, matches, seats)
+        self._offer(proposal, _Source.NGRAM, trusted, seats)
+        if self._speculation.needs.tree:
+            both = seats[self._model.sizes(seats) > 0]
+            fused = self._trusted(_Source.MODEL, self._model, both).fuse(trusted, both, self._most)
+            proposal.claims[_Source.FUSED] = fused
+            self._offer(proposal, _Source.FUSED, self._trusted(_Source.FUSED, fused, both), both)
 
-def _cut(tree: Tree, depth: int) -> Tree:
-    kept = [i for i, each in enumerate(depths(tree)) if each <= depth]
-    node_of = {0: 0} | {old + 1: new for new, old in enumerate(kept, 1)}
-    return Tree(
-        [tree.tokens[i] for i in kept], [node_of[tree.parents[i]] for i in kept], [tree.chances[i] for i in kept]
-    )
+    def _look_ahead(self, proposal: Proposal, ngram: NgramDrafter, seats: Ints, batch: int) -> None:
+        """Guesses for requests whose last tokens are still on the device. A wrong guess at those costs only rows."""
+        table = self._table
+        seats = seats[table.promised[seats] == 1]
+        if not len(seats):
+            return
+        pending = self._verified(self._latest, seats)
+        matches = ngram.propose_ahead(seats, batch, pending, table.pending_guesses[seats])
+        proposal.claims[_Source.AHEAD] = matches
+        trusted = self._trusted(_Source.AHEAD, matches, seats)
+        expected = trusted.chances(seats, self._most).sum(1)
+        better = expected > self._expected(table.offers[seats], table.offer_sizes[seats])
+        self._offer(proposal, _Source.NGRAM, trusted, seats[better])
+
+    def _refine(self, proposal: Proposal, seats: Ints) -> None:
+        if not len(seats):
+            return
+        table = self._table
+        trees = {table.sequences[seat]: self.tree(proposal, seat) for seat in seats.tolist()}
+        refined = self._masker.refine(trees, self._most)
+        for sequence in trees:
+            if tree := refined.get(sequence):
+                proposal.trees.set(sequence.seat, tree.tokens, tree.parents, tree.chances)
+            else:
+                table.paused[sequence.seat] = True
+        from_nobody = seats[~proposal.planted[seats] & (self._model.sizes(seats) == 0)]
+        proposal.sources[from_nobody] = _Source.NGRAM
+        if not len(proposal.on_time):
+            proposal.on_time = seats
+        self._offer(proposal, None, proposal.trees, seats)
+
+    def _offer(self, proposal: Proposal, source: _Source | None, forest: Forest, seats: Ints) -> None:
+        if source is not None:
+            proposal.trees.copy(forest, seats)
+            proposal.sources[seats] = source
+        proposal.planted[seats] = True
+        self._table.offers[seats] = forest.chances(seats, self._most)
+        self._table.offer_sizes[seats] = forest.sizes(seats)
+
+    def _verified(self, proposal: Proposal, seats: Ints) -> Forest:
+        """The trees of the oldest pending step, the draft model's too."""
+        if self._speculation.needs.tree:
+            proposal.trees.copy(self._model, seats[~proposal.planted[seats]])
+        return proposal.trees
+
+    def _account(self, proposal: Proposal, plan: Plan, guesses: Ints) -> None:
+        """Credits the host with what its trees are expected to gain over the draft model's."""
+        assert self._budget
+        bargain = self._budget.last
+        seats = plan.work.seats
+        shares = np.zeros(len(self._table.running))
+        saved = 0.0
+        if plan.nodes is not None:
+            expected = self._expected(self._table.offers[seats], guesses)
+            without = self._expected(self._model_chances[seats], np.minimum(guesses, self._model.sizes(seats)))
+            gained = np.maximum(expected - without, 0)
+            shares[seats] = gained / (1 + expected)
+            saved = bargain.saved_seconds * float(gained.sum()) / bargain.tokens
+        self.host.gained(proposal.on_time, shares[proposal.on_time])
+        self.host.stepped(bargain.seconds, saved)
+
+    def _expected(self, chances: Floats, guesses: Ints) -> Floats:
+        """The accepted guesses, if each request verifies so many."""
+        expected: Floats = (chances * (self._columns < guesses[:, None])).sum(1)
+        return expected
+
+    def _survey(self, proposal: Proposal) -> None:
+        """Tells the budget what some new trees would have been worth at each depth."""
+        due = self._survey_due
+        self._survey_due = _NO_SEATS
+        if not self._budget or not len(due):
+            return
+        seats = due[self._table.running[due] & (self._model.sizes(due) > 0)]
+        matches = self._trusted(_Source.NGRAM, proposal.claims.get(_Source.NGRAM, Forest(due.max() + 1)), seats)
+        both = seats[matches.sizes(seats) > 0]
+        by_depth = {0: matches}
+        for depth in range(1, self._survey_depth + 1):
+            trees = by_depth[depth] = self._trusted(_Source.MODEL, self._model.cut(seats, depth), seats)
+            trees.copy(self._trusted(_Source.FUSED, trees.fuse(matches, both, self._most), both), both)
+        for seat in seats.tolist():
+            self._budget.survey({depth: trees.get(seat)[2] for depth, trees in by_depth.items()})
+
+    def _trusted(self, source: _Source, forest: Forest, seats: Ints, rank: bool = True) -> Forest:
+        """The trees with calibrated chances. Fixed trees keep their drafter's."""
+        if not self._budget:
+            return forest
+        return self._calibrations[source].apply(forest, seats, self._table.sampled, rank)

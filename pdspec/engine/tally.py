@@ -3,7 +3,9 @@
 import bisect
 from dataclasses import dataclass, field
 
+from pdspec.core.plan import Phase, Plan
 from pdspec.core.worker import STEP_SECONDS
+from pdspec.scheduling.scheduler import Committed
 
 
 @dataclass(slots=True)
@@ -20,6 +22,14 @@ class Tally:
     step_counts: list[int] = field(default_factory=lambda: [0] * (len(STEP_SECONDS) + 1))
     step_seconds: float = 0.0
 
-    def step(self, seconds: float) -> None:
+    def step(self, plan: Plan, committed: Committed, seconds: float) -> None:
         self.step_counts[bisect.bisect_left(STEP_SECONDS, seconds)] += 1
         self.step_seconds += seconds
+        work = plan.work
+        decoded = work.samples * (committed.live & ~committed.first)
+        self.decode_steps += int(decoded.sum())
+        self.decode_tokens += int(committed.counts @ decoded)
+        self.verified_guesses += int(work.guesses @ decoded)
+        if plan.phase is Phase.DECODE:
+            self.draft_depth = plan.depth if work.drafts[0] else 0
+            self.guesses_per_request = int(work.guesses.sum()) / len(work.guesses)

@@ -1,85 +1,104 @@
-"""The whole step as one graph for each bucket of sizes. All graphs share one input buffer and one memory pool."""
+"""The step as a graph for each bucket of sizes. All graphs share one input buffer and one memory pool."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+import bisect
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from pdspec.core.config import EngineConfig
-from pdspec.core.plan import Phase
+from pdspec.core.plan import Ints, Phase
 from pdspec.core.worker import COLOCATED
 from pdspec.kernels.copies import upload
 from pdspec.kernels.seats import Seats
-from pdspec.runner.step import Batch, Shape, Step
+from pdspec.runner.step import Batch, Forwarded, Shape, Step
 
-Replay = Callable[[], Tensor]
+Replay = Callable[[], Any]
 Recorder = Callable[[Replay], Replay]
 
-# Beyond this many rows a step takes longer to run than to launch, so a graph gains nothing.
+# Beyond this many prompt rows a step takes longer to run than to launch, so a graph gains nothing.
 _PROMPT_ROWS = (32, 64, 128, 256, 384, 512)
-_PROMPT_REQUESTS = 8
+_PROMPT_REQUESTS = (1, 8, 32, 128)
 _RESUME_REQUESTS = (1, 4, 16)
 
 
 def buckets(config: EngineConfig, lead: int) -> list[Shape]:
     """The shapes to capture, for either role, since that can change. `lead` is the draft model's."""
-    speculation, most = config.speculation, config.scheduler.max_running
-    draft, widest = speculation.draft, speculation.max_nodes
+    speculation = config.speculation
+    draft = speculation.draft
+    widest = speculation.max_nodes
     full = draft.tree.steps if draft else 0
 
-    def shape(phase: Phase, requests: int, rows: int, width: int, depth: int) -> Shape:
+    def shape(phase: Phase, requests: int, rows: int, width: int, depth: int, options: bool) -> Shape:
         draft_rows = 0
         if draft and (depth or not lead or phase is Phase.PROMPT):  # a standalone draft rests while it does not guess
             shallow = phase is Phase.DECODE and not speculation.ngram  # only accepted paths are absorbed
             draft_rows = min(rows, requests * (1 + full) if shallow else rows) + lead * requests
-        drafting, options = requests if depth else 0, phase is not Phase.RESUME
+        drafting = requests if depth else 0
         return Shape(phase, requests, rows, min(rows, requests * width), width, draft_rows, drafting, depth, options)
 
-    if not (sizes := {min(size, most) for size in config.device.graph_sizes}):
+    sizes = {min(size, config.scheduler.max_running) for size in config.device.graph_sizes}
+    if not sizes:
         return []
-    shapes, few = set(), min(_PROMPT_REQUESTS, max(sizes))
-    for rows in _PROMPT_ROWS:
-        shapes.add(shape(Phase.PROMPT, few, rows, widest, full))
-        if config.role != COLOCATED:
-            shapes.add(shape(Phase.PROMPT, few, rows, 1, 0))
+    shapes = set()
+    prompt_sizes = {min(size, max(sizes)) for size in (*_PROMPT_REQUESTS, max(sizes))}
+    for size, prompt_rows in product(prompt_sizes, _PROMPT_ROWS):
+        rows = prompt_rows + size - 1  # every other request, or its padding, has a row too
+        shapes.add(shape(Phase.PROMPT, size, rows, widest if size > 1 else 1, full, options=True))
+        if config.role != COLOCATED or not draft:
+            shapes.add(shape(Phase.PROMPT, size, rows, 1, 0, options=True))
     # Rows are shared out unevenly, so a bucket bounds their total and leaves any one tree its full width.
     rows_each = {1, widest, -(-widest // 2), -(-widest // 4)} if speculation.adaptive else {1, widest}
-    for size, each in product(sizes, rows_each):
+    for size, each, options in product(sizes, rows_each, (False, True)):
         for depth in {full, 0} if each == 1 or speculation.ngram or speculation.adaptive else {full}:
-            shapes.add(shape(Phase.DECODE, size, size * each, widest if each > 1 else 1, depth))
+            shapes.add(shape(Phase.DECODE, size, size * each, widest if each > 1 else 1, depth, options))
     if draft and config.role != COLOCATED:
-        shapes |= {shape(Phase.RESUME, size, size, 1, full) for size in _RESUME_REQUESTS}
+        shapes |= {shape(Phase.RESUME, size, size, 1, full, options=False) for size in _RESUME_REQUESTS}
     return sorted(shapes)
 
 
+class Halves(NamedTuple):
+    """Runs a step. `second` gives its results, which hold only until the next replay of any graph."""
+
+    first: Replay
+    second: Replay
+
+
 class Graphs:
+    """A step without options is one graph. One with options is two, so that a grammar's masks can come between."""
+
     def __init__(self, step: Step, seats: Seats) -> None:
         self.replays = 0
+        self.shapes: list[Shape] = []
         self._step = step
         self._device = seats.device
-        self._padding = (seats.sink, 1, 0, 0, 0, 0)
-        self._graphs: dict[Shape, Replay] = {}
-        self.shapes: list[Shape] = []
+        self._padding = padding(seats)
+        self._graphs: dict[Shape, Halves] = {}
+        self._by_phase: dict[Phase, list[Shape]] = {}
 
     @torch.inference_mode()
     def capture(self, shapes: Iterable[Shape], record: Recorder) -> None:
         """Each is run on nothing but padding, which touches only the sink."""
-        self.shapes = sorted(shapes, key=lambda shape: (shape.rows, shape.requests, shape.depth))
+        self.shapes = sorted(shapes, key=_cost)
+        self._by_phase = {phase: [shape for shape in self.shapes if shape.phase is phase] for phase in Phase}
         most = max((shape.requests for shape in self.shapes), default=0)
         self._inputs = torch.zeros(len(Batch._fields), most, dtype=torch.int64, device=self._device)
         for shape in reversed(self.shapes):  # so that the smaller ones fit in the memory of the larger
-            self._fill(shape, [])
-            self._graphs[shape] = record(partial(self._step, Batch(*self._inputs[:, : shape.requests]), shape))
+            self.fill(shape, self._padding)
+            self._graphs[shape] = self._capture(shape, record)
 
     def covering(self, shape: Shape) -> Shape | None:
         """The smallest captured shape with room for this one and for its own padding requests."""
-        for bucket in self.shapes:
+        candidates = self._by_phase.get(shape.phase, [])
+        for bucket in candidates[bisect.bisect_left(candidates, shape.rows, key=lambda each: each.rows) :]:
             spare = bucket.requests - shape.requests
             if (
-                bucket.phase is shape.phase
-                and spare >= 0
+                spare >= 0
+                and bucket.options >= shape.options
                 and bucket.rows >= shape.rows + spare
                 and bucket.nodes >= shape.nodes + spare
                 and bucket.width >= shape.width
@@ -89,15 +108,41 @@ class Graphs:
                 return bucket
         return None
 
-    def replay(self, bucket: Shape, entries: Sequence[tuple[int, ...]]) -> Tensor:
-        """The result is valid only until the next replay of any graph."""
+    def prepare(self, bucket: Shape, entries: Ints) -> Halves:
         self.replays += 1
-        self._fill(bucket, entries)
-        return self._graphs[bucket]()
+        self.fill(bucket, entries)
+        return self._graphs[bucket]
 
-    def _fill(self, bucket: Shape, entries: Sequence[tuple[int, ...]]) -> None:
-        padded = [*entries, *[self._padding] * (bucket.requests - len(entries))]
-        self._inputs[:, : bucket.requests] = upload(padded, self._device).T
+    def fill(self, bucket: Shape, entries: Ints) -> None:
+        """`entries` is [the fields of Batch, requests]."""
+        padded = np.empty((len(Batch._fields), bucket.requests), np.int64)
+        padded[:, : entries.shape[1]] = entries
+        padded[:, entries.shape[1] :] = self._padding
+        self._inputs[:, : bucket.requests] = upload(padded, self._device)
+
+    def _capture(self, shape: Shape, record: Recorder) -> Halves:
+        batch = Batch(*self._inputs[:, : shape.requests])
+        if not shape.options:
+            return Halves(lambda: None, record(lambda: self._step(batch, shape)))
+        between: list[Forwarded] = []
+
+        def forward() -> None:
+            between[:] = [self._step.forward(batch, shape)]
+
+        first = record(forward)
+        first()  # capturing computes nothing, and the second half is tried out on what the first leaves
+        second = record(lambda: self._step.finish(between[0], batch, shape))
+        between.clear()  # no graph runs between the halves, so all the others may use that memory too
+        return Halves(first, second)
+
+
+def padding(seats: Seats) -> Ints:
+    """[the fields of Batch, 1]: one row on the sink seat."""
+    return np.array([[seats.sink], [1], [0], [0], [0], [0]])
+
+
+def _cost(shape: Shape) -> tuple[int, ...]:
+    return shape.rows, shape.requests, shape.depth, shape.nodes, shape.options
 
 
 class CudaRecorder:
@@ -111,11 +156,23 @@ class CudaRecorder:
             function()  # compiles kernels and sizes cuBLAS's workspace, neither of which can happen in a capture
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread makes CUDA calls of its own, which would end a capture in the default mode.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             results = function()
 
-        def replay() -> Tensor:
+        def replay() -> Any:
             graph.replay()
             return results
 
         return replay
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold a graph or an event, and destroying one is a CUDA call that would end the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

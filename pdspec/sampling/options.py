@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pdspec.core.plan import Seating
+from pdspec.core.plan import Ints, Seating
 from pdspec.core.request import MOST_ALTERNATIVES, Score
 from pdspec.kernels.copies import upload
 from pdspec.kernels.interface import Rules, Trees
@@ -41,10 +42,33 @@ class SeatOptions:
             counts.scatter_add_(0, answer, torch.full_like(answer, 2, dtype=torch.int32))
             values = upload(sampling.bias_values, device, torch.float32)
             self._biases[seat].zero_().scatter_(0, upload(sampling.bias_tokens, device), values)
+        self._hold_back_stops(seating)
 
-    def mask(self, seat: int, masks: bytes) -> None:
-        words = torch.frombuffer(bytearray(masks), dtype=torch.int32).view(-1, self._masks.shape[2])
-        self._masks[seat, : len(words)].copy_(words.pin_memory() if self._masks.is_cuda else words, non_blocking=True)
+    def mask(self, seats: Ints, nodes: Ints, bits: bytes) -> None:
+        """Each of `seats` has masks for its first `nodes`, end to end in `bits`."""
+        if not bits:
+            return
+        device = self._seats.device
+        starts = nodes.cumsum() - nodes
+        node_numbers = np.arange(nodes.sum()) - starts.repeat(nodes)
+        places = upload(np.array([seats.repeat(nodes), node_numbers]), device)
+        words = np.frombuffer(bits, np.int32).reshape(-1, self._masks.shape[2])
+        self._masks[places[0], places[1]] = upload(words, device, torch.int32)
+
+    def _hold_back_stops(self, seating: Seating) -> None:
+        """min_new_tokens needs only a position and one fixed mask, so the host has no part in it after this.
+
+        A grammar's masks see to it themselves.
+        """
+        sampling = seating.sampling
+        stops = set(sampling.stop_token_ids)
+        applies = sampling.min_new_tokens and not sampling.grammar and 0 < len(stops) < self._biases.shape[1]
+        self._min_lengths[seating.seat].fill_(seating.prompt_len + sampling.min_new_tokens if applies else 0)
+        if applies:
+            allowed = np.ones(32 * self._masks.shape[2], bool)
+            allowed[list(stops)] = False
+            words = np.packbits(allowed, bitorder="little").view(np.int32)
+            self._masks[seating.seat] = upload(words, self._seats.device, torch.int32)
 
     def rules(self, seats: Tensor, nodes: Tensor, masked: Tensor, positions: Tensor) -> Rules:
         """All are int64 [rows]. `positions` are those of the tokens being drawn."""

@@ -9,8 +9,12 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
-from pdspec.scheduling.cost import CostModel, Load
+import numpy as np
+
+from pdspec.core.plan import Flags, Floats, Ints
+from pdspec.scheduling.cost import CostModel, Load, Seconds
 
 _HOPELESS = 0.02  # a guess with less chance is not even weighed
 _SURVEYED = 32  # trees remembered for each depth
@@ -28,10 +32,19 @@ class _Pace:
     time: float = 1.0
 
 
+class Bargain(NamedTuple):
+    """What the budget expects of the step that it has just shared out."""
+
+    seconds: float = 0.0
+    tokens: float = 0.0  # accepted guesses
+    saved_seconds: float = 0.0  # by those, less the time of their rows
+
+
 class Budget:
     def __init__(self, costs: CostModel, depths: Sequence[int] = (), topk: int = 1) -> None:
         """`depths` are those, above 0, that a draft model can be run to."""
         self.costs = costs
+        self.last = Bargain()
         self.surveying = False  # whether the trees that the next step grows should be given to `survey`
         self._depths, self._topk = sorted(depths), topk
         self._trees: dict[int, deque[list[float]]] = {depth: deque(maxlen=_SURVEYED) for depth in (0, *depths)}
@@ -41,44 +54,55 @@ class Budget:
         self._gain = 0.0  # seconds saved on each token by drafting
         self._credit = 0.0  # seconds for probing
 
-    def share(self, offers: Sequence[Sequence[float]], context: int, prompt_rows: int = 0) -> list[int]:
-        """How many guesses of each request to verify, given their chances in falling order. Zero is a real choice."""
-        plain = Load(len(offers), len(offers), context)
-        rate, rows = self._rate(plain), len(offers) + prompt_rows
-        ranked = sorted(((c, i) for i, offer in enumerate(offers) for c in offer if c > _HOPELESS), reverse=True)
-        base = self.costs.seconds(plain._replace(rows=rows))
-        best, count, gained, added, expected = 0.0, 0, 0.0, 0.0, 0.0
-        for taken, (chance, _) in enumerate(ranked, 1):
-            expected += chance
-            extra = max(self.costs.seconds(Load(len(offers), rows + taken, context)) - base, 0)
-            if (worth := expected - rate * extra) > best:
-                best, count, gained, added = worth, taken, expected, extra
-            elif worth < best - len(offers):  # costs come in steps, so a dip need not be the end; this deep a one is
-                break
+    def share(self, offers: Floats, context: int, prompt_rows: int = 0) -> Ints:
+        """How many guesses of each request to verify. Zero is a real choice.
+
+        `offers` is [requests, guesses]: each request's chances in falling order, and then zeros.
+        """
+        requests = len(offers)
+        plain = Load(requests, requests, context)
+        rate = self._rate(plain)
+        unguessed = plain._replace(rows=requests + prompt_rows)
+        base = self.costs.seconds(unguessed)
+        shares = np.zeros(requests, np.int64)
+        gained = added = 0.0
+
+        hopeful = offers > _HOPELESS
+        owners = hopeful.nonzero()[0]
+        if len(owners):
+            chances = offers[hopeful]
+            order = np.argsort(-chances, kind="stable")
+            expected = chances[order].cumsum()
+            extra = np.maximum(self.costs.with_more_rows(unguessed, len(order)) - base, 0)
+            worth = expected - rate * extra
+            best = int(worth.argmax())
+            if worth[best] > 0:
+                shares = np.bincount(owners[order[: best + 1]], minlength=requests)
+                gained = float(expected[best])
+                added = float(extra[best])
+
+        self.last = Bargain(base + added, gained, max(gained / rate - added, 0))
         if not prompt_rows:
-            pace, drafting = self._pace(plain), self._drafting(plain, self._depth)
-            pace.tokens += 0.05 * (1 + gained / len(offers) - pace.tokens)
-            pace.time += 0.05 * (1 + (added + drafting) / base - pace.time)
-        shares = [0] * len(offers)
-        for _, request in ranked[:count]:
-            shares[request] += 1
+            pace = self._pace(plain)
+            pace.tokens += 0.05 * (1 + gained / requests - pace.tokens)
+            pace.time += 0.05 * (1 + (added + self._drafting(plain, self._depth)) / base - pace.time)
         return shares
 
-    def choose(self, context: int, lags: Sequence[int], rooms: Sequence[int]) -> tuple[int, list[bool]]:
+    def choose(self, context: int, lags: Ints, rooms: Ints) -> tuple[int, Flags]:
         """The depth to draft to, and which requests do, given how far each one's draft lags and has left to go."""
-        plain, deepest = Load(len(lags), len(lags), context), self._depths[-1]
+        plain = Load(len(lags), len(lags), context)
+        deepest = self._depths[-1]
         self._steps += 1
         if len(self._trees[deepest]) < _SURVEYED:  # too little is known yet
-            self.surveying, self._depth = True, deepest
-            return deepest, [True] * len(lags)
+            self.surveying = True
+            self._depth = deepest
+            return deepest, np.ones(len(lags), bool)
         self.surveying = self._steps % _SURVEY_EVERY == 0
         if self.surveying or self._probing or plain.requests != self._requests:
             self._weigh_depths(plain)
         if not self._depth:
             return deepest, self._probe(plain, lags)
-        pays = [
-            self._catching_up(lag) <= self._gain * min(room, _HORIZON) for lag, room in zip(lags, rooms, strict=True)
-        ]
+        pays = self._catching_up(lags) <= self._gain * np.minimum(rooms, _HORIZON)
         deeper = next((depth for depth in self._depths if depth > self._depth), deepest)
         return deeper if self.surveying else self._depth, pays
 
@@ -124,20 +148,24 @@ class Budget:
         self._gain = (worth[self._depth] - worth[0]) / (rate * self._pace(plain).tokens)
         self._probing &= not self._depth
 
-    def _probe(self, plain: Load, lags: Sequence[int]) -> list[bool]:
+    def _probe(self, plain: Load, lags: Ints) -> Flags:
         """Now and then one request drafts all the same, since the text may have become easier to guess."""
-        chosen, one_tree = min(range(len(lags)), key=lags.__getitem__), self._drafting(Load(1, 1), self._depths[-1])
+        chosen = int(lags.argmin())
+        one_tree = self._drafting(Load(1, 1), self._depths[-1])
         self._credit += _PROBE_SHARE * self.costs.seconds(plain)
-        price = self._catching_up(lags[chosen]) + one_tree
+        price = float(self._catching_up(lags)[chosen]) + one_tree
         self.surveying = self._probing = self._credit >= price + (0 if self._probing else _PROBE_STEPS * one_tree)
-        self._credit -= price * self._probing
-        return [self._probing and request == chosen for request in range(len(lags))]
+        drafts = np.zeros(len(lags), bool)
+        if self._probing:
+            self._credit -= price
+            drafts[chosen] = True
+        return drafts
 
     def _drafting(self, plain: Load, depth: int) -> float:
         return self.costs.speed * depth * self.costs.draft.at(plain.requests * self._topk)
 
-    def _catching_up(self, lag: int) -> float:
-        return self.costs.speed * self.costs.draft.at(lag) if lag > 1 else 0.0
+    def _catching_up(self, lags: Ints) -> Seconds:
+        return np.where(lags > 1, self.costs.speed * self.costs.draft.along(lags), 0.0)
 
 
 def _worth(expected: Sequence[float], prices: Sequence[float]) -> float:

@@ -44,15 +44,28 @@ class PagePool:
     def held(self) -> int:
         return len(self._holders)
 
-    def acquire(self, count: int, keys: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
-        """Holds `count` pages, or none. The first come from the cache for as long as it has `keys`; says how many."""
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def lookup(self, key: bytes) -> int | None:
+        return self._page_by_key.get(key)
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
+    def acquire(self, count: int, keys: Iterable[bytes] = (), spare: int = 0) -> tuple[list[int], int] | None:
+        """Holds `count` pages, or none if that would leave under `spare` available.
+
+        The first come from the cache for as long as it has `keys`. Returns the pages, and how many those are.
+        """
         pages = []
         for key in keys:
             if key not in self._page_by_key:
                 break
             pages.append(self._page_by_key[key])
         hits = len(pages)
-        if count - hits > self.free + self.cached - sum(page in self._cached for page in pages):
+        if count - hits + spare > self.available - sum(page in self._cached for page in pages):
             return None
         self.hold(pages)
         for _ in range(count - hits):

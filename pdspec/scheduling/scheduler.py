@@ -1,61 +1,109 @@
-"""Decides each step: who is admitted, who is pre-empted, and which rows run."""
+"""Decides each step: which rows run, and who gives way when pages run out."""
 
-import dataclasses
+import itertools
 import time
-from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from pdspec.core.config import SchedulerConfig
-from pdspec.core.plan import PageGrant, Phase, Plan, Seating, Tree, Work
+from pdspec.core.plan import Echo, Entries, Flags, Ints, Phase, Plan
+from pdspec.scheduling.admission import Admission
+from pdspec.scheduling.chunks import ChunkPolicy
+from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.speculation import Speculation
+from pdspec.scheduling.table import RequestTable
 
-_Entry = tuple[Sequence, Work]
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Schedule:
     plan: Plan
-    batch: list[Sequence]  # one for each of the plan's work
-    reserved: list[Sequence] = field(default_factory=list)  # inbound requests whose pages were just set aside
+    batch: list[Sequence]  # one for each of the plan's entries
+    prompt_rows: int = 0
+    admitted: list[Sequence] = field(default_factory=list)  # just seated; for an inbound one, that is its reservation
+    revoked: list[Sequence] = field(default_factory=list)  # reservations whose pages the streams needed
+
+
+class Committed(NamedTuple):
+    """What a step added to each of its requests."""
+
+    live: Flags  # false for one that has gone, or that sat the step out
+    first: Flags  # whether these are its first tokens on this worker
+    finished: Flags
+    counts: Ints
+    tokens: list[tuple[int, ...]]
+
+
+class _Rows(NamedTuple):
+    """Some requests' part in the step that is being planned."""
+
+    seats: Ints
+    known: Ints
+    guesses: Ints
+    samples: Flags
+    drafting: Flags
+
+
+_NO_SEATS = np.zeros(0, np.int64)
+_NO_ROWS = _Rows(_NO_SEATS, _NO_SEATS, _NO_SEATS, np.zeros(0, bool), np.zeros(0, bool))
+_NO_PLAN = Plan.of()
 
 
 class Scheduler:
-    """First come, first served. Under pressure the youngest request gives way, and is later computed again.
+    """Streams come first, then prompts, then new requests.
 
-    A step may be scheduled while the last is in flight. The device then knows each request's true length and tree, and
-    the scheduler only their bounds.
+    When pages run out, drafts shrink first. Then reservations give way, and last the youngest request, which is
+    computed again later.
     """
 
     def __init__(self, config: SchedulerConfig, pool: PagePool, speculation: Speculation) -> None:
         self.speculation = speculation
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
-        self.receiving: set[Sequence] = set()
+        self.table = RequestTable(config.max_running, speculation.most_guesses, speculation.needs.lead)
+        self.receiving: set[Sequence] = set()  # inbound requests that were given a reservation
         self.preemptions = 0
-        self._config = config
+        self.recomputed_tokens = 0
         self._draft = speculation.needs
+        self._kv = KvManager(config, pool, self.table, self._draft)
+        self._chunks = ChunkPolicy(config.chunk_rows)
+        self._admission = Admission(self._kv, self.table, self._chunks, self._draft)
+        self.waiting = self._admission.waiting
         self._arrived: list[Sequence] = []  # running, but yet to grow their first trees
-        self._departed: set[Sequence] = set()  # removed, but with a step in flight
+        self._departed: set[Sequence] = set()  # removed, but with a step pending
         self._seats = list(reversed(range(config.max_running)))
+        self._admissions = itertools.count()
+        self._gave_way = False
+
+    @property
+    def seated(self) -> int:
+        return len(self.table.sequences) - len(self._departed)
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the last schedule left something that the next may do, even if no command comes."""
+        return self._admission.unfinished or self._gave_way
+
+    def computed(self, sequence: Sequence) -> int:
+        seat = sequence.seat
+        return int(self.table.computed[seat]) if seat >= 0 else 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.seat < 0:
+        if sequence in self.waiting:
             self.waiting.remove(sequence)
-            return
-        if sequence in self.receiving:
-            self.receiving.remove(sequence)
-        else:
-            self.running.remove(sequence)
+            self._admission.forget(sequence)
+        self.receiving.discard(sequence)
         if sequence in self._arrived:
             self._arrived.remove(sequence)
-        if sequence.flights:
+        if sequence.seat < 0:
+            return
+        self.table.running[sequence.seat] = False
+        if self.table.pending_steps[sequence.seat]:
             self._departed.add(sequence)
         else:
             self._unseat(sequence)
@@ -63,169 +111,268 @@ class Scheduler:
     def recompute(self, sequence: Sequence) -> None:
         """Takes back a request's pages and puts it first in line. Whatever of it is still cached will be found."""
         self.remove(sequence)
-        sequence.route = Route.LOCAL if sequence.route is Route.INBOUND else sequence.route
-        self.waiting.appendleft(sequence)
+        if sequence.route is Route.INBOUND:
+            sequence.route = Route.LOCAL
+        self.waiting.put_first(sequence)
 
     def receive(self, sequence: Sequence) -> None:
         """Starts an inbound request whose KV has arrived for all but its last token."""
+        table = self.table
+        seat = sequence.seat
+        computed = len(sequence.tokens) - 1
+        if table.absorbed[seat] == table.computed[seat]:  # the pages that came have their draft half
+            table.absorbed[seat] = computed
+        table.computed[seat] = computed
+        table.length[seat] = len(sequence.tokens)
+        table.running[seat] = True
+        sequence.route = Route.LOCAL
         self.receiving.remove(sequence)
-        self.running.append(sequence)
-        if sequence.absorbed == sequence.computed:  # the pages that came have their draft half
-            sequence.absorbed = len(sequence.tokens) - 1
-        sequence.route, sequence.computed = Route.LOCAL, len(sequence.tokens) - 1
-        self._publish(sequence)
-        if self.speculation.starts_drafting(sequence):
-            self._arrived.append(sequence)
+        self._kv.start(sequence)
+        self._kv.publish(np.array([seat]))
+        self._arrived.append(sequence)
 
     def resume(self) -> Schedule:
         """Grows the first trees of the requests just received, so that their first step already speculates."""
-        arrived, self._arrived, depth = self._arrived, [], self.speculation.deepest
-        size, lead = self._draft.tree.guesses if self._draft.tree else 0, self._draft.lead
-        entries = [(s, Work(s.seat, 0, samples=False, drafts=size, lag=s.lag(lead))) for s in arrived if size]
-        return Schedule(self._plan(entries, Phase.RESUME, depth), [sequence for sequence, _ in entries])
+        if not self._arrived:
+            return Schedule(_NO_PLAN, [])
+        seats = np.array([sequence.seat for sequence in self._arrived])
+        self._arrived = []
+        seats = seats[self.speculation.starts_drafting(self.table, seats)]
+        zeros = np.zeros(len(seats), np.int64)
+        rows = _Rows(seats, zeros, zeros, samples=zeros != 0, drafting=zeros == 0)
+        return self._launch(rows, Phase.RESUME, self.speculation.deepest)
 
-    def schedule(self) -> Schedule:
-        active = [sequence for sequence in self.running if not sequence.leaving]
-        prompts = deque(sequence for sequence in active if not sequence.decoding)
-        coming = min(sum(sequence.uncomputed for sequence in prompts), self._config.chunk_rows)
-        entries, starved = self._schedule_decodes([sequence for sequence in active if sequence.decoding], coming)
-        reserved, phase = [], Phase.DECODE
-        rows = 0 if starved else self._config.chunk_rows
-        prompts = deque(sequence for sequence in prompts if sequence.seat >= 0)
-        while rows and (sequence := prompts.popleft() if prompts else self._admit()):
-            if sequence.route is Route.INBOUND:
-                reserved.append(sequence)
-                continue
-            entries.append((sequence, work := self._chunk(sequence, rows)))
-            rows, phase = rows - work.known, Phase.PROMPT
-        entries.sort(key=lambda entry: not entry[1].drafts)
-        plan = self._plan(entries, phase, self.speculation.depth)
-        return Schedule(plan, [sequence for sequence, _ in entries], reserved)
+    def schedule(self, pages_returning: bool = False) -> Schedule:
+        """`pages_returning` says that reads which nobody waits for are about to give their pages back."""
+        revoked: list[Sequence] = []
+        self._gave_way = False
+        decoding, prompts = self.table.active()
+        if not self._make_room(decoding, revoked, pages_returning):
+            if self.table.pending_steps.any():
+                return Schedule(_NO_PLAN, [])
+            has_pages = self._least_pages(decoding) <= self.table.page_count[decoding]
+            decoding = decoding[self.table.running[decoding] & has_pages]
+            schedule = self._launch(self._decode_rows(decoding, 0, lean=True), Phase.DECODE, self.speculation.depth)
+            schedule.revoked = revoked
+            return schedule
 
-    def commit(self, sequence: Sequence, tokens: list[int]) -> list[int] | None:
-        """Lands a request's oldest step. Returns the tokens that count, or None if the request has been removed."""
-        work = sequence.flights.pop(0)
-        if sequence in self._departed:
-            if not sequence.flights:
-                self._departed.remove(sequence)
-                self._unseat(sequence)
-            return None
-        kept = sequence.extend(tokens) if work.samples else []
-        sequence.computed += work.known + max(len(kept) - 1, 0)
-        if work.absorbs:
-            sequence.absorbed = sequence.computed + self._draft.lead
-            if work.lag:
-                self.pool.draftless.difference_update(sequence.pages)
-        self._publish(sequence)
-        return kept
+        chunks, admitted = self._prompt_rows(prompts)
+        prompt_rows = int(chunks.known.sum())
+        rows = self._decode_rows(decoding, prompt_rows)
+        if prompt_rows:
+            rows = _Rows._make(np.concatenate(both) for both in zip(rows, chunks, strict=True))
+        schedule = self._launch(rows, Phase.PROMPT if prompt_rows else Phase.DECODE, self.speculation.depth)
+        schedule.prompt_rows = prompt_rows
+        schedule.admitted = admitted
+        return schedule
 
-    def _schedule_decodes(self, decoding: list[Sequence], prompt_rows: int) -> tuple[list[_Entry], bool]:
-        """Also says whether it stopped short, to wait for the pages of a request that is in flight."""
-        shares = self.speculation.guesses(decoding, self.pool.total * self._config.page_size, prompt_rows)
-        drafters = self.speculation.drafters(decoding)
-        entries: list[_Entry] = []
-        for sequence, guesses in zip(decoding, shares, strict=True):
-            # Victims are the youngest, so none has been scheduled yet.
-            while sequence.seat >= 0 and not self._grow(sequence, sequence.longest + guesses):
-                if sequence.flights or self.running[-1].flights or self._departed:
-                    return entries, True
-                self.preemptions += 1
-                self.recompute(self.running[-1])
-            if sequence.seat >= 0:
-                entries.append((sequence, self._work(sequence, 1, guesses, True, sequence in drafters)))
-        return entries, False
+    def commit(self, schedule: Schedule, tokens: Ints, counts: Ints) -> Committed:
+        """Takes the oldest pending step's tokens: [requests, width], of which each request has its count."""
+        table = self.table
+        work = schedule.plan.work
+        seats = work.seats
+        table.land(schedule.plan)
+        live = table.running[seats] & (work.known + work.absorbs > 0)
+        sampled = live & (work.samples > 0)
+        lengths = table.length[seats]
+        room = table.max_len[seats] - lengths
+        counts = np.minimum(counts, room) * sampled
+        finished = sampled & (counts == room)
 
-    def _chunk(self, sequence: Sequence, rows: int) -> Work:
-        known = min(sequence.uncomputed, rows)
-        work = self._work(sequence, known, 0, known == sequence.uncomputed, self.speculation.starts_drafting(sequence))
-        start = len(sequence.tokens) - sequence.uncomputed
-        first = max(start, sequence.unscored)
-        if echo := sequence.tokens[first + 1 : min(start + known + 1, sequence.request.prompt_len)]:
-            return dataclasses.replace(work, echo=echo, echo_row=first - start)
-        return work
+        kept = [tuple(row[:count]) for row, count in zip(tokens.tolist(), counts.tolist(), strict=True)]
+        for entry, (sequence, new) in enumerate(zip(schedule.batch, kept, strict=True)):
+            if not sequence.stops.isdisjoint(new):
+                count = 1 + next(index for index, token in enumerate(new) if token in sequence.stops)
+                kept[entry] = new = new[:count]
+                counts[entry] = count
+                finished[entry] = True
+            sequence.tokens += new
+        for entry in finished.nonzero()[0].tolist():
+            schedule.batch[entry].finished = True
 
-    def _work(self, sequence: Sequence, known: int, guesses: int, samples: bool, drafting: bool) -> Work:
-        sampling, tree = sequence.request.sampling, self._draft.tree
-        return Work(
-            *(sequence.seat, known, guesses, samples),
-            drafts=tree.guesses_at(self.speculation.depth) if tree and drafting and samples else 0,
-            tree=sequence.proposed if guesses else None,
-            absorbs=self.speculation.absorbs(sequence, drafting),
-            lag=sequence.lag(self._draft.lead),
-            penalised=sampling.penalised,
-            logprobs=sampling.logprobs,
-        )
+        table.length[seats] = lengths + counts
+        table.computed[seats] += work.known + np.maximum(counts - 1, 0)
+        self._absorbed(schedule, live)
+        self._kv.publish(seats[live])
+        for sequence in [each for each in self._departed if not table.pending_steps[each.seat]]:
+            self._departed.remove(sequence)
+            self._unseat(sequence)
+        return Committed(live, sampled & (lengths == table.given_len[seats]), finished, counts, kept)
 
-    def _admit(self) -> Sequence | None:
-        """Seats the first in line, if there are pages for all of its known tokens."""
-        if not self.waiting or not self._seats:
-            return None
-        sequence, size = self.waiting[0], self._config.page_size
-        inbound = sequence.route is Route.INBOUND
-        # A request that is computed here needs some rows' logits, so those rows cannot come from the cache.
-        reusable = len(sequence.tokens) - self._draft.overhang if inbound else len(sequence.tokens) - 1
-        keys = self._keys(sequence, 0, min(reusable, sequence.unscored) // size)
-        if not (acquired := self.pool.acquire(self._pages_for(len(sequence.tokens) + inbound), keys)):
-            return None
-        self.waiting.popleft()
-        sequence.seat = self._seats.pop()
-        sequence.pages, sequence.published = acquired
-        hits = sequence.pages[: sequence.published]
-        sequence.computed = len(hits) * size
-        sequence.absorbed = next((i for i, page in enumerate(hits) if page in self.pool.draftless), len(hits)) * size
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed, sequence.request.prompt_len)
-            sequence.queued_seconds = time.monotonic() - sequence.arrived
-        if inbound:
-            self.receiving.add(sequence)
-        else:
-            self.running.append(sequence)
+    def _absorbed(self, schedule: Schedule, live: Flags) -> None:
+        work = schedule.plan.work
+        absorbing = live & (work.absorbs > 0)
+        seats = work.seats[absorbing]
+        self.table.absorbed[seats] = self.table.computed[seats] + self._draft.lead
+        if self.pool.draftless:
+            for entry in np.flatnonzero(absorbing & (work.lag > 0)).tolist():
+                self.pool.draftless.difference_update(schedule.batch[entry].pages)
+
+    def _least_pages(self, seats: Ints) -> Ints:
+        """For a step with no drafts."""
+        return self._kv.pages_for(self.table.longest(seats) + self._draft.lead)
+
+    def _make_room(self, decoding: Ints, revoked: list[Sequence], pages_returning: bool) -> bool:
+        """Gives each stream the pages for its next token. Says whether it could, with nobody giving way."""
+        table = self.table
+
+        def fits(seats: Ints) -> bool:
+            needs = self._least_pages(seats)
+            if np.maximum(needs - table.page_count[seats], 0).sum() > self.pool.available:
+                return False
+            self._kv.grow(seats, needs)
+            return True
+
+        if fits(decoding):
+            return True
+        if table.pending_steps.any():  # once those are read, bounds become lengths, and some requests may have ended
+            return False
+        self._kv.trim(decoding, self._least_pages(decoding))
+        while not fits(decoding[table.running[decoding]]):
+            if reservations := [sequence for sequence in self.receiving if sequence.seat >= 0]:
+                revoked.append(self._revoke(max(reservations, key=_seniority)))
+            elif revoked or pages_returning:  # the reads into a reservation's pages have yet to let go of them
+                break
+            else:
+                self._preempt(max(table.sequences.values(), key=_seniority))
+        return False
+
+    def _revoke(self, sequence: Sequence) -> Sequence:
+        """It stays among the receiving, so that its hand-over ends as usual. It is then computed here."""
+        self.preemptions += 1
+        self._gave_way = True
+        sequence.lost_tokens = sequence.request.prompt_len
+        self._unseat(sequence)
         return sequence
 
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self._gave_way = True
+        sequence.lost_tokens = self.computed(sequence)
+        self.recompute(sequence)
+
+    def _decode_rows(self, seats: Ints, prompt_rows: int, lean: bool = False) -> _Rows:
+        """The streams have the pages for their next token. With `lean`, they get no more for their drafts."""
+        if not len(seats):
+            self.speculation.depth = self.speculation.deepest
+            return _NO_ROWS
+        ones = np.ones(len(seats), np.int64)
+        guesses = self.speculation.guesses(self.table, seats, self._kv.pool_tokens, prompt_rows)
+        drafting = self.speculation.drafters(self.table, seats)
+        if self.speculation.most_guesses:
+            guesses, drafting = self._fit_drafts(seats, guesses, drafting, 0 if lean else self.pool.available)
+        return _Rows(seats, ones, guesses, ones > 0, drafting)
+
+    def _fit_drafts(self, seats: Ints, guesses: Ints, drafting: Flags, available: int) -> tuple[Ints, Flags]:
+        """Finds pages for the guesses, and for the draft model to grow its trees in. What has none is left out."""
+        table = self.table
+        longest = table.longest(seats)
+        wanted = self._kv.pages_for(longest + guesses + np.where(drafting, self._draft.lookahead, self._draft.lead))
+        missing = np.maximum(wanted - table.page_count[seats], 0)
+        if missing.sum() <= available:
+            self._kv.grow(seats, wanted)
+            return guesses, drafting
+        oldest_first = np.argsort(table.seniority[seats])
+        served = np.empty(len(seats), bool)
+        served[oldest_first] = missing[oldest_first].cumsum() <= available
+        self._kv.grow(seats[served], wanted[served])
+        whole = served | (missing == 0)
+        spare_slots = table.page_count[seats] * self._kv.page_size - longest - self._draft.lead
+        return np.where(whole, guesses, np.clip(spare_slots, 0, guesses)), drafting & whole
+
+    def _prompt_rows(self, prompts: Ints) -> tuple[_Rows, list[Sequence]]:
+        """Admits new requests, and shares out the step's prompt rows."""
+        table = self.table
+        seats = sorted(prompts.tolist(), key=table.seniority.__getitem__)
+        left = [table.uncomputed(seat) for seat in seats]
+        admitted = []
+        for sequence in self._admission.admit(left, len(self._seats)):
+            self._seat(sequence)
+            admitted.append(sequence)
+            if sequence.route is not Route.INBOUND:
+                seats.append(sequence.seat)
+                left.append(table.uncomputed(sequence.seat))
+        if not seats:
+            return _NO_ROWS, admitted
+        known = np.array(self._chunks.share(left))
+        chosen = known > 0
+        samples = (known == left)[chosen]
+        running = np.array(seats)[chosen]
+        drafting = self.speculation.starts_drafting(table, running)
+        return _Rows(running, known[chosen], np.zeros_like(running), samples, drafting), admitted
+
+    def _seat(self, sequence: Sequence) -> None:
+        size = self._kv.page_size
+        computed = sequence.hits * size
+        absorbed = computed
+        if draftless := self.pool.draftless:
+            hits = sequence.pages[: sequence.hits]
+            absorbed = next((index * size for index, page in enumerate(hits) if page in draftless), computed)
+        if sequence.seniority is None:
+            sequence.seniority = next(self._admissions)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(computed, sequence.request.prompt_len)
+            sequence.queued_seconds = time.monotonic() - sequence.arrived
+        self.recomputed_tokens += max(sequence.lost_tokens - computed, 0)
+        sequence.lost_tokens = 0
+        sequence.seat = self._seats.pop()
+        self.table.seat(sequence, computed, absorbed)
+        if sequence.route is Route.INBOUND:
+            self.receiving.add(sequence)
+        else:
+            self._kv.start(sequence)
+
     def _unseat(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
+        self._kv.release(sequence)
+        self.table.unseat(sequence.seat)
         self._seats.append(sequence.seat)
-        sequence.seat, sequence.pages, sequence.drafted, sequence.proposed = -1, [], Tree(), None
-        sequence.computed = sequence.absorbed = sequence.granted = sequence.published = 0
-        sequence.offered = []
+        sequence.seat = -1
 
-    def _pages_for(self, slots: int) -> int:
-        # A request as long as the pool still runs: what its drafter writes past the end goes to the sink page.
-        return min(-(-(slots + self._draft.lookahead) // self._config.page_size), self.pool.total)
+    def _launch(self, rows: _Rows, phase: Phase, depth: int) -> Schedule:
+        """Makes the plan, and counts it as pending."""
+        if not len(rows.seats):
+            return Schedule(_NO_PLAN, [])
+        table = self.table
+        seats = rows.seats
+        grows = rows.drafting if phase is Phase.RESUME else rows.drafting & rows.samples
+        tree = self._draft.tree
+        # Only a model that needs nothing but tokens may lag, and not over pages that are to be handed over.
+        absorbs = rows.drafting | table.outbound[seats] | (not self._draft.lead)
+        entries = Entries(
+            seats=seats,
+            known=rows.known,
+            guesses=rows.guesses,
+            samples=rows.samples.astype(np.int64),
+            absorbs=absorbs.astype(np.int64),
+            masked=(table.constrained[seats] & rows.samples).astype(np.int64),
+            drafts=grows * (tree.guesses_at(depth) if tree else 0),
+            lag=table.lag(seats),
+            options=(table.options | (table.length < table.min_len))[seats].astype(np.int64),
+            logprobs=table.logprobs[seats],
+        )
+        columns = np.array(entries)
+        if tree:
+            columns = columns.take(np.argsort(~grows, kind="stable"), axis=1)
+        seatings, grants = self._kv.updates()
+        plan = Plan(columns, seatings, grants, phase, depth)
+        batch = [table.sequences[seat] for seat in plan.work.seats.tolist()]
+        if phase is Phase.PROMPT:
+            plan.echoes = self._echoes(plan.work, batch)
+        table.launch(plan)
+        return Schedule(plan, batch)
 
-    def _grow(self, sequence: Sequence, slots: int) -> bool:
-        missing = self._pages_for(slots) - len(sequence.pages)
-        if missing > 0 and (acquired := self.pool.acquire(missing)):
-            sequence.pages += acquired[0]
-            return True
-        return missing <= 0
+    def _echoes(self, work: Entries, batch: list[Sequence]) -> list[Echo]:
+        """The prompt tokens that this step's rows must score."""
+        echoes = []
+        for entry in np.flatnonzero(work.logprobs >= 0).tolist():
+            sequence = batch[entry]
+            start = self.computed(sequence) + int(self.table.pending_known[sequence.seat])
+            first = max(start, sequence.unscored)
+            end = min(start + int(work.known[entry]) + 1, sequence.request.prompt_len)
+            if tokens := sequence.tokens[first + 1 : end]:
+                echoes.append(Echo(entry, first - start, tokens))
+        return echoes
 
-    def _keys(self, sequence: Sequence, first: int, end: int) -> Iterable[bytes]:
-        """Without a prefix cache, pages are still shared among the choices of one prompt."""
-        scope = "" if self._config.prefix_cache else sequence.request.family
-        if not self._config.prefix_cache and not scope:
-            return ()
-        return sequence.keys(first, end, self._config.page_size, self._draft.overhang, scope)
 
-    def _publish(self, sequence: Sequence) -> None:
-        size = self._config.page_size
-        full = min(sequence.computed, len(sequence.tokens) - self._draft.overhang) // size
-        for key in self._keys(sequence, sequence.published, full):
-            self.pool.publish(page := sequence.pages[sequence.published], key)
-            sequence.published += 1
-            if sequence.absorbed < sequence.published * size:
-                self.pool.draftless.add(page)
-            else:
-                self.pool.draftless.discard(page)
-
-    def _plan(self, entries: list[_Entry], phase: Phase, depth: int) -> Plan:
-        seatings, grants = [], []
-        for s, work in entries:
-            s.flights.append(work)
-            if not s.granted:
-                sampling, prompt_len = s.request.sampling, s.request.prompt_len
-                seatings.append(Seating(s.seat, tuple(s.tokens), s.computed, sampling, prompt_len, s.absorbed))
-            if s.granted < len(s.pages):
-                grants.append(PageGrant(s.seat, s.granted, s.pages[s.granted :]))
-                s.granted = len(s.pages)
-        return Plan(seatings, grants, [work for _, work in entries], phase, depth)
+def _seniority(sequence: Sequence) -> int:
+    return sequence.seniority or 0

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from pdspec.core.config import TreeShape
+from pdspec.core.plan import Flags, Ints
 from pdspec.scheduling.budget import Budget
-from pdspec.scheduling.sequence import Route, Sequence
+from pdspec.scheduling.table import RequestTable
 
 _MOST_LAG = 2048  # rows that a draft model catches up on in one step
 
@@ -21,54 +24,51 @@ class DraftNeeds:
 
 
 class Speculation:
-    def __init__(self, needs: DraftNeeds, budget: Budget | None = None) -> None:
+    """Arrays have an entry for each of `seats`."""
+
+    def __init__(self, needs: DraftNeeds, most_guesses: int, budget: Budget | None = None) -> None:
         """Without a budget, every guess is verified and every tree is grown whole."""
         self.needs = needs
+        self.most_guesses = most_guesses  # in any drafter's tree
         self.budget = budget
         self.enabled = True  # an operator's switch
-        self.depth = self.deepest = needs.tree.steps if needs.tree else 0  # of the trees that were last ordered
+        self.deepest = needs.tree.steps if needs.tree else 0
+        self.depth = self.deepest  # of the trees that were last ordered
 
-    def wanted(self, sequence: Sequence) -> bool:
-        return self.enabled and sequence.route is Route.LOCAL and sequence.request.sampling.max_guesses > 0
+    def wanted(self, table: RequestTable, seats: Ints) -> Flags:
+        return (table.max_guesses[seats] > 0) & self.enabled
 
-    def starts_drafting(self, sequence: Sequence) -> bool:
-        """For a request that is not decoding yet."""
+    def starts_drafting(self, table: RequestTable, seats: Ints) -> Flags:
+        """For requests that are not decoding yet."""
         paying = not self.budget or self.budget.drafting
-        return paying and self._can_draft(sequence) and sequence.lag(self.needs.lead) <= _MOST_LAG
+        return self._can_draft(table, seats, table.lag(seats)) & paying
 
-    def absorbs(self, sequence: Sequence, drafts: bool) -> bool:
-        return drafts or not self.needs.lead or sequence.route is Route.OUTBOUND  # so that handed-over pages are whole
+    def guesses(self, table: RequestTable, seats: Ints, pool_tokens: int, prompt_rows: int) -> Ints:
+        """How many of each one's offers to verify."""
+        if not self.most_guesses or not self.enabled:
+            return np.zeros(len(seats), np.int64)
+        sizes = np.minimum(table.offer_sizes, table.max_guesses)[seats]
+        sizes = np.minimum(sizes, pool_tokens - table.longest(seats))
+        if not self.budget:  # a fixed tree stays whole to the end, so that its steps do not depend on what is pending
+            return np.maximum(sizes, 0)
+        sizes = np.minimum(sizes, table.room(seats) - 1)
+        offers = table.offers[seats] * (np.arange(self.most_guesses) < sizes[:, None])
+        return self.budget.share(offers, int(table.computed[seats].sum()), prompt_rows)
 
-    def guesses(self, decoding: list[Sequence], pool_tokens: int, prompt_rows: int) -> list[int]:
-        offers = [self._offer(sequence, pool_tokens) for sequence in decoding]
-        if not self.budget or not offers:
-            return [len(offer) for offer in offers]
-        return self.budget.share(offers, sum(sequence.computed for sequence in decoding), prompt_rows)
-
-    def drafters(self, decoding: list[Sequence]) -> set[Sequence]:
-        """Those that get a new tree. Sets `depth`."""
+    def drafters(self, table: RequestTable, seats: Ints) -> Flags:
+        """Whether each gets a new tree. Sets `depth`."""
         self.depth = self.deepest
-        lags = {s: lag for s in decoding if self._can_draft(s) and (lag := s.lag(self.needs.lead)) <= _MOST_LAG}
-        pays = [True] * len(lags)
-        if self.budget and lags:
-            context, rooms = sum(s.computed for s in lags), [s.room for s in lags]
-            self.depth, pays = self.budget.choose(context, list(lags.values()), rooms)
-        chosen, rows = set(), 0
-        for (sequence, lag), paying in zip(lags.items(), pays, strict=True):
-            if paying and (lag <= 1 or (rows := rows + lag) <= _MOST_LAG):
-                chosen.add(sequence)
-        return chosen
+        if not self.needs.tree:
+            return np.zeros(len(seats), bool)
+        lags = table.lag(seats)
+        chosen = self._can_draft(table, seats, lags)
+        if self.budget and chosen.any():
+            able = seats[chosen]
+            context = int(table.computed[able].sum())
+            self.depth, pays = self.budget.choose(context, lags[chosen], (table.max_len - table.length)[able])
+            chosen[chosen.nonzero()] = pays
+        catching_up = chosen & (lags > 1)
+        return chosen & ~(catching_up & ((lags * catching_up).cumsum() > _MOST_LAG))
 
-    def _can_draft(self, sequence: Sequence) -> bool:
-        return self.wanted(sequence) and len(sequence.tokens) < self.needs.context_length
-
-    def _offer(self, sequence: Sequence, pool_tokens: int) -> list[float]:
-        """The chances of the guesses that it could have verified."""
-        chances = sequence.offered
-        if sequence.flights:  # its tree is still growing, so the last one's chances stand in, or else a guess at them
-            count = sequence.flights[-1].drafts
-            chances = [*chances, *(0.6 / rank for rank in range(1 + len(chances), 1 + count))][:count]
-        most = min(sequence.request.sampling.max_guesses * self.enabled, pool_tokens - sequence.longest)
-        if self.budget:  # a fixed tree stays whole to the end, so that its steps do not depend on what is in flight
-            most = min(most, sequence.room - sequence.promised - 1)
-        return chances[: max(most, 0)]
+    def _can_draft(self, table: RequestTable, seats: Ints, lags: Ints) -> Flags:
+        return self.wanted(table, seats) & (table.length[seats] < self.needs.context_length) & (lags <= _MOST_LAG)

@@ -88,7 +88,7 @@ def test_with_no_worker_of_its_model_left_a_stream_ends_in_an_error_and_is_not_s
     with Cluster(configs, "--failover-timeout 0.3") as cluster:
         trap = Trap()
         for index, engine in enumerate(cluster.engines):
-            engine._guesses.propose = lambda running, i=index: running and trap.spring(i)
+            engine._commit = lambda landed, i=index, commit=engine._commit: (commit(landed), trap.spring(i))
         events = cluster.stream("/generate", generate_body("a", 400))
         next(events)
         assert trap.sprung.wait(20)

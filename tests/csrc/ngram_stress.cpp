@@ -15,10 +15,13 @@ static void hammer(Corpus& corpus, int64_t capacity, unsigned seed) {
     return tokens;
   };
   for (int i = 0; i < 400; ++i) {
-    corpus.insert(text(), random() % 8);
-    if (random() % 4 == 0) corpus.synchronize();
+    corpus.insert({{text(), int64_t(random() % 8), 0, random() % 4 == 0}}, random() % 2 == 0);
+    if (random() % 4 == 0) corpus.catch_up(random() % 9);
     if (random() % 200 == 0) corpus.reset();
-    for (const auto& tree : corpus.match({text(), text()}, {1, 4, 1, 5, random() % 2 == 0, 12}))
+    const Tokens first = text(), second = text();
+    const Tree launched = {{0, 0, 0.5f}, {1, 1, 0.2f}};
+    const PendingStep pending{launched, int(random() % 3)};
+    for (const auto& tree : corpus.match({{first, 0, nullptr}, {second, 0, &pending}}, {1, 4, 1, 5, random() % 2 == 0, 12}))
       for (size_t guess = 0; guess < tree.size(); ++guess)
         if (tree[guess].parent > int(guess) || tree.size() > 12) std::abort();
     if (corpus.size() > capacity) std::abort();
@@ -31,7 +34,7 @@ int main() {
     std::vector<std::thread> threads;
     for (unsigned seed = 0; seed < 3; ++seed) threads.emplace_back(hammer, std::ref(corpus), capacity, seed);
     for (auto& thread : threads) thread.join();
-    corpus.insert(Tokens(1000, 1), 0);  // still queued, perhaps, when the corpus is destroyed
+    corpus.insert({{Tokens(1000, 1)}}, false);  // still queued, perhaps, when the corpus is destroyed
   }
   std::puts("ok");
 }

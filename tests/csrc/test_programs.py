@@ -42,7 +42,7 @@ def check_draws(output, instruction_sets):
 
 @sanitizers
 def test_the_trie_under_sanitizers(tmp_path, sanitizer):
-    sources = [CSRC / "ngram" / f"{name}.cpp" for name in ("trie", "expand", "corpus")]
+    sources = [CSRC / "ngram" / f"{name}.cpp" for name in ("trie", "expand", "corpus")] + [CSRC / "drafts" / "tree.cpp"]
     assert run_sanitized(tmp_path, sanitizer, HERE / "ngram_stress.cpp", *sources) == "ok\n"
 
 

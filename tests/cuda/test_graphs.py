@@ -1,11 +1,12 @@
 """Replay equals eager, and overlap changes nothing. On CPU, tests/support/tape.py stands in for CUDA's graphs."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
 
-from pdspec.core.plan import Phase
+from pdspec.core.plan import PageGrant, Phase, Plan, Seating, Work
 from pdspec.core.request import Request, Sampling
 from pdspec.engine import offline
 from pdspec.engine.costs import rough_costs
@@ -81,6 +82,28 @@ def test_a_replay_runs_none_of_the_steps_python_and_padding_writes_only_the_sink
     monkeypatch.setattr(Step, "_lay_out", lambda *_: pytest.fail("a step ran eagerly"))
     steps_of(engine, make_requests(1))
     assert not loaded.pool[10:].any()
+
+
+def test_a_prompt_chunk_has_a_graph_beside_any_batch_and_is_not_pushed_up_a_bucket(models):
+    config = small_config(models, graph_sizes=(1, 8, 16, 64, 256))
+    config = dataclasses.replace(config, scheduler=dataclasses.replace(config.scheduler, max_running=256))
+    captured = load_runner(with_device(config, graph_sizes=()), ReferenceKernels("meta")).runner.graphs
+    captured.capture(graphs.buckets(config, lead=0), lambda function: lambda: None)
+    for rows, streams in itertools.product((128, 256, 512), (0, 5, 9, 200)):
+        requests = 1 + streams
+        bucket = captured.covering(Shape(Phase.PROMPT, requests, rows + streams, requests, 1, 0, 0))
+        assert bucket.rows - bucket.requests == rows - 1
+        assert streams or bucket.rows == rows
+
+
+@pytest.mark.parametrize(("options", "columns"), [({}, 2), ({"presence_penalty": 1.0}, 2), ({"logprobs": 1}, 43)])
+def test_logits_are_copied_and_logprobs_read_back_only_when_asked_for(models, launch, options, columns):
+    runner = launch(small_config(models, graph_sizes=(4,)))[1].runner
+    work = Work(0, 1, penalised="presence_penalty" in options, logprobs=options.get("logprobs", -1))
+    seating = Seating(0, [5], 0, Sampling(4, **options), prompt_len=1)
+    begun = runner.begin(Plan.of([seating], [PageGrant(0, 0, [1])], [work], Phase.DECODE))
+    assert (begun.shape.requests, begun.shape.options) == (4, bool(options))
+    assert runner.finish(begun).results.wait().shape == (1, columns)
 
 
 @pytest.mark.parametrize("drafter", ["EAGLE3", "STANDALONE"])

@@ -126,14 +126,14 @@ def test_logits_match_over_chunks_draft_steps_and_accepted_branches(target, tmp_
 
     text = greedy(model, random_prompt(21), 6)
     seating = Seating(3, text[:21], 0, Sampling(99))
-    run(Plan([seating], [PageGrant(3, 0, [9, 4, 7])], [Work(3, 13, samples=False)]))
-    check(run(Plan(work=[Work(3, 8, drafts=11)]))[0], text[:22])
+    run(Plan.of([seating], [PageGrant(3, 0, [9, 4, 7])], [Work(3, 13, samples=False)]))
+    check(run(Plan.of(work=[Work(3, 8, drafts=11)]))[0], text[:22])
     wrong = [(token + 1) % VOCAB for token in text]
     tree = Tree([wrong[22], text[22], wrong[23], text[23], text[23], text[24]], [0, 0, 2, 1, 2, 5], [1] * 6)
-    (outcome,) = run(Plan(work=[Work(3, 1, 6, drafts=11, tree=tree)]))
+    (outcome,) = run(Plan.of(work=[Work(3, 1, 6, drafts=11, tree=tree)]))
     assert outcome.tokens == text[22:26]
     check(outcome, text[:26])
-    check(run(Plan(work=[Work(3, 1, drafts=11)]))[0], text)
+    check(run(Plan.of(work=[Work(3, 1, drafts=11)]))[0], text)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +180,6 @@ def test_dummy_heads_need_only_a_config(target, tmp_path, name):
         + " --speculative-algorithm EAGLE" * (name == "eagle1")
     )
     loaded = load_runner(make_config(target[1], flags), NativeKernels(1))
-    plan = Plan([Seating(0, [1, 2], 0, Sampling(9))], [PageGrant(0, 0, [1])], [Work(0, 2, drafts=11)])
+    plan = Plan.of([Seating(0, [1, 2], 0, Sampling(9))], [PageGrant(0, 0, [1])], [Work(0, 2, drafts=11)])
     assert len(loaded.runner.launch(dataclasses.replace(plan, depth=4)).land()[0].tree.tokens) == 11
     assert loaded.draft.algorithm == ("EAGLE" if name == "eagle1" else "EAGLE3")

@@ -3,11 +3,12 @@
 import threading
 import time
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdspec._ngram import Corpus
+from pdspec._drafts import Forest, Ngrams, Search
 from pdspec.core.config import BatchTable, NgramConfig
 from pdspec.drafting.ngram import NgramDrafter
 from tests.support.client import random_prompt
@@ -45,6 +46,19 @@ class NaiveTrie:
         return sum(count for other, count in self.counts.items() if other[:-1] == gram)
 
 
+SEAT = np.array([0])
+
+
+def learnt(ngrams):
+    assert ngrams.catch_up(10**9)
+    return ngrams
+
+
+def answer(ngrams, tokens):
+    """Seat 0 gains these tokens."""
+    ngrams.extend(SEAT, np.array([tokens], np.int64), np.array([len(tokens)]), True)
+
+
 def paths(tree):
     found = [()]
     for token, parent in zip(*tree[:2], strict=True):
@@ -55,22 +69,22 @@ def paths(tree):
 texts = st.lists(st.integers(0, 3), max_size=30)
 
 
-@given(
-    st.lists(st.tuples(texts, st.integers(0, 10)), max_size=6),
-    st.sampled_from([5, 6, 25, 10_000]),
-    texts,
-    st.booleans(),
-)
-def test_counts_eviction_and_trees_match_a_naive_model(inserts, capacity, context, breadth_first):
-    corpus, naive, ever = Corpus(capacity, 5), NaiveTrie(capacity, 5), NaiveTrie(10**9, 5)
-    for tokens, known in inserts:
-        for trie in (corpus, naive, ever):
-            trie.insert(tokens, known)
-    corpus.synchronize()
-    assert corpus.size() == len(naive.counts) <= capacity
-    assert {gram: count for gram in ever.counts if (count := corpus.count(gram))} == naive.counts
+@given(st.lists(texts, max_size=6), st.sampled_from([5, 6, 25, 10_000]), texts, st.booleans())
+def test_counts_eviction_and_trees_match_a_naive_model(answers, capacity, prompt, breadth_first):
+    ngrams, naive, ever = Ngrams(capacity, 5, 1), NaiveTrie(capacity, 5), NaiveTrie(10**9, 5)
+    context = []
+    for new in (prompt, *answers):
+        if context:
+            answer(ngrams, new)
+        else:
+            ngrams.open(0, new, 0, True)
+        for trie in (naive, ever):
+            trie.insert(context + new, len(context))
+        context += new
+    assert learnt(ngrams).size() == len(naive.counts) <= capacity
+    assert {gram: count for gram in ever.counts if (count := ngrams.count(gram))} == naive.counts
 
-    (tree,) = corpus.match([context], 1, 3, 4, 4, breadth_first, guesses=7)
+    tree = ngrams.propose(SEAT, Search(1, 3, 4, 4, breadth_first, guesses=7)).get(0)
     possible = {
         gram[window:]
         for gram in naive.counts
@@ -85,28 +99,59 @@ def test_counts_eviction_and_trees_match_a_naive_model(inserts, capacity, contex
         assert tree[2] == pytest.approx(sorted(chances.values(), reverse=True)[:7], rel=1e-4)
 
 
-@given(texts, st.lists(st.integers(1, 5), min_size=30, max_size=30))
-def test_learning_step_by_step_counts_each_ngram_once(tokens, steps):
-    drafter, naive, length = NgramDrafter(NgramConfig(max_window=2, depth=4, capacity=1000)), NaiveTrie(1000, 4), 0
-    for step in steps:
-        new = len(tokens[length : length + step])
-        length += new
-        drafter.learn(tokens[:length], new)
+def test_a_long_text_is_learnt_in_slices_and_each_ngram_counted_once():
+    tokens = [token % 4 for token in random_prompt(500)]
+    ngrams, naive = Ngrams(10_000, 4, 1), NaiveTrie(10_000, 4)
+    ngrams.open(0, tokens, 0, False)
     naive.insert(tokens, 0)
-    drafter._corpus.synchronize()
-    assert {gram: drafter._corpus.count(gram) for gram in naive.counts} == naive.counts
+    assert {gram: learnt(ngrams).count(gram) for gram in naive.counts} == naive.counts
+
+
+def test_a_chats_earlier_turns_are_not_learnt_again():
+    ngrams, history = Ngrams(10**6, 18, 1), list(range(3000))
+    for end in (1000, 2000, 3000):
+        ngrams.open(0, history[:end], 0, False)
+    assert [learnt(ngrams).count(history[start : start + 18]) for start in (0, 500, 1500, 2982)] == [1] * 4
+
+
+def test_an_answer_is_learnt_and_matched_while_a_long_prompt_still_waits():
+    ngrams = Ngrams(10**7, 18, 2)
+    ngrams.open(1, list(range(100, 3_000_000)), 0, False)
+    ngrams.open(0, [1, 2, 3, 1], 0, True)
+    assert not ngrams.catch_up(2)
+    assert ngrams.propose(SEAT, Search(1, 3, 1, 1, True, guesses=2)).get(0)[0] == [2, 3]
+    assert not ngrams.count([2_999_999])
+
+
+def test_a_tree_made_a_step_early_follows_what_the_pending_step_should_commit():
+    ngrams, pending, search = Ngrams(1000, 8, 1), Forest(1), Search(1, 4, 1, 1, True, guesses=2)
+    ngrams.open(0, [*range(20), 0, 1], 0, True)
+    pending.set(0, [2, 3, 99], [0, 1, 2], [0.9, 0.8, 0.7])
+    ahead = [learnt(ngrams).propose(SEAT, search, pending, np.array([guesses])).get(0) for guesses in range(4)]
+    assert [tokens for tokens, _, _ in ahead] == [[3, 4], [4, 5], [5, 6], [5, 6]]
+    on_time = ngrams.propose(SEAT, search).get(0)
+    assert on_time[2][0] > ahead[0][2][0] > ahead[2][2][0], "each token that is assumed lowers the chances"
 
 
 def taught(**options):
-    drafter = NgramDrafter(NgramConfig(**options))
+    drafter = NgramDrafter(NgramConfig(**options), seats=1, in_order=True)
     for text in ([1, 2, 3, 4, 5], [1, 2, 3, 4, 5], [1, 2, 3, 4, 5], [1, 2, 6], [9, 2, 7]):
-        drafter.learn(text, len(text))
+        drafter.seat(0, [])
+        drafter.extend(SEAT, np.array([text]), np.array([len(text)]))
     return drafter
 
 
-def guesses(drafter, context, batch=1):
-    tree = drafter.propose([context] * batch)[0]
-    return set(paths((tree.tokens, tree.parents)))
+def guesses(drafter, context, batch=1, salt=""):
+    drafter.seat(0, context, salt)
+    assert drafter.catch_up()
+    return set(paths(drafter.propose(SEAT, batch).get(0)))
+
+
+def test_a_salt_sees_only_its_own_text():
+    drafter = taught()
+    assert guesses(drafter, [2], salt="a") == set()
+    assert guesses(drafter, [5, 8, 5], salt="a") == {(8,), (8, 5)}
+    assert guesses(drafter, [8], salt="b") == guesses(drafter, [8]) == set()
 
 
 def test_each_flag_shapes_the_tree():
@@ -126,24 +171,24 @@ def test_tables_by_batch_size():
 
 def test_reset_forgets_queued_inserts_too():
     drafter = taught()
-    drafter.learn(random_prompt(20_000), 20_000)
+    drafter.seat(0, random_prompt(20_000))
     drafter.reset()
+    assert drafter.catch_up()
+    assert drafter._ngrams.size() == 0
     assert guesses(drafter, [2]) == set()
-    assert drafter._corpus.size() == 0
 
 
 @pytest.mark.parametrize("capacity", [19, 50_000])
 def test_a_very_long_prompt_stays_within_capacity(capacity):
-    corpus = Corpus(capacity, 18)
-    corpus.insert(random_prompt(100_000))
-    corpus.synchronize()
-    assert corpus.size() == capacity
+    ngrams = Ngrams(capacity, 18, 1)
+    ngrams.open(0, random_prompt(100_000), 0, False)
+    assert learnt(ngrams).size() == capacity
 
 
 def test_matching_lets_other_threads_run():
-    corpus, ticks, matching = Corpus(10**6, 18), [], threading.Event()
-    corpus.insert(random_prompt(30_000))
-    corpus.synchronize()
+    ngrams, ticks, matching = Ngrams(10**6, 18, 1), [], threading.Event()
+    ngrams.open(0, random_prompt(30_000), 0, False)
+    learnt(ngrams)
 
     def tick():
         while matching.is_set():
@@ -151,6 +196,6 @@ def test_matching_lets_other_threads_run():
 
     matching.set()
     threading.Thread(target=tick).start()
-    corpus.match([[1]] * 3000, 1, 12, 1, 64, False, 63)
+    ngrams.propose(SEAT.repeat(3000), Search(1, 12, 1, 64, False, 63))
     matching.clear()
     assert len(ticks) > 5

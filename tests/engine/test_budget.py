@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 
 from pdspec.engine import costs
@@ -60,10 +61,8 @@ def test_the_budget_verifies_good_guesses_only_where_rows_are_cheap(tiny, monkey
 def test_a_draft_model_that_rested_catches_up_through_the_cache_with_no_loss_of_acceptance(tiny, monkeypatch, start):
     """The target drafts for itself, so any hole in the draft's KV shows as a rejected guess."""
     on = []
-    monkeypatch.setattr(Budget, "share", lambda self, offers, *_: [len(offer) for offer in offers])
-    monkeypatch.setattr(
-        Budget, "choose", lambda self, context, lags, rooms: (3, [bool(on) and room < 41 for room in rooms])
-    )
+    monkeypatch.setattr(Budget, "share", lambda self, offers, *_: np.count_nonzero(offers, axis=1))
+    monkeypatch.setattr(Budget, "choose", lambda self, context, lags, rooms: (3, bool(on) & (rooms < 41)))
     monkeypatch.setattr(Budget, "drafting", False)
     with start(tiny, f"--speculative-draft-model {tiny} --speculative-eagle-topk 1") as cluster:
         drafter, rows = cluster.engines[-1]._runner._drafter, []

@@ -53,7 +53,7 @@ def test_up_restarts_a_dead_worker_under_a_stream_logs_one_id_everywhere_and_dra
 
 def test_a_stalled_engine_ends_its_worker_and_logs_where_it_was(tiny, tmp_path):
     hook = "import time, pdspec.runner.runner as r; land = r.Flight.land\n"
-    hook += "r.Flight.land = lambda self: time.sleep({3: 0.7, 4: 99}.get(self.work[0].known, 0)) or land(self)\n"
+    hook += "r.Flight.land = lambda self: time.sleep({3: 0.7, 4: 99}.get(int(self.work.known[0]), 0)) or land(self)\n"
     (tmp_path / "sitecustomize.py").write_text(hook)
     with Process(
         f"pdspec serve --model {tiny} {SMALL} --watchdog-timeout 1.5", env={"PYTHONPATH": str(tmp_path)}

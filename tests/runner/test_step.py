@@ -15,11 +15,10 @@ def generate(runner):
     seats = range(3)
     seatings = [Seating(s, random_prompt(5 + 9 * s), 0, Sampling(99, temperature=0.2 * s, seed=s)) for s in seats]
     grants = [PageGrant(s, 0, range(1 + 5 * s, 6 + 5 * s)) for s in seats]
-    outcomes = runner.launch(
-        Plan(seatings, grants, [Work(s, 5 + 9 * s, drafts=7, lag=1) for s in seats], depth=3)
-    ).land()
+    prompts = Plan.of(seatings, grants, [Work(s, 5 + 9 * s, drafts=7, lag=1) for s in seats], depth=3)
+    outcomes = list(runner.launch(prompts).land())
     for _ in range(6):
-        outcomes += runner.launch(Plan(work=[Work(s, 1, 7 - 3 * s, drafts=7) for s in seats], depth=3)).land()
+        outcomes += runner.launch(Plan.of(work=[Work(s, 1, 7 - 3 * s, drafts=7) for s in seats], depth=3)).land()
     return [(outcome.tokens, outcome.tree.tokens) for outcome in outcomes]
 
 

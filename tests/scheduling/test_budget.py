@@ -1,16 +1,17 @@
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pdspec._drafts import Calibration, Forest
 from pdspec.core.config import SchedulerConfig
-from pdspec.core.plan import Tree
 from pdspec.core.request import Request, Sampling
-from pdspec.drafting.calibration import Calibration
 from pdspec.engine.costs import rough_costs
 from pdspec.scheduling.budget import Budget
 from pdspec.scheduling.cost import CostModel, Curve, Load
+from pdspec.scheduling.host_budget import HostBudget
 from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Sequence
@@ -18,8 +19,12 @@ from pdspec.scheduling.shapes import Limits, rows_to_measure, shape_of
 from pdspec.scheduling.speculation import DraftNeeds, Speculation
 
 
+def padded(offers):
+    return np.array([[*offer, *[0] * (8 - len(offer))] for offer in offers], np.float32)
+
+
 def share(offers, costs=None):
-    return Budget(costs or rough_costs("cpu")).share(offers, context=0)
+    return Budget(costs or rough_costs("cpu")).share(padded(offers), context=0).tolist()
 
 
 def test_rows_go_where_they_pay():
@@ -39,8 +44,8 @@ def drafting(budget, chances, steps):
     """The depth at which one request drafts in each step, or 0."""
     depths, lag = [], 0
     for step in range(steps):
-        depth, (drafts,) = budget.choose(0, [lag], [500])
-        budget.share([chances[:depth] * drafts], 0)
+        depth, (drafts,) = budget.choose(0, np.array([lag]), np.array([500]))
+        budget.share(padded([chances[: depth * drafts]]), 0)
         if drafts and budget.surveying:
             budget.survey({d: chances[:d] for d in range(depth + 1)})
         depths.append(depth * drafts)
@@ -68,11 +73,56 @@ def test_the_cost_model_follows_live_steps():
 
 
 def test_calibration_learns_what_a_drafters_confidence_is_worth():
-    calibration, tree, generator = Calibration(), Tree([5, 6], [0, 1], [0.9, 0.45]), random.Random(0)
-    assert calibration.apply(tree) == pytest.approx([0.9, 0.45])
+    calibration, forest, generator = Calibration(), Forest(1), random.Random(0)
+    seat, greedy, sampled = np.array([0]), np.array([0]), np.array([1])
+    forest.set(0, [5, 6], [0, 1], [0.9, 0.45])
     for _ in range(2000):
-        calibration.observe(tree, [5, 6] if generator.random() < 0.3 else [7])
-    assert calibration.apply(tree) == pytest.approx([0.3, 0.3], abs=0.06)
+        tokens = [5, 6] if generator.random() < 0.3 else [7]
+        calibration.observe(forest, seat, greedy, np.array([tokens]), np.array([len(tokens)]))
+    assert calibration.apply(forest, seat, greedy, rank=False).get(0)[2] == pytest.approx([0.3, 0.3], abs=0.06)
+    assert calibration.apply(forest, seat, sampled, rank=False).get(0)[2] == pytest.approx([0.9, 0.45])
+
+
+@given(st.integers(1, 9), st.integers(0, 20), st.booleans())
+def test_many_sizes_priced_at_once_cost_what_each_does_alone(requests, extra, graphs):
+    sizes = sorted((size * each, size) for size in (1, 2, 4, 8) for each in (1, 3, 6)) if graphs else ()
+    costs = CostModel(Curve([2, 4, 32], [1.0, 1.1, 2.0]), per_request=0.1, per_key=0.01, per_pair=0.02, graphs=sizes)
+    load = Load(requests, requests + extra, context=7)
+    expected = [costs.seconds(load._replace(rows=load.rows + more)) for more in range(1, 61)]
+    assert costs.with_more_rows(load, 60).tolist() == pytest.approx(expected)
+
+
+def proposing(host, steps, cost, saved):
+    """The share of steps, of a second each, in which the host proposes."""
+    proposed = 0
+    for _ in range(steps):
+        if proposes := host.proposes:
+            host.proposed(cost)
+        host.stepped(1.0, saved * proposes)
+        proposed += proposes
+    return proposed / steps
+
+
+def test_the_host_stops_proposing_when_its_time_does_not_pay_probes_and_comes_back():
+    host = HostBudget(1)
+    assert proposing(host, 1000, cost=0.2, saved=0.3) == 1
+    assert proposing(host, 1000, cost=0.2, saved=0) == pytest.approx(0.05, abs=0.01)
+    assert proposing(host, 1000, cost=0.2, saved=0.3) > 0.97
+    host.hidden = True
+    assert proposing(host, 1000, cost=0.09, saved=0) == 1
+
+
+@pytest.mark.parametrize(("gaining", "least", "most"), [(0, 0.03, 0.06), (5, 0.03, 0.06), (6, 0.9, 1)])
+def test_overlap_is_given_up_only_where_most_of_the_batch_gains_and_for_probes(gaining, least, most):
+    host, seats, waits = HostBudget(10), np.arange(10), []
+    for _ in range(1000):
+        host.stepped(1.0, 0)
+        waits.append(host.waits(seats, 10))
+        if waits[-1]:
+            host.waited(0.1)
+            host.gained(seats, 0.5 * (seats < gaining))
+    assert least <= np.mean(waits) <= most
+    assert not host.waits(seats[:5], 10)
 
 
 def test_rows_beyond_a_full_decode_step_are_chunks_beside_full_width_requests():
@@ -91,16 +141,18 @@ def test_the_scheduler_can_emit_every_shape_that_is_measured(seats, width, promp
             and max(chunks, default=0) <= longest
         )
         config = SchedulerConfig(16, seats, None, max(prompt_rows, 1), prefix_cache=False)
-        scheduler = Scheduler(config, PagePool(1000), Speculation(DraftNeeds()))
-        for nodes in decodes:
+        scheduler = Scheduler(config, PagePool(1000), Speculation(DraftNeeds(), width - 1))
+        table = scheduler.table
+        for _ in decodes:
             scheduler.add(sequence := Sequence("", Request((1,), 1, Sampling(99))))
-            scheduler.running, others = [], scheduler.running  # so that only this one steps
-            scheduler.schedule()
-            scheduler.commit(sequence, [1])
-            scheduler.running, sequence.offered = [*others, sequence], [1.0] * (nodes - 1)
+            scheduler.commit(scheduler.schedule(), np.array([[1]]), np.array([1]))
+            table.paused[sequence.seat] = True  # so that only the next one steps
+        table.paused[:] = False
+        table.offer_sizes[: len(decodes)] = [nodes - 1 for nodes in decodes]
         for length in chunks:
             scheduler.add(Sequence("", Request((2,) * length, length, Sampling(1))))
-        assert [work.known + work.guesses for work in scheduler.schedule().plan.work] == decodes + chunks
+        work = scheduler.schedule().plan.work
+        assert (work.known + work.guesses).tolist() == decodes + chunks
 
 
 def test_a_size_that_was_timed_too_high_is_corrected_without_being_run():

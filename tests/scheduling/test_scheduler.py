@@ -3,12 +3,14 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from pdspec.core.config import SchedulerConfig, TreeShape
 from pdspec.core.plan import SINK_PAGE
 from pdspec.core.request import Request, Sampling
 from pdspec.engine.costs import rough_costs
+from pdspec.scheduling import admission
 from pdspec.scheduling.budget import Budget
 from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.scheduler import Scheduler
@@ -16,6 +18,7 @@ from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.speculation import DraftNeeds, Speculation
 
 STOP = 0
+GUESSES = 4
 
 
 def next_token(tokens):
@@ -36,45 +39,51 @@ class Simulation:
             r.choice([1, 2, 4, 16]), r.randint(1, 6), None, r.randint(1, 40), r.random() < 0.8
         )
         eagle = r.random() < 0.5
-        self.needs = DraftNeeds(TreeShape(2, 2, 5), r.choice([1, 5]), int(eagle), int(not eagle), 1000)
-        speculation = Speculation(self.needs, Budget(rough_costs("cpu"), [1, 2], 2) if r.random() < 0.5 else None)
+        self.needs = DraftNeeds(TreeShape(2, 2, 1 + GUESSES), r.choice([1, 5]), int(eagle), int(not eagle), 1000)
+        budget = Budget(rough_costs("cpu"), [1, 2], 2) if r.random() < 0.5 else None
         self.overlap = r.random() < 0.5
         self.pool = PagePool(r.randint(32, 100) // self.config.page_size)
-        self.scheduler = Scheduler(self.config, self.pool, speculation)
+        self.capacity = self.pool.total * self.config.page_size
+        self.scheduler = Scheduler(self.config, self.pool, Speculation(self.needs, GUESSES, budget))
         self.live, self.holds, self.memory, self.tables = [], [], {}, {}
         self.seated, self.flights = {}, []  # each seat's tokens and length on the device; steps not yet read
+        self.ticks, self.revoked = 0, 0
 
     def meaning(self, tokens, index):
         """What a slot's KV depends on."""
         return tuple(tokens[: index + 1 + self.needs.overhang])
 
     def slot(self, pages, index):
-        return pages[index // self.config.page_size], index % self.config.page_size
+        page = index // self.config.page_size
+        return pages[page] if page < len(pages) else SINK_PAGE, index % self.config.page_size
 
-    def submit(self):
+    def submit(self, total=None, client=""):
         r = self.random
-        total = r.randint(2, self.pool.total * self.config.page_size)
+        total = total or r.randint(2, self.capacity)
         length = r.randint(1, total - 1)
         prompt = ([r.randint(1, 2)] * r.randint(0, length) + [r.randint(1, 3) for _ in range(length)])[:length]
-        request = Request(tuple(prompt), length, Sampling(total - length, stop_token_ids=(STOP,)))
-        self.live.append(Sequence("", request, r.choice(list(Route))))
-        self.scheduler.add(self.live[-1])
+        request = Request(tuple(prompt), length, Sampling(total - length, stop_token_ids=(STOP,)), client=client)
+        self.live.append(sequence := Sequence("", request, r.choice(list(Route))))
+        self.scheduler.add(sequence)
+        return sequence
 
     def drop(self, sequence):
-        if sequence.pages and not sequence.flights and self.random.random() < 0.3:  # a lease or a transfer outlives it
+        pending = sequence.pages and self.scheduler.table.pending_steps[sequence.seat]
+        if sequence.pages and not pending and self.random.random() < 0.3:  # a lease or a transfer outlives it
             self.holds.append(list(sequence.pages))
             self.pool.hold(sequence.pages)
         self.scheduler.remove(sequence)
         self.live.remove(sequence)
 
     def arrive(self, sequence):
-        sequence.extend([next_token(sequence.tokens)])
-        if sequence.finished:
+        sequence.tokens.append(next_token(sequence.tokens))
+        if sequence.tokens[-1] == STOP or len(sequence.tokens) == sequence.request.max_len:
             self.drop(sequence)
-        elif self.random.random() < 0.2:
+        elif sequence.seat < 0 or self.random.random() < 0.2:
             self.scheduler.recompute(sequence)
         else:
-            self.write(sequence, sequence.pages, range(sequence.computed, len(sequence.tokens) - 1), sequence.tokens)
+            missing = range(self.scheduler.computed(sequence), len(sequence.tokens) - 1)
+            self.write(sequence, sequence.pages, missing, sequence.tokens)
             self.scheduler.receive(sequence)
 
     def write(self, sequence, pages, indices, tokens):
@@ -82,49 +91,68 @@ class Simulation:
         for index in indices:
             slot = self.slot(pages, index)
             assert slot[0] not in others.union(*self.holds, self.pool._key_by_page), "wrote to a shared page"
+            assert slot[0] in sequence.pages or slot[0] == SINK_PAGE, "wrote to a page that it had given back"
             self.memory[slot] = self.meaning(tokens, index) if tokens else "a rejected guess"
 
     def holders(self):
-        return {*self.live, *(sequence for flight in self.flights for sequence, *_ in flight)}
+        return {*self.live, *(sequence for schedule, _ in self.flights for sequence in schedule.batch)}
 
     def launch(self, schedule):
         """The device runs a step at once, on its own record of each request, which the scheduler's may trail."""
-        for seating in schedule.plan.seatings:
-            self.tables[seating.seat], self.seated[seating.seat] = [], (list(seating.tokens), seating.computed)
-        for grant in schedule.plan.grants:
-            assert grant.first == len(self.tables[grant.seat])
-            self.tables[grant.seat] += grant.pages
-        assert sum(work.known for work in schedule.plan.work if work.known > 1) <= self.config.chunk_rows
-        flight, capacity = [], self.pool.total * self.config.page_size
-        for sequence, work in zip(schedule.batch, schedule.plan.work, strict=True):
-            pages, (tokens, start) = self.tables[work.seat], self.seated[work.seat]
-            for index in range(min(start, capacity)):
-                assert self.memory[self.slot(pages, index)] == self.meaning(tokens, index)
-            assert not work.guesses or start + work.known + work.guesses <= capacity
-            accepted, before = self.random.randint(0, work.guesses), len(tokens)
-            for _ in range((1 + accepted) * work.samples):
-                tokens.append(next_token(tokens))
-            reach = min(start + work.known + work.guesses + self.needs.lookahead, capacity)
-            self.write(sequence, pages, range(start, reach), None)
-            self.write(sequence, pages, range(start, min(start + work.known + accepted, capacity)), tokens)
-            self.seated[work.seat] = tokens, start + work.known + accepted
-            flight.append((sequence, work, tokens[before:]))
-        self.flights += [flight] * bool(flight)
+        plan = schedule.plan
+        for seating in plan.seatings:
+            self.tables[seating.seat], self.seated[seating.seat] = [], (seating.tokens.tolist(), seating.computed)
+        for grant in plan.grants:
+            assert grant.first <= len(self.tables[grant.seat])
+            self.tables[grant.seat][grant.first : grant.first + len(grant.pages)] = grant.pages
+        assert sum(plan.work.known[plan.work.known > 1]) <= schedule.prompt_rows <= self.config.chunk_rows
+        results = [self.run(plan, entry, sequence) for entry, sequence in enumerate(schedule.batch)]
+        self.flights += [(schedule, results)] * bool(results)
+
+    def run(self, plan, entry, sequence):
+        seat, known, guesses, samples, _, _, drafts, *_ = plan.table[:, entry].tolist()
+        pages, (tokens, start) = self.tables[seat], self.seated[seat]
+        for index in range(min(start, self.capacity)):
+            assert self.memory[self.slot(pages, index)] == self.meaning(tokens, index)
+        end = start + known + guesses
+        assert not guesses or end <= self.capacity
+        needed = min(end + (self.needs.lookahead if drafts else self.needs.lead), self.capacity)
+        assert self.slot(pages, needed - 1)[0] != SINK_PAGE
+        self.write(sequence, pages, range(start, end + self.needs.lookahead), None)  # as a padded graph does
+
+        if samples and self.scheduler.table.pending_steps[seat] == 1 and self.random.random() < 0.05:
+            self.scheduler.table.shorten(plan, entry, 0)  # its grammar was late
+            return []
+        accepted, before = self.random.randint(0, guesses), len(tokens)
+        for _ in range((1 + accepted) * samples):
+            tokens.append(next_token(tokens))
+        self.write(sequence, pages, range(start, min(start + known + accepted, self.capacity)), tokens)
+        self.seated[seat] = tokens, start + known + accepted
+        return tokens[before:]
 
     def land(self, keep):
+        table = self.scheduler.table
         while len(self.flights) > keep:
-            for sequence, work, tokens in self.flights.pop(0):
-                if self.scheduler.commit(sequence, tokens) is None:
-                    continue
-                sequence.offered = sorted((self.random.random() for _ in range(work.drafts)), reverse=True)
+            schedule, results = self.flights.pop(0)
+            tokens = np.array([[*each, *[STOP] * (1 + GUESSES - len(each))] for each in results])
+            committed = self.scheduler.commit(schedule, tokens, np.array([max(len(each), 1) for each in results]))
+            work = schedule.plan.work
+            for entry in np.flatnonzero(committed.live):
+                sequence = schedule.batch[entry]
+                table.offer_sizes[sequence.seat] = work.drafts[entry]
+                table.offers[sequence.seat] = sorted((self.random.random() for _ in range(GUESSES)), reverse=True)
                 assert not sequence.finished or sequence.tokens == plain(sequence.request)
-                if sequence.finished or (work.samples and sequence.route is Route.OUTBOUND):
+                if sequence.finished or (work.samples[entry] and sequence.route is Route.OUTBOUND):
                     self.drop(sequence)
 
     def step(self):
         self.launch(self.scheduler.resume())
         self.land(keep=2 * self.overlap)
+        preempted = self.scheduler.preemptions
         self.launch(schedule := self.scheduler.schedule())
+        self.revoked += len(schedule.revoked)
+        if self.scheduler.preemptions > preempted + len(schedule.revoked):
+            assert not any(sequence.pages for sequence in self.scheduler.receiving), "a reservation outlasted a stream"
         self.land(keep=int(self.overlap and bool(schedule.batch)))
 
     def check_pages(self):
@@ -136,8 +164,9 @@ class Simulation:
 
     def tick(self, busy):
         r = self.random
+        self.ticks += 1
         if busy and r.random() < 0.25:
-            self.submit()
+            self.submit(client=r.choice("aab"))
         if busy and self.live and r.random() < 0.05:
             self.drop(r.choice(self.live))
         if busy and r.random() < 0.01:
@@ -152,7 +181,7 @@ class Simulation:
 
 @pytest.mark.parametrize("first_seed", range(0, 120, 20))
 def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(first_seed):
-    preemptions = 0
+    preemptions = revoked = 0
     for seed in range(first_seed, first_seed + 20):
         simulation = Simulation(seed)
         for _ in range(120):
@@ -163,7 +192,29 @@ def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(first_seed):
         assert not simulation.live
         assert simulation.pool.held == 0
         preemptions += simulation.scheduler.preemptions
-    assert preemptions > 10
+        revoked += simulation.revoked
+    assert preemptions > 10 + revoked > 10
+
+
+def longest_wait(seed, enough):
+    """In steps, of three large requests, while small ones come for as long as any of those is left."""
+    simulation = Simulation(seed)
+    r = simulation.random
+    large = []
+    while simulation.ticks < enough and (simulation.ticks < 10 or set(large) & set(simulation.live)):
+        while len(simulation.scheduler.waiting) < 8:
+            simulation.submit(r.randint(2, simulation.capacity // 4), r.choice("ab"))
+        if simulation.ticks == 5:
+            large = [simulation.submit(r.randint(simulation.capacity // 2, simulation.capacity), c) for c in "abc"]
+        simulation.tick(busy=False)
+    return simulation.ticks
+
+
+def test_no_request_waits_without_bound_under_an_endless_flood_of_smaller_ones(monkeypatch):
+    # Eleven requests are in line. Each may be passed for a while, then wait for the pool to empty, and then run.
+    bound = 11 * (20 + 2 * 100)
+    monkeypatch.setattr(admission, "PATIENCE", 20)
+    assert max(longest_wait(seed, bound) for seed in range(25)) < bound
 
 
 def test_the_cache_evicts_the_least_recent_and_a_prefix_last():

@@ -1,12 +1,20 @@
-"""What ranks say to each other, as lines of JSON over a socket pair. A closed socket means that the other has died."""
+"""What ranks say to each other over a socket pair. A closed socket means that the other has died.
+
+A message is a line of JSON, and then the raw contents of its arrays and bytes, in order.
+"""
 
 import dataclasses
+import io
 import json
+import math
 import socket
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from pdspec.core import config, plan, request
 from pdspec.core.messages import Endpoint
@@ -44,7 +52,7 @@ class ReadEnded:
     error: str | None
 
 
-Message = Start | Started | Failed | plan.Plan | ReadPages | ReadEnded
+Message = Start | Started | Failed | plan.Plan | plan.Masks | ReadPages | ReadEnded
 
 _RECORDS = {
     name: value
@@ -55,7 +63,9 @@ _RECORDS = {
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps(message, default=_flatten, separators=(",", ":")).encode() + b"\n"
+    raw: list[bytes] = []
+    line = json.dumps(message, default=partial(_flatten, raw), separators=(",", ":"))
+    return b"".join([line.encode(), b"\n", *raw])
 
 
 class Channel:
@@ -69,9 +79,10 @@ class Channel:
 
     def receive(self) -> Iterator[Message]:
         try:
-            with self._socket.makefile("rb") as lines:
-                yield from (json.loads(line, object_hook=_restore) for line in lines if line.endswith(b"\n"))
-        except ConnectionError:
+            with self._socket.makefile("rb") as stream:
+                while (line := stream.readline()).endswith(b"\n"):
+                    yield json.loads(line, object_hook=partial(_restore, stream))
+        except (ConnectionError, EOFError):
             return
 
     def close(self) -> None:
@@ -79,15 +90,30 @@ class Channel:
         self._socket.close()
 
 
-def _flatten(value: Any) -> dict[str, Any]:
+def _flatten(raw: list[bytes], value: Any) -> dict[str, Any]:
     if isinstance(value, bytes):
-        return {"bytes": value.hex()}
-    return {type(value).__name__: [getattr(value, field.name) for field in dataclasses.fields(value)]}
+        raw.append(value)
+        return {"bytes": len(value)}
+    if isinstance(value, np.ndarray):
+        raw.append(value.astype(np.int64, copy=False).tobytes())
+        return {"array": value.shape}
+    return {type(value).__name__: [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]}
 
 
-def _restore(flat: dict[str, Any]) -> Any:
+def _restore(stream: io.BufferedReader, flat: dict[str, Any]) -> Any:
     ((name, fields),) = flat.items()
     if name == "bytes":
-        return bytes.fromhex(fields)
+        return _read(stream, fields)
+    if name == "array":
+        return np.frombuffer(_read(stream, 8 * math.prod(fields)), np.int64).reshape(fields)
     record = _RECORDS[name](*(tuple(field) if isinstance(field, list) else field for field in fields))
-    return dataclasses.replace(record, phase=plan.Phase(record.phase)) if isinstance(record, plan.Plan) else record
+    if isinstance(record, plan.Plan):
+        record.phase = plan.Phase(record.phase)
+    return record
+
+
+def _read(stream: io.BufferedReader, size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data

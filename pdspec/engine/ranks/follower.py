@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from pdspec.core.errors import PdspecError
 from pdspec.core.layout import Rank
-from pdspec.core.plan import Plan
+from pdspec.core.plan import Masks, Plan
 from pdspec.core.worker import COLOCATED
 from pdspec.engine.device import open_kernels
 from pdspec.engine.ranks.channel import Channel, Failed, Message, ReadEnded, ReadPages, Start, Started, encode
@@ -23,6 +23,7 @@ class _Follower:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
+        self._masks: queue.SimpleQueue[Masks] = queue.SimpleQueue()
         self._puller: Puller | None = None
 
     def run(self) -> None:
@@ -40,12 +41,18 @@ class _Follower:
         self._channel.send(encode(Started(metadata)))
         while True:
             plan = self._plans.get()
-            (loaded.runner.launch if plan.work else loaded.runner.seat)(plan)
+            if len(plan.work.seats):
+                begun = loaded.runner.begin(plan)
+                loaded.runner.finish(begun, self._masks.get() if plan.work.masked.any() else None)
+            else:
+                loaded.runner.seat(plan)
 
     def _listen(self, messages: Iterator[Message]) -> None:
         for message in messages:
             if isinstance(message, Plan):
                 self._plans.put(message)
+            elif isinstance(message, Masks):
+                self._masks.put(message)
             elif isinstance(message, ReadPages) and self._puller:
                 self._puller.start(Read(message.id, message.source, message.remote, message.local))
         os._exit(0)  # rank 0 has gone, and the main thread may be waiting for it in a collective

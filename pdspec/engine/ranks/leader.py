@@ -14,7 +14,7 @@ from concurrent.futures import Future
 
 from pdspec.core.config import EngineConfig
 from pdspec.core.messages import Endpoint
-from pdspec.core.plan import Plan
+from pdspec.core.plan import Masks, Plan
 from pdspec.engine.ranks.channel import Channel, Failed, ReadEnded, ReadPages, Start, Started, encode
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,8 @@ class Followers:
         """Of each rank's transport, once all have loaded."""
         return [started.result() for _, _, started in self._ranks]
 
-    def run(self, plan: Plan) -> None:
-        line = encode(plan) if self._ranks else b""
+    def run(self, message: Plan | Masks) -> None:
+        line = encode(message) if self._ranks else b""
         for _, channel, _ in self._ranks:
             channel.send(line)
 

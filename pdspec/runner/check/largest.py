@@ -107,4 +107,4 @@ def _plan(sizes: Sizes, chunks: list[int]) -> Plan:
         seatings.append(Seating(seat, [0], computed, _EVERY_OPTION, absorbed=computed + sizes.lead))
         work.append(each)
     phase = Phase.PROMPT if chunks else Phase.DECODE
-    return Plan(seatings, (), work, phase, sizes.tree.steps if sizes.tree else 0)
+    return Plan.of(seatings, (), work, phase, sizes.tree.steps if sizes.tree else 0)

@@ -162,20 +162,20 @@ def _plans(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, Plan]]:
         sampling = Sampling(sizes.context_length, _TEMPERATURE, seed=seat, frequency_penalty=1.0, logprobs=0)
         seatings.append(Seating(seat, tokens, 0, sampling, prompt_len=length))
         prompts.append(Work(seat, length, drafts=drafts, lag=sizes.lead, penalised=True, logprobs=0))
-    yield "a prompt step", Plan(seatings, grants, prompts, Phase.PROMPT, depth)
+    yield "a prompt step", Plan.of(seatings, grants, prompts, Phase.PROMPT, depth)
 
     if drafts:
         arrived = [replace(each, computed=each.prompt_len, absorbed=each.prompt_len) for each in seatings]
         work = [Work(seat, 0, samples=False, drafts=drafts, lag=sizes.lead) for seat in seats]
-        yield "a first draft after a KV transfer", Plan(arrived, grants, work, Phase.RESUME, depth)
+        yield "a first draft after a KV transfer", Plan.of(arrived, grants, work, Phase.RESUME, depth)
 
     work = []
     for seat in seats:
         guesses = max((drafts or sizes.nodes - 1) - seat % 2, 0)
         tree = None if drafts else made_up_tree(guesses, vocab)
         work.append(Work(seat, 1, guesses, drafts=drafts, tree=tree, penalised=True, logprobs=0))
-    yield "a decode step with logprobs", Plan(work=work, phase=Phase.DECODE, depth=depth)
-    yield "a plain decode step", Plan(work=[Work(seat, 1) for seat in seats], phase=Phase.DECODE)
+    yield "a decode step with logprobs", Plan.of(work=work, phase=Phase.DECODE, depth=depth)
+    yield "a plain decode step", Plan.of(work=[Work(seat, 1) for seat in seats], phase=Phase.DECODE)
 
 
 def made_up_tree(guesses: int, vocab: int) -> Tree | None:

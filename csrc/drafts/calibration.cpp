@@ -1,0 +1,46 @@
+#include "calibration.h"
+
+#include <algorithm>
+
+namespace pdspec {
+namespace {
+
+constexpr float kPriorWeight = 6.f;       // the drafter's own word counts as this many sightings
+constexpr float kFade = 1.f - 1.f / 400;  // so a bin remembers about 400 sightings
+
+}  // namespace
+
+int Calibration::bin(float given, int parent) {
+  const int level = given < 1.f ? int(given * kBins) : kBins - 1;
+  return parent ? kBins + level : level;
+}
+
+Tree Calibration::apply(const Tree& tree) const {
+  Tree corrected = tree;
+  for (size_t i = 0; i < tree.size(); ++i) {
+    const int parent = tree[i].parent;
+    const float claimed = given_parent(tree, tree[i]);
+    const Bin& own = bins_[bin(claimed, parent)];
+    const float given = std::clamp(claimed + own.surprise / (own.seen + kPriorWeight), 0.f, 1.f);
+    corrected[i].chance = parent ? corrected[parent - 1].chance * given : given;
+  }
+  return corrected;
+}
+
+void Calibration::observe(const Tree& tree, const int64_t* committed, int count) {
+  int node = 0;  // on the path that the target took
+  for (int depth = 0; depth < count; ++depth) {
+    const int taken = find_child(tree, int(tree.size()), node, int32_t(committed[depth]));
+    for (int i = node; i < int(tree.size()); ++i) {
+      if (tree[i].parent != node) continue;
+      const float claimed = given_parent(tree, tree[i]);
+      Bin& own = bins_[bin(claimed, node)];
+      own.seen = own.seen * kFade + 1.f;
+      own.surprise = own.surprise * kFade + float(i + 1 == taken) - claimed;
+    }
+    if (!taken) return;
+    node = taken;
+  }
+}
+
+}  // namespace pdspec

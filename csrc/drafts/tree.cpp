@@ -1,0 +1,74 @@
+#include "tree.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace pdspec {
+
+Tree ranked(const Tree& tree) {
+  std::vector<int> order(tree.size());
+  std::iota(order.begin(), order.end(), 0);
+  // A tie keeps its order, so parents stay first.
+  std::sort(order.begin(), order.end(),
+            [&](int a, int b) { return tree[a].chance != tree[b].chance ? tree[a].chance > tree[b].chance : a < b; });
+  std::vector<int32_t> new_node(1 + tree.size());
+  Tree sorted;
+  sorted.reserve(tree.size());
+  for (int index : order) {
+    const Guess& guess = tree[index];
+    sorted.push_back({guess.token, new_node[guess.parent], guess.chance});
+    new_node[index + 1] = int32_t(sorted.size());
+  }
+  return sorted;
+}
+
+Tree fuse(const Tree& first, const Tree& second, int most) {
+  Tree merged;
+  std::vector<float> miss;  // for each guess: the chance, given its parent, that no drafter is right about it
+  for (const Tree* tree : {&first, &second}) {
+    std::vector<int> merged_node{0};
+    for (const Guess& guess : *tree) {
+      const int parent = merged_node[guess.parent];
+      int node = find_child(merged, int(merged.size()), parent, guess.token);
+      if (!node) {
+        merged.push_back({guess.token, parent, 0.f});
+        miss.push_back(1.f);
+        node = int(merged.size());
+      }
+      miss[node - 1] *= 1.f - std::min(given_parent(*tree, guess), 1.f);
+      merged_node.push_back(node);
+    }
+  }
+
+  std::vector<float> claimed(1 + merged.size());  // by each node's children together, of whom only one can be right
+  for (size_t i = 0; i < merged.size(); ++i) claimed[merged[i].parent] += 1.f - miss[i];
+  for (size_t i = 0; i < merged.size(); ++i) {
+    const int parent = merged[i].parent;
+    const float above = parent ? merged[parent - 1].chance : 1.f;
+    merged[i].chance = above * ((1.f - miss[i]) / std::max(claimed[parent], 1.f));
+  }
+  Tree best = ranked(merged);
+  best.resize(std::min<size_t>(best.size(), most));
+  return best;
+}
+
+Tree cut(const Tree& tree, int depth) {
+  std::vector<int> depths{0};
+  std::vector<int32_t> new_node{0};
+  Tree kept;
+  for (const Guess& guess : tree) {
+    depths.push_back(depths[guess.parent] + 1);
+    if (depths.back() <= depth) kept.push_back({guess.token, new_node[guess.parent], guess.chance});
+    new_node.push_back(int32_t(kept.size()));
+  }
+  return kept;
+}
+
+int find_child(const Tree& tree, int guesses, int node, int32_t token) {
+  const int end = std::min(guesses, int(tree.size()));
+  for (int i = node; i < end; ++i)
+    if (tree[i].parent == node && tree[i].token == token) return i + 1;
+  return 0;
+}
+
+}  // namespace pdspec
