@@ -28,6 +28,13 @@ from pdspec.runner.load import load_runner
 from tests.support import checkpoints, heads, tape
 from tests.support.offline import longest_step, make_requests, small_config, start, steps_of, with_device
 
+
+def parks_in_the_first_page(right, seats):
+    indexing = right(seats)
+    indexing.last_pages = lambda own: seats.page_table[own, 0]
+    return indexing
+
+
 # Each is the kind of slip that a kernel might make: `right` is the sound one.
 FAULTS = {
     "embed": lambda right, table, tokens: right(table, tokens.clamp(max=127)),
@@ -45,6 +52,7 @@ FAULTS = {
     "top": lambda right, scores, count: right(-scores, count),
     "build_trees": lambda right, candidates, guesses, depth: right(candidates, guesses, 1),
     "accept": lambda right, trees, guesses, samples: right(trees, guesses + 1, samples),
+    "indexing": parks_in_the_first_page,
 }
 
 
@@ -93,7 +101,7 @@ def test_every_operation_has_cases(config):
     operations = {name for name in vars(Kernels) if not name.startswith("_")}
     kernels = NativeKernels(1)
     checked = {result.kernel for result in check_kernels(Sizes.read(config, kernels), kernels)}
-    assert checked == set(CASES) == operations - {"activation_dtype", "pack", "record"}
+    assert checked == set(CASES) == set(FAULTS) == operations - {"activation_dtype", "pack", "record"}
 
 
 @pytest.mark.parametrize("instruction_set", _kernels.Cpu.instruction_sets())
