@@ -21,6 +21,7 @@ from pdspec.runner.graphs import CudaRecorder
 
 _SHAPE = AttentionShape(group=4, head_dim=128, page_size=16, dtype=torch.bfloat16)
 _LAYERS = 8  # each with keys of its own, so that they do not stay in the L2 cache
+_CALLS = 32  # in a pass of Llama-3.1-8B
 _MOST_ERROR = 0.02  # relative, over the whole output; bf16's own is about 0.003
 _LEAST_GAIN = 0.97  # a tiling replaces the default only if it takes less than this share of its time
 
@@ -49,13 +50,12 @@ class _Problem:
     def __init__(self, run: Run, case: _Case) -> None:
         self._case = case
         self._device = device = device_of(run)
-        self._layers = 1 if run.rehearsal else _LAYERS
         kv_heads = 1 if run.rehearsal else 8
         group, head_dim, page_size, dtype = _SHAPE
         pages = case.requests * case.context // page_size
 
         torch.manual_seed(0)
-        data = torch.randn(pages, kv_heads, self._layers, 2, page_size, head_dim, dtype=dtype, device=device)
+        data = torch.randn(pages, kv_heads, _LAYERS, 2, page_size, head_dim, dtype=dtype, device=device)
         order = torch.randperm(pages, device=device).view(case.requests, -1)
         # The kernel is compiled for each width of page table, so all cases have the same.
         self._kv = KvCache(data, functional.pad(order, (0, 2048 - order.shape[1])).int())
@@ -86,14 +86,18 @@ class _Problem:
         return float(((attend(0) - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf))
 
     def seconds(self, attend: Callable[[int], Tensor]) -> float:
-        """For one layer, in a graph of several."""
+        """For one layer, in a graph of a whole pass. The first layer also makes the work list for the rest."""
+        calls = _CALLS if self._device.type == "cuda" else 1
 
         def every_layer() -> Tensor:
-            return [attend(layer) for layer in range(self._layers)][-1]
+            first = attend(0)
+            for call in range(1, calls):
+                attend(1 + call % (_LAYERS - 1))
+            return first
 
         if self._device.type == "cpu":
             return timing.seconds(every_layer, self._device, 1)
-        return timing.seconds(CudaRecorder()(every_layer), self._device, 15) / self._layers
+        return timing.seconds(CudaRecorder()(every_layer), self._device, 7) / calls
 
 
 @torch.inference_mode()
