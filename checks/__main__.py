@@ -56,7 +56,7 @@ def _choose(sections: Sequence[Section], names: list[str], rehearsal: bool) -> l
     by_name = {section.name: section for section in sections}
     if not names:
         return [section for section in sections if section.by_default or rehearsal]
-    if "build" in by_name and not rehearsal and not is_current():
+    if "build" in by_name and not is_current():
         names = ["build", *names]
     return [by_name[name] for name in dict.fromkeys(names)]
 

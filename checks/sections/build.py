@@ -36,13 +36,13 @@ def is_current() -> bool:
 
 
 def check(run: Run) -> None:
-    """A rehearsal builds without optimisation, which is quicker, and so does not keep what it builds."""
     require("nanobind")
+    trial = run.rehearsal and is_current()  # nothing will be kept, so it need not be optimised
     folder = run.scratch / "cmake"
     cmake = _find_tools()
     settings = {
         "SKBUILD": "2",  # asks for the Python modules
-        "CMAKE_BUILD_TYPE": "None" if run.rehearsal else "Release",
+        "CMAKE_BUILD_TYPE": "None" if trial else "Release",
         "Python_EXECUTABLE": sys.executable,
         "nanobind_DIR": importlib.import_module("nanobind").cmake_dir(),
     }
@@ -58,7 +58,7 @@ def check(run: Run) -> None:
             run.expect(False, f"pdspec.{name} does not compile; the errors are above")
             continue
         (built,) = folder.glob(f"{name}.*.so")
-        placed = _place(built, run.scratch if run.rehearsal or _installed_by_pip(name) else _PACKAGE)
+        placed = _place(built, run.scratch if trial or _installed_by_pip(name) else _PACKAGE)
         run.expect(
             _call([sys.executable, "-c", _LOAD, f"pdspec.{name}", str(placed)]), f"pdspec.{name} builds and loads"
         )
