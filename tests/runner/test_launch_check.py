@@ -119,6 +119,7 @@ def test_a_broken_kernel_is_named_and_replaced(config, expected, monkeypatch, ca
     break_kernel(monkeypatch, NativeKernels, kernel)
     engine, loaded = start(config, NativeKernels(1), check=True)
     assert loaded.fallbacks == (kernel,)
+    assert engine.stats.kernel_fallbacks == (kernel,)
     assert f"failed the launch check: {kernel} (" in caplog.text
     assert answers(engine) == expected
 
@@ -200,17 +201,15 @@ def graphed(config, monkeypatch):
     return dataclasses.replace(with_device(config, graph_sizes=(1, 4)), role="decode")
 
 
-def test_sound_graphs_pass(graphed):
+def test_sound_graphs_pass_and_each_kind_is_tried(graphed, monkeypatch):
     replayed = set()
-
-    def record(function):
-        replay = tape.record(function)
-        return lambda: replayed.add(function) or replay()
-
-    loaded = load_runner(graphed, ReferenceKernels(), record=record)
+    prepare = graphs.Graphs.prepare
+    monkeypatch.setattr(graphs.Graphs, "prepare", lambda *args: replayed.add(args[1]) or prepare(*args))
+    loaded = load_runner(graphed, ReferenceKernels(), record=tape.record)
     assert not loaded.fallbacks
-    assert {shape.phase for shape in loaded.runner.graphs.shapes} == set(Phase)
-    assert len(replayed) >= 7  # a prompt, and at two sizes a first draft, a tree and a plain step
+    assert {shape.phase for shape in replayed} == set(Phase)
+    decodes = {(shape.requests, shape.width, shape.options) for shape in replayed if shape.phase is Phase.DECODE}
+    assert decodes == {(size, *kind) for size in (1, 4) for kind in [(8, True), (8, False), (1, False)]}
     assert not loaded.pool[1:].any()
 
 

@@ -95,7 +95,9 @@ def prove_graphs(
 def _graph_difference(captured: Runner, networks: Networks, pool: Tensor, kernels: Kernels) -> str:
     shapes = captured.graphs.shapes
     eager = networks.assemble(pool, kernels).runner
-    eager.graphs.capture(shapes, lambda function: function)
+    capturing = True  # a capture tries each shape out, which this side has no need of
+    eager.graphs.capture(shapes, lambda function: lambda: None if capturing else function())
+    capturing = False
     largest = max(shape.requests for shape in shapes if shape.phase is Phase.DECODE)
     problems = []
     for requests in sorted({1, min(3, largest), largest}):  # to the end, since every rank must take the same steps
@@ -120,8 +122,8 @@ def _difference(actual: list[_Observed], expected: list[_Observed]) -> str:
 @torch.inference_mode()
 def _observe(runner: Runner, pool: Tensor, sizes: Sizes, requests: int) -> list[_Observed]:
     """Takes as many of `requests` as fit through a few steps, on pages that nobody holds yet, and clears those."""
-    slots = _LONGEST_PROMPT + 2 + 2 * sizes.nodes + sizes.config.speculation.lookahead
-    pages_each = -(-slots // sizes.page_size)
+    slots = _LONGEST_PROMPT + 2 + 3 * sizes.nodes + sizes.config.speculation.lookahead
+    pages_each = -(-min(slots, sizes.slots) // sizes.page_size)
     requests = min(requests, sizes.config.scheduler.max_running, (len(pool) - 1) // pages_each)
     if not requests:
         return []
@@ -169,12 +171,16 @@ def _plans(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, Plan]]:
         work = [Work(seat, 0, samples=False, drafts=drafts, lag=sizes.lead) for seat in seats]
         yield "a first draft after a KV transfer", Plan.of(arrived, grants, work, Phase.RESUME, depth)
 
+    most = min(drafts or sizes.nodes - 1, sizes.context_length // 2)  # so that two steps stay within the context
     work = []
     for seat in seats:
-        guesses = max((drafts or sizes.nodes - 1) - seat % 2, 0)
+        guesses = max(most - seat % 2, 0)
         tree = None if drafts else made_up_tree(guesses, vocab)
-        work.append(Work(seat, 1, guesses, drafts=drafts, tree=tree, penalised=True, logprobs=0))
-    yield "a decode step with logprobs", Plan.of(work=work, phase=Phase.DECODE, depth=depth)
+        work.append(Work(seat, 1, guesses, drafts=drafts, tree=tree))
+    with_options = [replace(each, penalised=True, logprobs=0) for each in work]
+    yield "a decode step with logprobs", Plan.of(work=with_options, phase=Phase.DECODE, depth=depth)
+    if most:
+        yield "a decode step with trees", Plan.of(work=work, phase=Phase.DECODE, depth=depth)
     yield "a plain decode step", Plan.of(work=[Work(seat, 1) for seat in seats], phase=Phase.DECODE)
 
 
