@@ -250,6 +250,7 @@ struct Ngrams {
 }  // namespace
 
 NB_MODULE(_drafts, m) {
+  nb::set_leak_warnings(false);  // an engine lives until its process ends
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Forest>(m, "Forest")
       .def(nb::init<size_t>())

@@ -72,11 +72,11 @@ def test_requests_that_arrive_together_in_a_full_pool_do_not_put_the_engine_to_s
 
 
 @pytest.mark.parametrize(("algorithm", "most"), [("EAGLE3", 2), ("EAGLE3,NGRAM", 1)])
-def test_steps_overlap_unless_their_guesses_need_the_host(learned, learned_head, monkeypatch, algorithm, most):
+def test_fixed_trees_overlap_unless_the_host_makes_them_all(learned, learned_head, monkeypatch, algorithm, most):
     flags, results, in_flight = f"{fixed_tree(learned_head)} --speculative-algorithm {algorithm}", [], []
     for overlap in (False, True):
         with cluster(learned, flags, ["null"], overlap) as server, monkeypatch.context() as patch:
-            flights, land = server.engines[0]._flights, Flight.land
+            flights, land = server.engines[0]._pipeline._flights, Flight.land
             patch.setattr(Flight, "land", lambda self, f=flights, land=land: in_flight.append(1 + len(f)) or land(self))
             results.append(outcomes([server.generate(random_prompt(9), 40)]))
     assert results[0] == results[1]

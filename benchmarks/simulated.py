@@ -1,0 +1,215 @@
+"""The host loop against a simulated GPU (simulator.py): throughput, the device's busy share, and host time a step.
+
+Variants take turns, and each figure is the median of the rounds.
+"""
+
+import argparse
+import gc
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from tokenizers import Tokenizer
+
+from benchmarks.simulator import CHUNK_ROWS, TOKENIZER, Device, unguessable, write_model
+from pdspec.core import config as c
+from pdspec.core import messages as m
+from pdspec.core.request import Request, Sampling
+from pdspec.models.text import load_text_assets
+
+_BATCHES = (1, 8, 32, 128, 256)
+_PROMPT = 1024
+_LONGEST = 12288
+_WARM_SECONDS = 0.8
+_TIMED_SECONDS = 1.2
+_RECORD = {
+    "name": {"type": "string"},
+    "count": {"type": "integer"},
+    "tags": {"type": "array", "items": {"type": "string"}},
+}
+_SCHEMA = {"type": "array", "items": {"type": "object", "properties": _RECORD, "required": list(_RECORD)}}
+
+
+class Result(NamedTuple):
+    tokens_per_second: float
+    busy: float
+    host_ms: float  # for each step
+
+
+class Worker:
+    def __init__(self, folder: Path, drafter: str) -> None:
+        target, head = (c.ModelSource(str(path), dummy=True) for path in write_model(folder))
+        speculation = {
+            "NONE": c.SpeculationConfig(),
+            "NGRAM": c.SpeculationConfig(ngram=c.NgramConfig()),
+            "EAGLE3": c.SpeculationConfig(c.DraftConfig("EAGLE3", head, c.TreeShape(3, 2, 7))),
+        }[drafter]
+        config = c.EngineConfig(
+            target,
+            context_length=_LONGEST,
+            speculation=speculation,
+            scheduler=c.SchedulerConfig(max_running=256, chunk_rows=CHUNK_ROWS),
+            memory=c.MemoryConfig(max_tokens=1 << 20),
+            cache_dir=str(folder),
+        )
+        text = load_text_assets(target, c.ModelSource(TOKENIZER), None)
+        self._tokenizer = Tokenizer.from_str(text.tokenizer_json)
+        self._engine = _DEVICE.start(config, text)
+        self._events: list[m.Event] = []
+        self._engine.on_events = self._events.extend
+        self._runs = 0
+
+    def run(self, batch: int, copying: bool = False, constrained: int = 0) -> Result:
+        """Times `batch` streams once all are decoding. The first `constrained` write JSON to a schema."""
+        self._runs += 1
+        ids = [f"{self._runs}-{index}" for index in range(batch)]
+        scripts = [self._script(1000 * self._runs + index, copying, index < constrained) for index in range(batch)]
+        _DEVICE.scripts = np.array(scripts)
+        for index, id in enumerate(ids):
+            grammar = LLMatcher.grammar_from_json_schema(_SCHEMA) if index < constrained else ""
+            sampling = Sampling(_LONGEST - _PROMPT, seed=index, grammar=grammar)
+            self._engine.submit(m.Generate(id, Request(tuple(scripts[index][:_PROMPT]), _PROMPT, sampling)))
+        _DEVICE.instant = True
+        waiting = set(ids)
+        while waiting:
+            self._engine.turn()
+            waiting -= {event.id for event in self._take_events()}
+        _DEVICE.instant = False
+
+        self._measure(_WARM_SECONDS)
+        result = self._measure(_TIMED_SECONDS)
+        for id in ids:
+            self._engine.submit(m.Abort(id))
+        self._engine.submit(m.Flush(""))
+        while self._engine.turn():
+            pass
+        self._events.clear()
+        return result
+
+    def _script(self, seed: int, copying: bool, constrained: bool) -> list[int]:
+        noise = unguessable(seed, _LONGEST)
+        if copying:
+            return noise[:_PROMPT] * (_LONGEST // _PROMPT)
+        if not constrained:
+            return noise
+        words = [word for word in self._tokenizer.decode(noise).split() if word.isascii() and word.isalpha()]
+        records = [
+            {"name": " ".join(words[at : at + 4]), "count": noise[at], "tags": words[at + 4 : at + 6]}
+            for at in range(0, 1200, 6)
+        ]
+        return (noise[:_PROMPT] + self._tokenizer.encode(json.dumps(records)).ids + noise)[:_LONGEST]
+
+    def _take_events(self) -> list[m.Tokens]:
+        events = [event for event in self._events if isinstance(event, m.Tokens) and not event.finished]
+        if len(events) < len(self._events):
+            raise SystemExit(f"a stream ended early: {[each for each in self._events if each not in events][:1]}")
+        self._events.clear()
+        return events
+
+    def _measure(self, seconds: float) -> Result:
+        """From the end of one step on the device to the end of another, so that pending work does not count twice."""
+        first_end = _DEVICE.free_at
+        busy = _DEVICE.busy_seconds
+        steps = _DEVICE.steps
+        not_host = _DEVICE.not_host_seconds
+        reads = []  # when each step's tokens came, and how many there were
+        self._engine.on_events = lambda events: reads.append((time.perf_counter(), events))
+        began = time.perf_counter()
+        while time.perf_counter() < began + seconds:
+            self._engine.turn()
+        host = time.perf_counter() - began - (_DEVICE.not_host_seconds - not_host)
+        self._engine.on_events = self._events.extend
+
+        for _, events in reads[1:]:
+            self._events += events
+        tokens = sum(len(event.tokens) for event in self._take_events())
+        return Result(
+            tokens / (reads[-1][0] - reads[0][0]),
+            (_DEVICE.busy_seconds - busy) / (_DEVICE.free_at - first_end),
+            1000 * host / (_DEVICE.steps - steps),
+        )
+
+
+_DEVICE = Device()
+
+
+def throughput(folder: Path, rounds: int) -> None:
+    workers = {drafter: Worker(folder, drafter) for drafter in ("NONE", "NGRAM", "EAGLE3")}
+    gc.freeze()  # as a server does
+    print("| Text | Requests | Drafter | Tokens/s | x NONE | Device busy | Host ms a step |", flush=True)
+    print("| --- " * 7 + "|")
+    cases = [("unguessable", batch, ("NONE", "NGRAM", "EAGLE3")) for batch in _BATCHES]
+    cases += [("a tenth constrained", batch, ("NONE", "NGRAM")) for batch in _BATCHES]
+    cases += [("copying", batch, ("NONE", "NGRAM")) for batch in (1, 8, 256)]
+    for text, batch, drafters in cases:
+        constrained = -(-batch // 10) if "constrained" in text else 0
+        results = defaultdict(list)
+        for _ in range(rounds):
+            for drafter in drafters:
+                results[drafter].append(workers[drafter].run(batch, text == "copying", constrained))
+        for drafter, own in results.items():
+            rate, busy, host = (statistics.median(column) for column in zip(*own, strict=True))
+            pairs = zip(own, results["NONE"], strict=True)
+            ratio = statistics.median(ours.tokens_per_second / plain.tokens_per_second for ours, plain in pairs)
+            print(f"| {text} | {batch} | {drafter} | {rate:.0f} | {ratio:.3f} | {busy:.1%} | {host:.2f} |", flush=True)
+
+
+def host_times(folder: Path) -> dict[str, float]:
+    times = {}
+    for drafter in ("NONE", "NGRAM"):
+        worker = Worker(folder, drafter)
+        gc.freeze()
+        times[drafter] = worker.run(256).host_ms
+    times["NGRAM, copying"] = worker.run(256, copying=True).host_ms
+    return times
+
+
+def compare(folder: Path, other: Path, rounds: int) -> None:
+    """Each checkout runs this file in its own environment."""
+    pythons = {"this": sys.executable, "other": str(other / ".venv/bin/python")}
+    results = defaultdict(list)
+    (folder / "path").mkdir()
+    (folder / "path/benchmarks").symlink_to(Path(__file__).resolve().parent)  # without this checkout's pdspec
+    for _ in range(rounds):
+        for name, python in pythons.items():
+            (folder / name).mkdir(exist_ok=True)
+            command = [python, "-m", "benchmarks.simulated", "--host-times", str(folder / name)]
+            results[name].append(json.loads(subprocess.check_output(command, cwd=folder / "path")))
+    print(f"| Host ms a step, 256 requests | This checkout | {other.name} | Ratio |\n" + "| --- " * 4 + "|")
+    for case in results["this"][0]:
+        ours, theirs = ([each[case] for each in results[name]] for name in pythons)
+        ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+        print(f"| {case} | {statistics.median(ours):.2f} | {statistics.median(theirs):.2f} | {ratio:.3f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, help="compare host time with another checkout, which has its own .venv")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--host-times", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    torch.set_num_threads(1)
+    gc.set_threshold(20_000)  # as the commands do
+    if args.host_times:
+        print(json.dumps(host_times(args.host_times)))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        if args.against:
+            compare(Path(folder), args.against.resolve(), args.rounds)
+        else:
+            throughput(Path(folder), args.rounds)
+
+
+if __name__ == "__main__":
+    main()
