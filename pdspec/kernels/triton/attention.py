@@ -79,6 +79,7 @@ class Attention:
         _join[(_JOIN_PROGRAMS, kv_heads, len(work.joins))](
             *(parts, weights, out, work.joins),
             *(kv_heads, group, dim, block_dim, tiling.queries, lanes, max(_JOINED_AT_ONCE // lanes, 1)),
+            num_warps=8,  # with four, Triton 3.6 spills
         )
         return out
 

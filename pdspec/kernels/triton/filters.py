@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pdspec.kernels.triton.bits import bit_length, ordered
 
-_SCAN = 8192
+_SCAN = 4096
 _BIN_BITS = tl.constexpr(11)
 _BINS = tl.constexpr(1 << _BIN_BITS.value)
 _GROUPS = tl.constexpr(256)  # of logits, whose maxima bound top-k
@@ -29,7 +29,7 @@ def floors(logits: Tensor, peaks: Tensor, settings: Tensor) -> Tensor:
     _floor[(rows,)](
         *(logits, peaks, settings, histograms, out),
         *(vocab, _IDLE_BITS[logits.dtype], block),
-        num_warps=block // 512,
+        num_warps=block // 256,
     )
     return out
 
@@ -113,7 +113,8 @@ def _fill(
     """Adds the logits from `low` to `high` to their bins. Returns the weight of all from `floor` up."""
     totals = tl.zeros([BLOCK], tl.int64)
     for start in range(0, VOCAB, BLOCK):
-        column = start + tl.arange(0, BLOCK)
+        # Atomics take one logit to a thread. With wider loads the compiler would compute all this in two layouts.
+        column = tl.max_contiguous(start + tl.arange(0, BLOCK), 1)
         x = tl.load(logits + column, column < VOCAB, -float("inf")).to(tl.float32)
         key = ordered(x) >> IDLE
         weight = tl.full([BLOCK], 1, tl.int64)
