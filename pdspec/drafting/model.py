@@ -66,7 +66,7 @@ class ModelDrafter(ABC):
         Returns the trees, and the chances of their guesses.
         """
         hidden = frontier
-        beam = self._indexing.root_beam(seats)
+        beam = self._indexing.root_beam(seats, self.shape.topk)
         levels = [self._children(beam, hidden)]
         for depth in range(1, steps):
             best = self._kernels.top(levels[-1].scores, self.shape.topk)

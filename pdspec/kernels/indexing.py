@@ -124,10 +124,10 @@ class Indexing:
         state = self._seats
         return state.page_table[seats, (state.lengths[seats] - 1).clamp(min=0) // state.page_size].long()
 
-    def root_beam(self, seats: Tensor) -> Beam:
-        state = self._seats
+    def root_beam(self, seats: Tensor, k: int) -> Beam:
+        """For a drafter that ranks `k` children of each node."""
         zeros = seats.new_zeros(len(seats), 1)
-        return Beam(zeros, zeros.float(), zeros, state.draws(seats, state.lengths[seats] + 1))
+        return Beam(zeros, zeros.float(), zeros, self._draft_draws(seats, self._seats.lengths[seats] + 1, k))
 
     def children(self, beam: Beam, tokens: Tensor, gains: Tensor) -> Candidates:
         """The next level, from the ranked `tokens` of each node of the beam and their log chances, [nodes, top-k]."""
@@ -160,7 +160,7 @@ class Indexing:
         rows = Rows(tokens, prefixes + (depth - 1), slots, row_seats, prefixes, masks.flatten(), requests)
 
         parents = origins + torch.arange(requests, device=state.device)[:, None] * beam.masks.shape[1]
-        draws = state.draws(row_seats, lengths + (depth + 1))
+        draws = self._draft_draws(row_seats, lengths + (depth + 1), k)
         return Beam(columns + first_number(depth, k), scores, masks, draws), rows, parents.flatten()
 
     def store_trees(self, seats: Tensor, trees: Trees, chances: Tensor, requests: int) -> Tensor:
@@ -168,6 +168,23 @@ class Indexing:
         self._seats.trees[:, seats, : trees.tokens.shape[1]] = torch.stack(trees)
         packed = torch.cat([trees.tokens[:, 1:], trees.parents[:, 1:], (chances * CHANCE_UNIT).long()], 1)
         return functional.pad(packed, (0, 0, 0, requests - len(seats)))
+
+    def _draft_draws(self, seats: Tensor, positions: Tensor, k: int) -> Draws:
+        draws = self._seats.draws(seats, positions)
+        if not filters_drafts(k):
+            _, top_k, top_p, min_p = draws.settings.unbind(1)
+            top_k.zero_()
+            top_p.fill_(1)
+            min_p.zero_()
+        return draws
+
+
+def filters_drafts(k: int) -> bool:
+    """Whether top-k, top-p and min-p apply to a drafter that ranks `k` tokens. Neither way changes the answer.
+
+    They make its first choice better, but may drop the target's token from the others. For a tree that evens out.
+    """
+    return k == 1
 
 
 def first_number(depth: int, k: int) -> int:

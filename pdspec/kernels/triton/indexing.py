@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from pdspec.kernels.indexing import Absorbed, Beam, Committed, Indexing, Nodes, first_number
+from pdspec.kernels.indexing import Absorbed, Beam, Committed, Indexing, Nodes, filters_drafts, first_number
 from pdspec.kernels.interface import Accepted, Batch, Candidates, Draws, Rows, Trees
 from pdspec.kernels.seats import Seats
 from pdspec.kernels.triton import ragged
@@ -85,13 +85,15 @@ class TritonIndexing(Indexing):
         )
         return pages
 
-    def root_beam(self, seats: Tensor) -> Beam:
+    def root_beam(self, seats: Tensor, k: int) -> Beam:
         state = self._seats
         zeros = self._empty(len(seats), 1)
         scores = torch.empty_like(zeros, dtype=torch.float32)
         draws = self._empty_draws(len(seats))
         by_request.root_beam[(len(seats),)](
-            seats.contiguous(), state.lengths, state.settings, state.seeds, zeros, scores, *draws, num_warps=1
+            *(seats.contiguous(), state.lengths, state.settings, state.seeds),
+            *(zeros, scores, *draws, filters_drafts(k)),
+            num_warps=1,
         )
         return Beam(zeros, scores, zeros, draws)
 
@@ -119,7 +121,7 @@ class TritonIndexing(Indexing):
             *_dense(seats, beam.masks, level.tokens, columns),
             *(state.lengths, state.page_table, state.settings, state.seeds),
             *(out, numbers, parents, *draws),
-            *(beam.masks.shape[1], first_number(depth, k), depth, lead, k),
+            *(beam.masks.shape[1], first_number(depth, k), depth, lead, k, filters_drafts(k)),
             **self._paging,
             num_warps=1,
         )

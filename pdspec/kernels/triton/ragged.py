@@ -60,7 +60,7 @@ def lay_out_nodes(
         tl.store(out + 2 * nodes + place, number, live)
         tl.store(out + 3 * nodes + place, tl.load(masked + owner), live)
         position = tl.load(positions + row, live) + 1
-        store_draws(seat_settings, seat_seeds, seat, settings, seeds, drawn, place, position, live)
+        store_draws(seat_settings, seat_seeds, seat, settings, seeds, drawn, place, position, live, True)
 
 
 @unspecialised

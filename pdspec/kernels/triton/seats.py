@@ -62,12 +62,13 @@ def last_pages(seats, lengths, page_table, pages, SLOTS: tl.constexpr, PAGE: tl.
 
 
 @unspecialised
-def root_beam(seats, lengths, seat_settings, seat_seeds, zeros, scores, settings, seeds, drawn):
+def root_beam(seats, lengths, seat_settings, seat_seeds, zeros, scores, settings, seeds, drawn, FILTERS: tl.constexpr):
     request = tl.program_id(0)
     seat = tl.load(seats + request)
     tl.store(zeros + request, 0)
     tl.store(scores + request, 0.0)
-    store_draws(seat_settings, seat_seeds, seat, settings, seeds, drawn, request, tl.load(lengths + seat) + 1, None)
+    position = tl.load(lengths + seat) + 1
+    store_draws(seat_settings, seat_seeds, seat, settings, seeds, drawn, request, position, None, FILTERS)
 
 
 @unspecialised
@@ -86,7 +87,7 @@ def children(beam_numbers, beam_scores, gains, scores, parents, K: tl.constexpr,
 def follow(
     seats, beam_masks, level_tokens, columns, lengths, page_table, seat_settings, seat_seeds,
     out, numbers, parents, settings, seeds, drawn, beam_width, first_number, depth, lead,
-    K: tl.constexpr, SLOTS: tl.constexpr, PAGE: tl.constexpr,
+    K: tl.constexpr, FILTERS: tl.constexpr, SLOTS: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0)
     seat = tl.load(seats + request)
@@ -106,7 +107,7 @@ def follow(
     prefix = length + lead
     slot = slot_of(page_table, seat, prefix + scratch, live, SLOTS, PAGE)
     store_rows(out + row, tl.num_programs(0) * K, token, prefix + depth - 1, slot, seat, prefix, mask, live)
-    store_draws(seat_settings, seat_seeds, seat, settings, seeds, drawn, row, length + depth + 1, live)
+    store_draws(seat_settings, seat_seeds, seat, settings, seeds, drawn, row, length + depth + 1, live, FILTERS)
 
 
 @unspecialised
@@ -157,8 +158,14 @@ def store_rows(entry, rows, token, position, slot, seat, prefix, mask, live):
 
 
 @triton.jit
-def store_draws(seat_settings, seat_seeds, seat, settings, seeds, positions, row, position, live):
-    for setting in tl.static_range(4):
-        tl.store(settings + 4 * row + setting, tl.load(seat_settings + 4 * seat + setting), live)
+def store_draws(
+    seat_settings, seat_seeds, seat, settings, seeds, positions, row, position, live, FILTERS: tl.constexpr
+):
+    source = seat_settings + 4 * seat
+    target = settings + 4 * row
+    tl.store(target, tl.load(source), live)
+    tl.store(target + 1, tl.load(source + 1) if FILTERS else 0.0, live)
+    tl.store(target + 2, tl.load(source + 2) if FILTERS else 1.0, live)
+    tl.store(target + 3, tl.load(source + 3) if FILTERS else 0.0, live)
     tl.store(seeds + row, tl.load(seat_seeds + seat), live)
     tl.store(positions + row, position, live)

@@ -101,7 +101,7 @@ def _verify(trial: Trial, twins: _Twins, batch: Batch, width: int) -> None:
 
 
 def _draft(trial: Trial, twins: _Twins, seats: Tensor, tree: TreeShape) -> None:
-    beam = twins.call("root_beam", seats)
+    beam = twins.call("root_beam", seats, tree.topk)
     levels = []
     for depth in range(1, 1 + tree.steps):
         tokens = trial.integers(0, trial.sizes.target.vocab_size, beam.scores.numel(), tree.topk)
