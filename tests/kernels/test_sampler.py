@@ -4,7 +4,7 @@ from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from pdspec import _kernels
-from pdspec.kernels.interface import Draws
+from pdspec.kernels.interface import Draws, Rules
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.reference import ReferenceKernels
 
@@ -66,3 +66,22 @@ def test_a_long_tail_keeps_its_mass(native):
 def test_nan_logits_give_valid_ids(native):
     tokens, _ = native.rank(torch.full((2, 50), torch.nan), draws((1, 3, 0.5, 0), 2), 3)
     assert ((tokens >= 0) & (tokens < 50)).all()
+
+
+def test_small_biases_and_penalties_keep_the_references_bits_in_any_batch(native):
+    logits = (8 * torch.randn(5, 70)).bfloat16()
+    rules = Rules(
+        *torch.tensor([[0, 0, 1, 2, 2], [0, 1, 1, 0, 1], [0, 1, 1, 0, 0]]),
+        torch.tensor([[1, 1.001, 0.002, -0.003], [0, 9, 9, 9], [1, 1, 0, 0]]),
+        torch.full((3, 70), 0.002),
+        torch.randint(0, 6, (3, 70), dtype=torch.int32),
+        torch.randint(-(2**31), 2**31, (3, 2, 3), dtype=torch.int32),
+        torch.tensor([[9, 5]] * 3),
+        torch.tensor([[1, 3]] * 3),
+    )
+    adjusted = native.adjust(logits.float(), rules)
+    assert torch.equal(adjusted, ReferenceKernels().adjust(logits, rules))
+    assert (adjusted[3:] > logits[3:]).all()
+    for row in torch.arange(5)[:, None]:
+        alone = rules._replace(seats=rules.seats[row], nodes=rules.nodes[row], masked=rules.masked[row])
+        assert torch.equal(native.adjust(logits[row].float(), alone), adjusted[row])
