@@ -6,6 +6,7 @@ import gc
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -23,6 +24,7 @@ from pdspec.kernels.reference import ReferenceKernels
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.settings import engine_config
 from pdspec.models.text import load_text_assets
+from pdspec.runner import graphs
 from pdspec.runner.load import Loaded, load_runner
 from tests.support import tape
 
@@ -78,8 +80,10 @@ def load(run: Run, config: EngineConfig, kernels: Kernels | None = None, check: 
     """
     gc.collect()  # the last engine's memory
     torch.cuda.empty_cache()
-    record = tape.record if run.rehearsal and kernels else None
-    return load_runner(config, kernels or open_kernels(config), record=record, check=check)
+    if run.rehearsal and kernels:
+        with mock.patch.object(graphs, "_PROMPT_ROWS", (64,)):  # each is slow to record
+            return load_runner(config, kernels, record=tape.record, check=check)
+    return load_runner(config, kernels or open_kernels(config), check=check)
 
 
 @contextlib.contextmanager

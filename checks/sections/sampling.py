@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from checks import engines
+from checks.acceptance import expect_acceptance
 from checks.answers import generate, uneven_requests, with_options
 from checks.engines import NGRAM, PLAIN, eagle3
 from checks.host import require
@@ -68,8 +69,11 @@ def check_grammar(run: Run) -> None:
         again = generate(engine, requests)  # the n-gram drafter has now seen text that the grammar allows
     judge.check("new text", first)
     judge.check("repeated text", again)
+    drafted = engines.serve(run, model, eagle3(model.head), requests)  # the grammar refuses most of its drafts
+    judge.check("EAGLE-3", drafted)
+    expect_acceptance(run, "EAGLE-3, beside the grammar", drafted[len(constrained) :])
 
-    answers = [answer for answer in (*first, *again) if answer.request.sampling.grammar]
+    answers = [answer for answer in (*first, *again, *drafted) if answer.request.sampling.grammar]
     matches = all(re.fullmatch(f"{_PATTERN}</s>", "".join(texts[t] for t in answer.tokens)) for answer in answers)
     run.expect(matches, f"{len(answers)} answers must match {_PATTERN}")
     deepest = max(len(step) for answer in answers for step in answer.steps)
