@@ -119,7 +119,7 @@ class Pipeline:
             masked = found.get(sequence)
             bits.append(masked.bits if masked else b"")
             if not masked:
-                table.paused[sequence.seat] = True
+                table.paused[sequence.seat] = sequence in wanted
             elif masked.problem:
                 self._on_failed(sequence, masked.problem)
         nodes = np.array([len(each) for each in bits]) // self._masker.mask_bytes

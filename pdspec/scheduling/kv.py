@@ -1,6 +1,7 @@
 """The pages of the seated requests: how they grow and shrink, enter the prefix cache, and reach the device."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -47,13 +48,18 @@ class KvManager:
         """Gives each seat at least so many pages. The pool must have them."""
         table = self._table
         missing = pages - table.page_count[seats]
-        for index in (missing > 0).nonzero()[0].tolist():
-            sequence = table.sequences[seats[index]]
-            acquired = self.pool.acquire(int(missing[index]))
-            assert acquired
-            sequence.pages += acquired[0]
-            table.page_count[sequence.seat] = len(sequence.pages)
+        short = (missing > 0).nonzero()[0]
+        if not len(short):
+            return
+        counts = missing[short].tolist()
+        acquired = self.pool.acquire(sum(counts))
+        assert acquired
+        new_pages = iter(acquired[0])
+        for seat, count in zip(seats[short].tolist(), counts, strict=True):
+            sequence = table.sequences[seat]
+            sequence.pages += islice(new_pages, count)
             self._changed[sequence] = None
+        table.page_count[seats[short]] = pages[short]
 
     def trim(self, seats: Ints, pages: Ints) -> None:
         """Takes back what each seat has beyond so many pages. No step may be pending for it."""
@@ -77,8 +83,14 @@ class KvManager:
         """Offers the prefix cache the pages that these seats have filled."""
         table = self._table
         full = np.minimum(table.computed, table.length - self._draft.overhang)[seats] // self.page_size
-        for index in (full > table.published[seats]).nonzero()[0].tolist():
-            self._publish(table.sequences[seats[index]], int(full[index]))
+        filled = (full > table.published[seats]).nonzero()[0]
+        if not len(filled):
+            return
+        seats = seats[filled]
+        columns = seats, table.published[seats], full[filled], table.absorbed[seats] // self.page_size
+        for seat, first, end, with_draft in np.array(columns).T.tolist():
+            self._publish(table.sequences[seat], first, end, with_draft)
+        table.published[seats] = full[filled]
 
     def updates(self) -> tuple[list[Seating], list[PageGrant]]:
         """What the device must hear before the next step."""
@@ -104,9 +116,8 @@ class KvManager:
             absorbed=int(self._table.absorbed[seat]),
         )
 
-    def _publish(self, sequence: Sequence, end: int) -> None:
-        first = int(self._table.published[sequence.seat])
-        with_draft = int(self._table.absorbed[sequence.seat]) // self.page_size
+    def _publish(self, sequence: Sequence, first: int, end: int, with_draft: int) -> None:
+        """Pages `first` to `end`. Those before `with_draft` have their draft KV too."""
         for index, key in enumerate(self.keys(sequence, first, end), first):
             page = sequence.pages[index]
             self.pool.publish(page, key)
@@ -114,4 +125,3 @@ class KvManager:
                 self.pool.draftless.discard(page)
             else:
                 self.pool.draftless.add(page)
-        self._table.published[sequence.seat] = end

@@ -179,7 +179,7 @@ class Scheduler:
         counts = np.minimum(counts, room) * sampled
         finished = sampled & (counts == room)
 
-        kept = [tuple(row[:count]) for row, count in zip(tokens.tolist(), counts.tolist(), strict=True)]
+        kept = _rows_of(tokens, counts)
         for entry, (sequence, new) in enumerate(zip(schedule.batch, kept, strict=True)):
             if not sequence.stops.isdisjoint(new):
                 count = 1 + next(index for index, token in enumerate(new) if token in sequence.stops)
@@ -372,6 +372,15 @@ class Scheduler:
             if tokens := sequence.tokens[first + 1 : end]:
                 echoes.append(Echo(entry, first - start, tokens))
         return echoes
+
+
+def _rows_of(tokens: Ints, counts: Ints) -> list[tuple[int, ...]]:
+    """The first `counts` of each row. Under load most rows have one token, and those take the quick way."""
+    rows: list[tuple[int, ...]] = list(zip(tokens[:, 0].tolist(), strict=True))
+    others = (counts != 1).nonzero()[0]
+    for entry, row, count in zip(others.tolist(), tokens[others].tolist(), counts[others].tolist(), strict=True):
+        rows[entry] = tuple(row[:count])
+    return rows
 
 
 def _seniority(sequence: Sequence) -> int:
