@@ -23,8 +23,9 @@ from pdspec.engine.masks import GrammarReady, Masker
 from pdspec.engine.pipeline import Landed, Pipeline
 from pdspec.engine.tally import Tally
 from pdspec.runner.runner import Runner
-from pdspec.scheduling.scheduler import Committed, Schedule, Scheduler
+from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Route, Sequence
+from pdspec.scheduling.steps import Committed, Schedule
 from pdspec.transfer.interface import Transport
 from pdspec.transfer.puller import Read
 
@@ -156,7 +157,7 @@ class Engine:
             kernel_fallbacks=self._kernel_fallbacks,
             cost_error=budget.costs.error if budget else 0.0,
             speculating=self.speculation.enabled,
-            acceptance=self._guesses.acceptance(),
+            acceptance=self._guesses.record.acceptance(),
             request_ids=tuple(sequence.id for sequence in sequences),
         )
 

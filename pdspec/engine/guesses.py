@@ -1,33 +1,24 @@
-"""The host's part in speculation: n-gram guesses, fusion, forced tokens and calibration, a whole batch at a time."""
+"""The host's part in speculation: n-gram guesses, fusion and forced tokens, for a whole batch at a time."""
 
-import enum
 import time
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from pdspec._drafts import Calibration, Forest
-from pdspec.core.config import MASK_BITS, NgramConfig
-from pdspec.core.plan import Floats, Ints, Outcomes, Phase, Plan, Tree
-from pdspec.core.worker import Acceptance
-from pdspec.drafting.monitor import AcceptanceMonitor
+from pdspec._drafts import Forest
+from pdspec.core.config import NgramConfig
+from pdspec.core.plan import Flags, Floats, Ints, Outcomes, Phase, Plan, Tree
 from pdspec.drafting.ngram import NgramDrafter
+from pdspec.drafting.record import Source, TrackRecord
 from pdspec.engine.masks import Masker
 from pdspec.scheduling.host_budget import HostBudget
-from pdspec.scheduling.scheduler import Committed
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.speculation import Speculation
+from pdspec.scheduling.steps import Committed
 from pdspec.scheduling.table import RequestTable
 
 _SURVEYED_AT_ONCE = 4
 _NO_SEATS = np.zeros(0, np.int64)
-
-
-class _Source(enum.IntEnum):
-    MODEL = 0
-    NGRAM = 1
-    FUSED = 2
-    AHEAD = 3  # n-grams that were proposed before the last tokens were known. They are counted as NGRAM
 
 
 @dataclass(slots=True)
@@ -35,10 +26,10 @@ class Proposal:
     """The trees of one step. Arrays are by seat."""
 
     trees: Forest
-    planted: np.ndarray  # whether the host made it. If not, it is the draft model's, which the device has
+    planted: Flags  # whether the host made it. If not, it is the draft model's, which the device has
     sources: Ints
     on_time: Ints  # the seats for which the host knew the last tokens, and tried to guess
-    claims: dict[_Source, Forest] = field(default_factory=dict)  # each drafter's own trees, to calibrate it by
+    claims: dict[Source, Forest] = field(default_factory=dict)  # each drafter's own trees, to calibrate it by
     surveyed: Ints = field(default_factory=lambda: _NO_SEATS)
 
 
@@ -63,10 +54,7 @@ class Guesses:
         self._lone: Sequence | None = None  # a request that has had the worker to itself so far
         self._survey_due = _NO_SEATS
         self._survey_depth = 0
-        self._monitor = AcceptanceMonitor()
-        self._calibrations = {source: Calibration() for source in _Source}
-        self._reached = np.zeros((_Source.AHEAD, MASK_BITS - 1), np.int64)
-        self._accepted = np.zeros_like(self._reached)
+        self.record = TrackRecord(table.sampled, calibrated=bool(self._budget))
 
     def seat(self, sequence: Sequence, alone: bool) -> None:
         if not self._most:
@@ -87,14 +75,6 @@ class Guesses:
     def flush(self) -> None:
         if self._ngram:
             self._ngram.reset()
-
-    def acceptance(self) -> tuple[Acceptance, ...]:
-        found = (
-            Acceptance(_Source(source).name.lower(), depth + 1, int(reached), int(self._accepted[source, depth]))
-            for source, depth in np.argwhere(self._reached).tolist()
-            if (reached := self._reached[source, depth])
-        )
-        return tuple(sorted(found, key=lambda each: (each.drafter, each.depth)))
 
     def nothing(self) -> Proposal:
         seats = len(self._table.running)
@@ -171,14 +151,11 @@ class Guesses:
         if self._ngram:
             self._ngram.extend(seats, tokens, counts * ~self._table.outbound[seats])
         if self._speculation.needs.tree:
-            proposal.claims[_Source.MODEL] = self._model
+            proposal.claims[Source.MODEL] = self._model
         if plan.work.guesses.any():
-            self._verified(proposal, seats).count_accepted(
-                seats, plan.work.guesses, tokens, counts, proposal.sources[seats], self._reached, self._accepted
-            )
-        if self._budget:
-            for source, forest in proposal.claims.items():
-                self._calibrations[source].observe(forest, seats, self._table.sampled, tokens, counts)
+            verified = self._verified(proposal, seats)
+            self.record.count(verified, proposal.sources[seats], seats, plan.work.guesses, tokens, counts)
+        self.record.judge(proposal.claims, seats, tokens, counts)
         if self._speculation.needs.tree:
             self._take_model_trees(plan, committed, outcomes)
             if plan.phase is not Phase.RESUME:
@@ -187,17 +164,14 @@ class Guesses:
 
     def _take_model_trees(self, plan: Plan, committed: Committed, outcomes: Outcomes) -> None:
         seats = plan.work.seats
-        judged = (self._model.sizes(seats) > 0) & (committed.counts > 0)
-        hits = self._model.first_tokens(seats[judged]) == outcomes.tokens[judged, 0]
-        self._monitor.observe(len(hits), int(hits.sum()))
-
+        self.record.monitor(self._model, seats, outcomes.tokens, committed.counts)
         live = committed.live
         seats = seats[live]
         sizes = outcomes.tree_sizes[live]
         columns = outcomes.tree_tokens[live], outcomes.tree_parents[live], outcomes.tree_chances[live]
         self._model.assign(seats, sizes, *columns)
         # The device has these trees in the drafter's order, and verifies a prefix of each.
-        chances = self._trusted(_Source.MODEL, self._model, seats, rank=False).chances(seats, self._most)
+        chances = self.record.trusted(Source.MODEL, self._model, seats, rank=False).chances(seats, self._most)
         # While a request's next tree is still growing, the chances of this one stand in for it.
         padded = np.where(self._columns < sizes[:, None], chances, self._usual_chances)
         self._model_chances[seats] = np.minimum.accumulate(padded, axis=1)
@@ -218,15 +192,15 @@ class Guesses:
     def _match(self, proposal: Proposal, ngram: NgramDrafter, seats: Ints, batch: int) -> None:
         if not len(seats):
             return
-        matches = proposal.claims[_Source.NGRAM] = ngram.propose(seats, batch)
+        matches = proposal.claims[Source.NGRAM] = ngram.propose(seats, batch)
         seats = seats[matches.sizes(seats) > 0]
-        trusted = self._trusted(_Source.NGRAM, matches, seats)
-        self._offer(proposal, _Source.NGRAM, trusted, seats)
+        trusted = self.record.trusted(Source.NGRAM, matches, seats)
+        self._offer(proposal, Source.NGRAM, trusted, seats)
         if self._speculation.needs.tree:
             both = seats[self._model.sizes(seats) > 0]
-            fused = self._trusted(_Source.MODEL, self._model, both).fuse(trusted, both, self._most)
-            proposal.claims[_Source.FUSED] = fused
-            self._offer(proposal, _Source.FUSED, self._trusted(_Source.FUSED, fused, both), both)
+            fused = self.record.trusted(Source.MODEL, self._model, both).fuse(trusted, both, self._most)
+            proposal.claims[Source.FUSED] = fused
+            self._offer(proposal, Source.FUSED, self.record.trusted(Source.FUSED, fused, both), both)
 
     def _look_ahead(self, proposal: Proposal, ngram: NgramDrafter, seats: Ints, batch: int) -> None:
         """Guesses for requests whose last tokens are still on the device. A wrong guess at those costs only rows."""
@@ -236,11 +210,11 @@ class Guesses:
             return
         pending = self._verified(self._latest, seats)
         matches = ngram.propose_ahead(seats, batch, pending, table.pending_guesses[seats])
-        proposal.claims[_Source.AHEAD] = matches
-        trusted = self._trusted(_Source.AHEAD, matches, seats)
+        proposal.claims[Source.AHEAD] = matches
+        trusted = self.record.trusted(Source.AHEAD, matches, seats)
         expected = trusted.chances(seats, self._most).sum(1)
         better = expected > self._expected(table.offers[seats], table.offer_sizes[seats])
-        self._offer(proposal, _Source.NGRAM, trusted, seats[better])
+        self._offer(proposal, Source.NGRAM, trusted, seats[better])
 
     def _refine(self, proposal: Proposal, seats: Ints) -> None:
         if not len(seats):
@@ -254,12 +228,12 @@ class Guesses:
             else:
                 table.paused[sequence.seat] = True
         from_nobody = seats[~proposal.planted[seats] & (self._model.sizes(seats) == 0)]
-        proposal.sources[from_nobody] = _Source.NGRAM
+        proposal.sources[from_nobody] = Source.NGRAM
         if not len(proposal.on_time):
             proposal.on_time = seats
         self._offer(proposal, None, proposal.trees, seats)
 
-    def _offer(self, proposal: Proposal, source: _Source | None, forest: Forest, seats: Ints) -> None:
+    def _offer(self, proposal: Proposal, source: Source | None, forest: Forest, seats: Ints) -> None:
         if source is not None:
             proposal.trees.copy(forest, seats)
             proposal.sources[seats] = source
@@ -301,17 +275,11 @@ class Guesses:
         if not self._budget or not len(due):
             return
         seats = due[self._table.running[due] & (self._model.sizes(due) > 0)]
-        matches = self._trusted(_Source.NGRAM, proposal.claims.get(_Source.NGRAM, Forest(due.max() + 1)), seats)
+        matches = self.record.trusted(Source.NGRAM, proposal.claims.get(Source.NGRAM, Forest(due.max() + 1)), seats)
         both = seats[matches.sizes(seats) > 0]
         by_depth = {0: matches}
         for depth in range(1, self._survey_depth + 1):
-            trees = by_depth[depth] = self._trusted(_Source.MODEL, self._model.cut(seats, depth), seats)
-            trees.copy(self._trusted(_Source.FUSED, trees.fuse(matches, both, self._most), both), both)
+            trees = by_depth[depth] = self.record.trusted(Source.MODEL, self._model.cut(seats, depth), seats)
+            trees.copy(self.record.trusted(Source.FUSED, trees.fuse(matches, both, self._most), both), both)
         for seat in seats.tolist():
             self._budget.survey({depth: trees.get(seat)[2] for depth, trees in by_depth.items()})
-
-    def _trusted(self, source: _Source, forest: Forest, seats: Ints, rank: bool = True) -> Forest:
-        """The trees with calibrated chances. Fixed trees keep their drafter's."""
-        if not self._budget:
-            return forest
-        return self._calibrations[source].apply(forest, seats, self._table.sampled, rank)

@@ -12,8 +12,9 @@ from pdspec.engine.guesses import Guesses, Proposal
 from pdspec.engine.masks import Masker
 from pdspec.runner.runner import Flight, Runner
 from pdspec.scheduling.cost import Load
-from pdspec.scheduling.scheduler import Schedule, Scheduler
+from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Sequence
+from pdspec.scheduling.steps import Schedule
 
 # A step with more prompt rows is read before the next is planned. The host's time is then a small part of it, and a
 # request that comes meanwhile does not find a second long step queued.
@@ -54,7 +55,7 @@ class Pipeline:
         on_landed: Callable[[Landed], None],
         on_failed: Callable[[Sequence, str], None],
     ) -> None:
-        self.latest = Schedule(Plan.of(), [])
+        self.latest = Schedule.empty()
         self._scheduler = scheduler
         self._runner = runner
         self._guesses = guesses

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pdspec.core.plan import Phase, Plan
 from pdspec.core.worker import STEP_SECONDS
-from pdspec.scheduling.scheduler import Committed
+from pdspec.scheduling.steps import Committed
 
 
 @dataclass(slots=True)

@@ -58,7 +58,7 @@ class Seats:
     def grant(self, grants: Sequence[PageGrant]) -> None:
         entries = [(g.seat, index, page) for g in grants for index, page in enumerate(g.pages, g.first)]
         if entries:
-            seats, indices, pages = upload(entries, self.device, torch.int32).unbind(1)
+            seats, indices, pages = upload(np.array(entries), self.device, torch.int32).unbind(1)
             self.page_table[seats, indices] = pages
 
     def plant(self, nodes: NDArray[np.int64]) -> None:

@@ -5,6 +5,7 @@ still tried now and then.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pdspec.core.plan import Ints
 
@@ -44,7 +45,7 @@ class HostBudget:
         cost = min(seconds, self._step_seconds)
         self._proposing_credit -= cost * _HIDDEN_COST if self.hidden else cost
 
-    def gained(self, seats: Ints, shares: np.ndarray) -> None:
+    def gained(self, seats: Ints, shares: NDArray[np.float64]) -> None:
         self._gains[seats] += _RATE * (shares - self._gains[seats])
 
     def waits(self, seats: Ints, batch: int) -> bool:

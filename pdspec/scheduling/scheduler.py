@@ -2,54 +2,19 @@
 
 import itertools
 import time
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from pdspec.core.config import SchedulerConfig
-from pdspec.core.plan import Echo, Entries, Flags, Ints, Phase, Plan
+from pdspec.core.plan import Flags, Ints, Phase
 from pdspec.scheduling.admission import Admission
 from pdspec.scheduling.chunks import ChunkPolicy
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.speculation import Speculation
+from pdspec.scheduling.steps import NO_ROWS, Committed, Rows, Schedule, Steps
 from pdspec.scheduling.table import RequestTable
-
-
-@dataclass(slots=True)
-class Schedule:
-    plan: Plan
-    batch: list[Sequence]  # one for each of the plan's entries
-    prompt_rows: int = 0
-    admitted: list[Sequence] = field(default_factory=list)  # just seated; for an inbound one, that is its reservation
-    revoked: list[Sequence] = field(default_factory=list)  # reservations whose pages the streams needed
-
-
-class Committed(NamedTuple):
-    """What a step added to each of its requests."""
-
-    live: Flags  # false for one that has gone, or that sat the step out
-    first: Flags  # whether these are its first tokens on this worker
-    finished: Flags
-    counts: Ints
-    tokens: list[tuple[int, ...]]
-
-
-class _Rows(NamedTuple):
-    """Some requests' part in the step that is being planned."""
-
-    seats: Ints
-    known: Ints
-    guesses: Ints
-    samples: Flags
-    drafting: Flags
-
-
-_NO_SEATS = np.zeros(0, np.int64)
-_NO_ROWS = _Rows(_NO_SEATS, _NO_SEATS, _NO_SEATS, np.zeros(0, bool), np.zeros(0, bool))
-_NO_PLAN = Plan.of()
 
 
 class Scheduler:
@@ -68,6 +33,7 @@ class Scheduler:
         self.recomputed_tokens = 0
         self._draft = speculation.needs
         self._kv = KvManager(config, pool, self.table, self._draft)
+        self._steps = Steps(self.table, self._kv, self._draft)
         self._chunks = ChunkPolicy(config.chunk_rows)
         self._admission = Admission(self._kv, self.table, self._chunks, self._draft)
         self.waiting = self._admission.waiting
@@ -134,13 +100,13 @@ class Scheduler:
     def resume(self) -> Schedule:
         """Grows the first trees of the requests just received, so that their first step already speculates."""
         if not self._arrived:
-            return Schedule(_NO_PLAN, [])
+            return Schedule.empty()
         seats = np.array([sequence.seat for sequence in self._arrived])
         self._arrived = []
         seats = seats[self.speculation.starts_drafting(self.table, seats)]
         zeros = np.zeros(len(seats), np.int64)
-        rows = _Rows(seats, zeros, zeros, samples=zeros != 0, drafting=zeros == 0)
-        return self._launch(rows, Phase.RESUME, self.speculation.deepest)
+        rows = Rows(seats, zeros, zeros, samples=zeros != 0, drafting=zeros == 0)
+        return self._steps.launch(rows, Phase.RESUME, self.speculation.deepest)
 
     def schedule(self, pages_returning: bool = False) -> Schedule:
         """`pages_returning` says that reads which nobody waits for are about to give their pages back."""
@@ -149,10 +115,12 @@ class Scheduler:
         decoding, prompts = self.table.active()
         if not self._make_room(decoding, revoked, pages_returning):
             if self.table.pending_steps.any():
-                return Schedule(_NO_PLAN, [])
+                return Schedule.empty()
             has_pages = self._least_pages(decoding) <= self.table.page_count[decoding]
             decoding = decoding[self.table.running[decoding] & has_pages]
-            schedule = self._launch(self._decode_rows(decoding, 0, lean=True), Phase.DECODE, self.speculation.depth)
+            schedule = self._steps.launch(
+                self._decode_rows(decoding, 0, lean=True), Phase.DECODE, self.speculation.depth
+            )
             schedule.revoked = revoked
             return schedule
 
@@ -160,53 +128,19 @@ class Scheduler:
         prompt_rows = int(chunks.known.sum())
         rows = self._decode_rows(decoding, prompt_rows)
         if prompt_rows:
-            rows = _Rows._make(np.concatenate(both) for both in zip(rows, chunks, strict=True))
-        schedule = self._launch(rows, Phase.PROMPT if prompt_rows else Phase.DECODE, self.speculation.depth)
+            rows = Rows._make(np.concatenate(both) for both in zip(rows, chunks, strict=True))
+        schedule = self._steps.launch(rows, Phase.PROMPT if prompt_rows else Phase.DECODE, self.speculation.depth)
         schedule.prompt_rows = prompt_rows
         schedule.admitted = admitted
         return schedule
 
     def commit(self, schedule: Schedule, tokens: Ints, counts: Ints) -> Committed:
         """Takes the oldest pending step's tokens: [requests, width], of which each request has its count."""
-        table = self.table
-        work = schedule.plan.work
-        seats = work.seats
-        table.land(schedule.plan)
-        live = table.running[seats] & (work.known + work.absorbs > 0)
-        sampled = live & (work.samples > 0)
-        lengths = table.length[seats]
-        room = table.max_len[seats] - lengths
-        counts = np.minimum(counts, room) * sampled
-        finished = sampled & (counts == room)
-
-        kept = _rows_of(tokens, counts)
-        for entry, (sequence, new) in enumerate(zip(schedule.batch, kept, strict=True)):
-            if not sequence.stops.isdisjoint(new):
-                count = 1 + next(index for index, token in enumerate(new) if token in sequence.stops)
-                kept[entry] = new = new[:count]
-                counts[entry] = count
-                finished[entry] = True
-            sequence.tokens += new
-        for entry in finished.nonzero()[0].tolist():
-            schedule.batch[entry].finished = True
-
-        table.length[seats] = lengths + counts
-        table.computed[seats] += work.known + np.maximum(counts - 1, 0)
-        self._absorbed(schedule, live)
-        self._kv.publish(seats[live])
-        for sequence in [each for each in self._departed if not table.pending_steps[each.seat]]:
+        committed = self._steps.commit(schedule, tokens, counts)
+        for sequence in [each for each in self._departed if not self.table.pending_steps[each.seat]]:
             self._departed.remove(sequence)
             self._unseat(sequence)
-        return Committed(live, sampled & (lengths == table.given_len[seats]), finished, counts, kept)
-
-    def _absorbed(self, schedule: Schedule, live: Flags) -> None:
-        work = schedule.plan.work
-        absorbing = live & (work.absorbs > 0)
-        seats = work.seats[absorbing]
-        self.table.absorbed[seats] = self.table.computed[seats] + self._draft.lead
-        if self.pool.draftless:
-            for entry in np.flatnonzero(absorbing & (work.lag > 0)).tolist():
-                self.pool.draftless.difference_update(schedule.batch[entry].pages)
+        return committed
 
     def _least_pages(self, seats: Ints) -> Ints:
         """For a step with no drafts."""
@@ -251,17 +185,17 @@ class Scheduler:
         sequence.lost_tokens = self.computed(sequence)
         self.recompute(sequence)
 
-    def _decode_rows(self, seats: Ints, prompt_rows: int, lean: bool = False) -> _Rows:
+    def _decode_rows(self, seats: Ints, prompt_rows: int, lean: bool = False) -> Rows:
         """The streams have the pages for their next token. With `lean`, they get no more for their drafts."""
         if not len(seats):
             self.speculation.depth = self.speculation.deepest
-            return _NO_ROWS
+            return NO_ROWS
         ones = np.ones(len(seats), np.int64)
         guesses = self.speculation.guesses(self.table, seats, self._kv.pool_tokens, prompt_rows)
         drafting = self.speculation.drafters(self.table, seats)
         if self.speculation.most_guesses:
             guesses, drafting = self._fit_drafts(seats, guesses, drafting, 0 if lean else self.pool.available)
-        return _Rows(seats, ones, guesses, ones > 0, drafting)
+        return Rows(seats, ones, guesses, ones > 0, drafting)
 
     def _fit_drafts(self, seats: Ints, guesses: Ints, drafting: Flags, available: int) -> tuple[Ints, Flags]:
         """Finds pages for the guesses, and for the draft model to grow its trees in. What has none is left out."""
@@ -280,7 +214,7 @@ class Scheduler:
         spare_slots = table.page_count[seats] * self._kv.page_size - longest - self._draft.lead
         return np.where(whole, guesses, np.clip(spare_slots, 0, guesses)), drafting & whole
 
-    def _prompt_rows(self, prompts: Ints) -> tuple[_Rows, list[Sequence]]:
+    def _prompt_rows(self, prompts: Ints) -> tuple[Rows, list[Sequence]]:
         """Admits new requests, and shares out the step's prompt rows."""
         table = self.table
         seats = sorted(prompts.tolist(), key=table.seniority.__getitem__)
@@ -293,13 +227,13 @@ class Scheduler:
                 seats.append(sequence.seat)
                 left.append(table.uncomputed(sequence.seat))
         if not seats:
-            return _NO_ROWS, admitted
+            return NO_ROWS, admitted
         known = np.array(self._chunks.share(left))
         chosen = known > 0
         samples = (known == left)[chosen]
         running = np.array(seats)[chosen]
         drafting = self.speculation.starts_drafting(table, running)
-        return _Rows(running, known[chosen], np.zeros_like(running), samples, drafting), admitted
+        return Rows(running, known[chosen], np.zeros_like(running), samples, drafting), admitted
 
     def _seat(self, sequence: Sequence) -> None:
         size = self._kv.page_size
@@ -327,60 +261,6 @@ class Scheduler:
         self.table.unseat(sequence.seat)
         self._seats.append(sequence.seat)
         sequence.seat = -1
-
-    def _launch(self, rows: _Rows, phase: Phase, depth: int) -> Schedule:
-        """Makes the plan, and counts it as pending."""
-        if not len(rows.seats):
-            return Schedule(_NO_PLAN, [])
-        table = self.table
-        seats = rows.seats
-        grows = rows.drafting if phase is Phase.RESUME else rows.drafting & rows.samples
-        tree = self._draft.tree
-        # Only a model that needs nothing but tokens may lag, and not over pages that are to be handed over.
-        absorbs = rows.drafting | table.outbound[seats] | (not self._draft.lead)
-        entries = Entries(
-            seats=seats,
-            known=rows.known,
-            guesses=rows.guesses,
-            samples=rows.samples.astype(np.int64),
-            absorbs=absorbs.astype(np.int64),
-            masked=(table.constrained[seats] & rows.samples).astype(np.int64),
-            drafts=grows * (tree.guesses_at(depth) if tree else 0),
-            lag=table.lag(seats),
-            options=(table.options | (table.length < table.min_len))[seats].astype(np.int64),
-            logprobs=table.logprobs[seats],
-        )
-        columns = np.array(entries)
-        if tree:
-            columns = columns.take(np.argsort(~grows, kind="stable"), axis=1)
-        seatings, grants = self._kv.updates()
-        plan = Plan(columns, seatings, grants, phase, depth)
-        batch = [table.sequences[seat] for seat in plan.work.seats.tolist()]
-        if phase is Phase.PROMPT:
-            plan.echoes = self._echoes(plan.work, batch)
-        table.launch(plan)
-        return Schedule(plan, batch)
-
-    def _echoes(self, work: Entries, batch: list[Sequence]) -> list[Echo]:
-        """The prompt tokens that this step's rows must score."""
-        echoes = []
-        for entry in np.flatnonzero(work.logprobs >= 0).tolist():
-            sequence = batch[entry]
-            start = self.computed(sequence) + int(self.table.pending_known[sequence.seat])
-            first = max(start, sequence.unscored)
-            end = min(start + int(work.known[entry]) + 1, sequence.request.prompt_len)
-            if tokens := sequence.tokens[first + 1 : end]:
-                echoes.append(Echo(entry, first - start, tokens))
-        return echoes
-
-
-def _rows_of(tokens: Ints, counts: Ints) -> list[tuple[int, ...]]:
-    """The first `counts` of each row. Under load most rows have one token, and those take the quick way."""
-    rows: list[tuple[int, ...]] = list(zip(tokens[:, 0].tolist(), strict=True))
-    others = (counts != 1).nonzero()[0]
-    for entry, row, count in zip(others.tolist(), tokens[others].tolist(), counts[others].tolist(), strict=True):
-        rows[entry] = tuple(row[:count])
-    return rows
 
 
 def _seniority(sequence: Sequence) -> int:
