@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
-from pdspec.core.plan import PageGrant, Phase, Plan, Seating, Work
+from pdspec.core.plan import Masks, PageGrant, Phase, Plan, Seating, Tree, Work
 from pdspec.core.request import Request, Sampling
 from pdspec.engine import offline
 from pdspec.engine.costs import rough_costs
@@ -82,6 +83,23 @@ def test_a_replay_runs_none_of_the_steps_python_and_padding_writes_only_the_sink
     monkeypatch.setattr(Step, "_lay_out", lambda *_: pytest.fail("a step ran eagerly"))
     steps_of(engine, make_requests(1))
     assert not loaded.pool[10:].any()
+
+
+@pytest.mark.parametrize("graph_sizes", [(), (4,)], ids=["eager", "graphs"])
+def test_masks_come_between_a_steps_halves_and_a_late_or_short_one_affects_only_its_request(
+    models, launch, graph_sizes
+):
+    loaded = launch(small_config(models, "STANDALONE", graph_sizes=graph_sizes))[1]
+    runner, mask_bytes = loaded.runner, -(-loaded.target.config.vocab_size // 32) * 4
+    seatings = [Seating(seat, [5], 0, Sampling(9), prompt_len=1) for seat in range(3)]
+    grants = [PageGrant(seat, 0, range(1 + 4 * seat, 5 + 4 * seat)) for seat in range(3)]
+    work = [Work(seat, 1, 2, tree=Tree([7, 8], [0, 1]), lag=1, masked=True) for seat in range(3)]
+    begun = runner.begin(Plan.of(seatings, grants, work, Phase.DECODE))
+    only = b"".join((1 << token).to_bytes(mask_bytes, "little") for token in (7, 8, 9, 7, 8))
+    whole, _, short = runner.finish(begun, Masks(np.arange(3), np.array([3, 0, 2]), only)).land()
+    assert (whole.tokens, short.tokens) == ([7, 8, 9], [7, 8])
+    assert loaded.seats.lengths[:3].tolist() == [3, 0, 2]
+    assert runner.graphs.replays == len(graph_sizes)
 
 
 def test_a_prompt_chunk_has_a_graph_beside_any_batch_and_is_not_pushed_up_a_bucket(models):
