@@ -172,7 +172,7 @@ def test_a_request_that_is_put_out_of_a_queue_later_goes_to_another_worker(tiny,
 
 
 def test_a_batch_may_be_larger_than_the_workers_queues(tiny, plain):
-    bodies = [batch(100, 4), generate_body("abc", 4, n=40, temperature=1, sampling_seed=1)]
+    bodies = [batch(40, 4), generate_body("abc", 4, n=16, temperature=1, sampling_seed=1)]
     with split(tiny, f"{PLAIN} --max-running-requests 2 --max-queued-requests 3") as cluster:
         for body in bodies:
             assert ids_of(cluster.ok("/generate", body)) == ids_of(plain.ok("/generate", body))
@@ -186,3 +186,16 @@ def test_a_batch_that_has_begun_waits_for_room(tiny, plain):
         wait_until(lambda: len(door.arrived) > 8)
         door.refuses = lambda request: False
         assert ids_of(json.load(connection.getresponse())) == ids_of(plain.ok("/generate", batch(5)))
+
+
+@pytest.mark.parametrize("queue", ["", "--max-queued-requests 32"], ids=["unbounded", "full"])
+def test_a_request_passes_two_batches_in_the_workers_own_queues(tiny, plain, queue):
+    expected = plain.ids("abc", 4)
+    with split(tiny, f"{PLAIN} --max-running-requests 2 {queue}") as cluster, contextlib.ExitStack() as stack:
+        for _ in range(2):
+            stack.callback(cluster.send("/generate", batch(1000, tokens=40)).close)
+        wait_until(lambda: sum(bool(reply.completion_tokens) for reply in list(cluster.frontend.live)) == 2)
+        waiting = cluster.frontend.waiting
+        for _ in range(3):
+            assert cluster.ids("abc", 4) == expected
+        assert waiting - cluster.frontend.waiting < 100  # so few of the batches' answers went first
