@@ -1,5 +1,6 @@
 """Where a prompt is computed, what moves, and what is turned away."""
 
+import itertools
 import threading
 
 import pytest
@@ -44,9 +45,16 @@ def test_the_other_policies_use_every_worker(tiny, policy):
 def test_pages_move_while_later_chunks_are_computed_and_cached_ones_do_not_move(tiny, tiny_draft, plain):
     prompt, first_read, sizes = random_prompt(200), threading.Event(), []
     with split(tiny, f"{fixed_tree(tiny_draft)} --chunked-prefill-size 40") as cluster:
-        prefill, launch = cluster.engines[0], cluster.engines[0]._launch
-        # The third chunk waits until the first has been read.
-        prefill._launch = lambda s: (s.batch and s.batch[0].computed >= 80 and wait_until(first_read.is_set), launch(s))
+        pipeline = cluster.engines[0]._pipeline
+        launch = pipeline._launch
+        chunks = itertools.count(1)
+
+        def hold_third_chunk(schedule, *args, **options):
+            if schedule.plan.work.known.any() and next(chunks) == 3:
+                wait_until(first_read.is_set)
+            launch(schedule, *args, **options)
+
+        pipeline._launch = hold_third_chunk
         cluster.intercept_reads(lambda read, pool, local: (read(), sizes.append(len(local)), first_read.set()))
         cluster.engines[1]._arrivals._puller._batch_pages = 0  # or reads that happen to queue would go as one
         assert cluster.ids(prompt) == plain.ids(prompt)
