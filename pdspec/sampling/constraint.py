@@ -1,4 +1,4 @@
-"""Which tokens may come next, at every node of a tree: by a request's grammar, and by its min_new_tokens."""
+"""Which tokens may come next, at every node of a tree: by a request's grammar and its min_new_tokens."""
 
 import threading
 from collections.abc import Sequence
@@ -28,29 +28,19 @@ class Constraint:
     Any call may be slow, but none holds the GIL for long or shares a lock with another request. Make one at a time.
     """
 
-    def __init__(
-        self, request: Request, vocab_size: int, grammar: Grammar | None = None, allowance: Allowance = _ALLOWANCE
-    ) -> None:
+    def __init__(self, request: Request, vocab_size: int, grammar: Grammar, allowance: Allowance) -> None:
         self._sampling = request.sampling
         self._anything = b"\xff" * (-(-vocab_size // 32) * 4)
-        self._generated = 0
-        self._committed = self._lookahead = None
-        if grammar:
-            self._committed = Committed(grammar, allowance)
-            if self._committed.mask is None:
-                raise RequestError("grammar", self._committed.error)
-            self._lookahead = Lookahead(grammar, allowance)
+        self._committed = Committed(grammar, allowance)
+        if self._committed.mask is None:
+            raise RequestError("grammar", self._committed.error)
+        self._lookahead = Lookahead(grammar, allowance)
         self.advance(request.tokens[request.prompt_len :])
 
-    @property
-    def active(self) -> bool:
-        return bool(self._committed) or self._generated < self._sampling.min_new_tokens
-
     def advance(self, tokens: Sequence[int]) -> None:
-        self._generated += len(tokens)
-        if self._committed and self._lookahead:
-            for token in tokens:
-                self._committed.advance(token)
+        for token in tokens:
+            self._committed.advance(token)
+        if tokens:  # or else the drafts' masks still hold
             self._lookahead.advance(tokens)
 
     def forced(self, most: int) -> Tree:
@@ -82,7 +72,7 @@ class Constraint:
 
         If it really does, the error is raised when that node is the root, as in plain decoding.
         """
-        if self._committed and self._committed.mask is None:
+        if self._committed.mask is None:
             raise GenerationError(f"the grammar failed: {self._committed.error}")
         if not guesses:
             return self._mask(()) or b""
@@ -114,13 +104,11 @@ class Constraint:
         return reached
 
     def _mask(self, path: Path) -> bytes | None:
-        mask: bytes | None = self._anything
-        if self._committed and self._lookahead:
-            mask = self._lookahead.mask(path) if path else self._committed.mask
+        mask = self._lookahead.mask(path) if path else self._committed.mask
         if mask is None:
             return None
         mask = mask[: len(self._anything)]
-        if self._generated + len(path) < self._sampling.min_new_tokens:
+        if len(self._committed.tokens) + len(path) < self._sampling.min_new_tokens:
             return self._without_stops(mask)
         return mask
 

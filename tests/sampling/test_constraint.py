@@ -188,6 +188,7 @@ def test_an_ordinary_step_computes_one_mask_for_a_token_and_one_for_an_allowed_d
         constraint.advance([token])
         constraint.forced(8)
         tree = constraint.prune(chain(drafts))
+        constraint.advance([])
         constraint.masks(tree, len(tree.tokens))
         return len(calls)
 
