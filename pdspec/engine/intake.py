@@ -10,6 +10,8 @@ from pdspec.core.worker import TextAssets, WorkerInfo
 from pdspec.sampling.constraint import Constraint, Grammars
 from pdspec.scheduling.sequence import Route, Sequence
 
+_THREADS = 16  # so that a few slow grammars hold up no others, and a flood of them does not take every core
+
 
 @dataclass(frozen=True, slots=True)
 class Compiled:
@@ -20,7 +22,7 @@ class Compiled:
 class Compiler:
     def __init__(self, text: TextAssets, vocab_size: int, on_done: Callable[[Compiled], None]) -> None:
         self._grammars = Grammars(text, vocab_size)
-        self._threads = ThreadPoolExecutor(4, "grammar")
+        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._on_done = on_done
 
     def start(self, sequence: Sequence) -> None:
