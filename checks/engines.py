@@ -92,8 +92,7 @@ def start(run: Run, config: EngineConfig, loaded: Loaded | None = None) -> Itera
         loaded = loaded or load(run, config)
     text = load_text_assets(config.model, config.model, None)
     with contextlib.closing(build_engine(config, text, loaded)) as engine:
-        fallbacks = loaded.fallbacks if loaded else engine.stats.kernel_fallbacks
-        if fallbacks:
+        if fallbacks := engine.stats.kernel_fallbacks:
             run.expect(False, f"the launch check fell back from {', '.join(fallbacks)}")
         yield engine
         while engine.turn():

@@ -9,6 +9,7 @@ from checks.answers import uneven_requests, with_options
 from checks.judge import Judge
 from checks.model import made_up
 from checks.run import Run
+from checks.sections.launch import check_defaults, compare_kernels
 from checks.sections.sampling import OPTIONS
 from checks.sections.speculation import check_eagle3
 from pdspec.kernels.native import NativeKernels
@@ -35,6 +36,17 @@ def test_an_accepted_path_whose_kv_is_not_moved_shows_in_tokens_and_logprobs(run
     check_eagle3(run)
     assert any("tokens are the oracle's" in claim for claim in run.failures)
     assert any("logprobs err" in claim for claim in run.failures)
+
+
+def test_a_broken_kernel_is_named_though_the_worker_falls_back_and_serves(run, monkeypatch):
+    rms_norm = NativeKernels.rms_norm
+    monkeypatch.setattr(NativeKernels, "rms_norm", lambda *arguments, **named: 2 * rms_norm(*arguments, **named))
+    compare_kernels(run)
+    check_defaults(run)
+    assert [claim.partition(" (")[0] for claim in run.failures] == [
+        "rms_norm",
+        "the launch check fell back from rms_norm",
+    ]
 
 
 def test_hidden_states_of_the_wrong_layer_show_only_in_acceptance(run, monkeypatch):
