@@ -73,12 +73,15 @@ class Worker:
         """Times `batch` streams once all are decoding. The first `constrained` write JSON to a schema."""
         self._runs += 1
         ids = [f"{self._runs}-{index}" for index in range(batch)]
-        scripts = [self._script(1000 * self._runs + index, copying, index < constrained) for index in range(batch)]
-        _DEVICE.scripts = np.array(scripts)
+        # An array, since the collector would walk lists of this size in the middle of a measurement.
+        _DEVICE.scripts = np.array(
+            [self._script(1000 * self._runs + index, copying, index < constrained) for index in range(batch)]
+        )
         for index, id in enumerate(ids):
             grammar = LLMatcher.grammar_from_json_schema(_SCHEMA) if index < constrained else ""
             sampling = Sampling(_LONGEST - _PROMPT, seed=index, grammar=grammar)
-            self._engine.submit(m.Generate(id, Request(tuple(scripts[index][:_PROMPT]), _PROMPT, sampling)))
+            prompt = tuple(_DEVICE.scripts[index, :_PROMPT].tolist())
+            self._engine.submit(m.Generate(id, Request(prompt, _PROMPT, sampling)))
         _DEVICE.instant = True
         waiting = set(ids)
         while waiting:

@@ -62,7 +62,7 @@ def write_model(folder: Path) -> tuple[Path, Path]:
         "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5,
     }
-    own = {"target": {"num_hidden_layers": 4}, "head": {"num_hidden_layers": 1, "draft_vocab_size": 1024}}
+    own = {"target": {"num_hidden_layers": 8}, "head": {"num_hidden_layers": 1, "draft_vocab_size": 1024}}
     for name, layers in own.items():
         (folder / name).mkdir(exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(sizes | layers))
