@@ -15,7 +15,7 @@ from pdspec.drafting.fusion import fuse
 from pdspec.sampling.constraint import Constraint
 from pdspec.scheduling.sequence import Sequence
 
-_LEAST_PATIENCE = 0.002  # seconds
+_LEAST_PATIENCE = 0.001  # seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,17 +71,17 @@ class Masker:
             grammar = self._grammars[sequence]
             if not grammar.job or grammar.length < len(sequence.tokens):  # else it sat out, and keeps its tree
                 self._start(sequence, _refine, tree, most)
-        return {sequence: masked.tree for sequence, masked in self._collect(trees).items()}
+        return {sequence: masked.tree for sequence, masked in self._collect(trees, self.patience).items()}
 
-    def masks(self, wanted: dict[Sequence, tuple[Tree, int]]) -> dict[Sequence, Masked]:
-        """For each root, and at most so many guesses of each tree. Late requests are left out."""
+    def masks(self, wanted: dict[Sequence, tuple[Tree, int]], patience: float) -> dict[Sequence, Masked]:
+        """For each root, and at most so many guesses of each tree. Those later than `patience` are left out."""
         for sequence, (tree, guesses) in wanted.items():
             grammar = self._grammars[sequence]
             job = grammar.job
             if not job or grammar.length < len(sequence.tokens) or (job.done() and _lacks_masks(job.result())):
                 self._start(sequence, _mask, tree, guesses)
         found = {}
-        for sequence, masked in self._collect(wanted).items():
+        for sequence, masked in self._collect(wanted, patience).items():
             tree, guesses = wanted[sequence]
             if _lacks_masks(masked):
                 self._on_ready(GrammarReady(sequence.id))
@@ -103,9 +103,9 @@ class Masker:
 
         grammar.job = self._threads.submit(job)
 
-    def _collect(self, sequences: Iterable[Sequence]) -> dict[Sequence, Masked]:
+    def _collect(self, sequences: Iterable[Sequence], patience: float) -> dict[Sequence, Masked]:
         jobs = {job: sequence for sequence in sequences if (job := self._grammars[sequence].job)}
-        patience = max(self.patience, _LEAST_PATIENCE)
+        patience = max(patience, _LEAST_PATIENCE)
         deadline = time.monotonic() + patience
         late = set(jobs)
         while late and (time.monotonic() < deadline or not self._others_wait(len(late))):

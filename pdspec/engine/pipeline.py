@@ -114,7 +114,10 @@ class Pipeline:
             for sequence, guesses in zip(sequences, work.guesses[entries].tolist(), strict=True)
             if table.running[sequence.seat]  # the step before may have ended it
         }
-        found = self._masker.masks(wanted)
+        patience = self._masker.patience
+        if self._overlap:  # the step is already running, and the host needs the rest of it to plan the next
+            patience -= time.perf_counter() - self._landed_at
+        found = self._masker.masks(wanted, patience)
         bits = []
         for sequence in sequences:
             masked = found.get(sequence)

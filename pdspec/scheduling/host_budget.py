@@ -14,6 +14,7 @@ _WAITING_SHARE = 0.005
 _MOST_CREDIT = 0.5  # of a step: what past gains can be spent on losses
 _HIDDEN_COST = 0.1  # host time that the device hides still takes the GIL from the worker's other threads
 _LOOK_AHEAD_KEEPS = 0.5  # of the gain, where guesses are made a step early
+_LONGEST_IDLE = 4  # steps. A longer wait was an interruption, and says little about the next
 _RATE = 0.25  # at which means follow their latest value
 
 
@@ -64,7 +65,7 @@ class HostBudget:
         return True
 
     def waited(self, idle_seconds: float) -> None:
-        idle_seconds = min(idle_seconds, self._step_seconds)
+        idle_seconds = min(idle_seconds, _LONGEST_IDLE * self._step_seconds)
         if self._idle_seconds:
             self._idle_seconds += _RATE * (idle_seconds - self._idle_seconds)
         else:
