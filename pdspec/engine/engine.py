@@ -7,6 +7,7 @@ import logging
 import queue
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,17 @@ _TOKENS_IN_A_TURN = 1 << 17
 _LEAST_TOKENS = 256
 
 _Item = m.Command | Read | Compiled | GrammarReady | None
+
+
+class _Snapshot(NamedTuple):
+    """The fields of WorkerStats that must be taken between steps, to agree with each other."""
+
+    free_pages: int
+    cached_pages: int
+    held_pages: int
+    stalled_pages: int
+    running_requests: int
+    queued_requests: int
 
 
 class Engine:
@@ -145,8 +157,8 @@ class Engine:
         budget = self.speculation.budget
         sequences = list(self._sequences.values())
         prompts = (sequence for sequence in sequences if sequence.route is not Route.INBOUND)
-        return dataclasses.replace(
-            self._snapshot,
+        return WorkerStats(
+            **self._snapshot._asdict(),
             **dataclasses.asdict(self._tally),
             queued_tokens=sum(max(each.request.prompt_len - scheduler.computed(each), 0) for each in prompts),
             handoff_bytes=self._arrivals.bytes_received,
@@ -328,10 +340,14 @@ class Engine:
 
     def _send(self) -> None:
         pool = self._pool
-        running = self._scheduler.seated
-        queued = len(self._scheduler.waiting) + len(self._compiling)
-        stalled = self._arrivals.stalled_pages
-        self._snapshot = WorkerStats(pool.free, pool.cached, pool.held, running, queued, stalled_pages=stalled)
+        self._snapshot = _Snapshot(
+            free_pages=pool.free,
+            cached_pages=pool.cached,
+            held_pages=pool.held,
+            stalled_pages=self._arrivals.stalled_pages,
+            running_requests=self._scheduler.seated,
+            queued_requests=len(self._scheduler.waiting) + len(self._compiling),
+        )
         if self._outbox:
             events, self._outbox = self._outbox, []
             self.on_events(events)

@@ -87,6 +87,7 @@ class Graphs:
         self._by_phase = {phase: [shape for shape in self.shapes if shape.phase is phase] for phase in Phase}
         most = max((shape.requests for shape in self.shapes), default=0)
         self._inputs = torch.zeros(len(Batch._fields), most, dtype=torch.int64, device=self._device)
+        self._filled = b""
         for shape in reversed(self.shapes):  # so that the smaller ones fit in the memory of the larger
             self.fill(shape, self._padding)
             self._graphs[shape] = self._capture(shape, record)
@@ -118,7 +119,10 @@ class Graphs:
         padded = np.empty((len(Batch._fields), bucket.requests), np.int64)
         padded[:, : entries.shape[1]] = entries
         padded[:, entries.shape[1] :] = self._padding
-        self._inputs[:, : bucket.requests] = upload(padded, self._device)
+        contents = padded.tobytes()
+        if contents != self._filled:  # while the same requests decode, the inputs do not change
+            self._inputs[:, : bucket.requests] = upload(padded, self._device)
+            self._filled = contents
 
     def _capture(self, shape: Shape, record: Recorder) -> Halves:
         batch = Batch(*self._inputs[:, : shape.requests])

@@ -15,6 +15,11 @@ from pdspec.scheduling.table import RequestTable
 
 _Count = TypeVar("_Count", int, Ints)
 
+# A stream's pages are given and published several at a time, so that most steps do neither.
+_TOKENS_AHEAD = 64
+_AHEAD_SHARE = 16  # pages given ahead take at most this part of those available
+_UNPUBLISHED_TOKENS = 128
+
 
 class KvManager:
     def __init__(self, config: SchedulerConfig, pool: PagePool, table: RequestTable, draft: DraftNeeds) -> None:
@@ -61,6 +66,18 @@ class KvManager:
             self._changed[sequence] = None
         table.page_count[seats[short]] = pages[short]
 
+    def grow_ahead(self, seats: Ints) -> None:
+        """Gives all these streams the pages for many more tokens, if the pool can spare them."""
+        table = self._table
+        slots = np.minimum(table.longest(seats) + _TOKENS_AHEAD, table.max_len[seats] - 1)
+        pages = self.pages_for(slots + self._draft.lead)
+        if _AHEAD_SHARE * self.missing(seats, pages) <= self.pool.available:
+            self.grow(seats, pages)
+
+    def missing(self, seats: Ints, pages: Ints) -> int:
+        """What `grow` would take from the pool."""
+        return int(np.maximum(pages - self._table.page_count[seats], 0).sum())
+
     def trim(self, seats: Ints, pages: Ints) -> None:
         """Takes back what each seat has beyond so many pages. No step may be pending for it."""
         table = self._table
@@ -79,11 +96,17 @@ class KvManager:
         sequence.pages = []
         sequence.hits = sequence.granted = sequence.mapped = 0
 
-    def publish(self, seats: Ints) -> None:
-        """Offers the prefix cache the pages that these seats have filled."""
+    def publish(self, seats: Ints, leaving: bool = False) -> None:
+        """Offers the prefix cache the pages that these seats have filled.
+
+        A prompt's are offered at once. An answer's may wait until it is `leaving`, as nobody has read it before then.
+        """
         table = self._table
         full = np.minimum(table.computed, table.length - self._draft.overhang)[seats] // self.page_size
-        filled = (full > table.published[seats]).nonzero()[0]
+        published = table.published[seats] * self.page_size
+        unpublished = full * self.page_size - published
+        urgent = leaving | (published + self.page_size <= table.given_len[seats])
+        filled = (unpublished >= np.where(urgent, 1, _UNPUBLISHED_TOKENS)).nonzero()[0]
         if not len(filled):
             return
         seats = seats[filled]

@@ -68,6 +68,8 @@ class Scheduler:
             self._arrived.remove(sequence)
         if sequence.seat < 0:
             return
+        if self.table.running[sequence.seat]:
+            self._kv.publish(np.array([sequence.seat]), leaving=True)
         self.table.running[sequence.seat] = False
         if self.table.pending_steps[sequence.seat]:
             self._departed.add(sequence)
@@ -152,9 +154,12 @@ class Scheduler:
 
         def fits(seats: Ints) -> bool:
             needs = self._least_pages(seats)
-            if np.maximum(needs - table.page_count[seats], 0).sum() > self.pool.available:
+            missing = self._kv.missing(seats, needs)
+            if missing > self.pool.available:
                 return False
-            self._kv.grow(seats, needs)
+            if missing:
+                self._kv.grow(seats, needs)
+                self._kv.grow_ahead(seats)
             return True
 
         if fits(decoding):
@@ -203,8 +208,11 @@ class Scheduler:
         longest = table.longest(seats)
         wanted = self._kv.pages_for(longest + guesses + np.where(drafting, self._draft.lookahead, self._draft.lead))
         missing = np.maximum(wanted - table.page_count[seats], 0)
+        if not missing.any():
+            return guesses, drafting
         if missing.sum() <= available:
             self._kv.grow(seats, wanted)
+            self._kv.grow_ahead(seats)
             return guesses, drafting
         oldest_first = np.argsort(table.seniority[seats])
         served = np.empty(len(seats), bool)

@@ -91,7 +91,8 @@ class RequestTable:
         work = plan.work
         seats = work.seats
         self.pending_steps[seats] += 1
-        self._pending[:, seats] += plan.table[_COUNTED]
+        for sums, counts in zip(self._pending, plan.table[_COUNTED], strict=True):
+            sums[seats] += counts
         self.pending_drafts[seats] = work.drafts
         if self._lead:
             self._unabsorbed[seats] = np.where(work.absorbs, 0, self._unabsorbed[seats] + work.known + work.guesses)
@@ -99,7 +100,8 @@ class RequestTable:
     def land(self, plan: Plan) -> None:
         seats = plan.work.seats
         self.pending_steps[seats] -= 1
-        self._pending[:, seats] -= plan.table[_COUNTED]
+        for sums, counts in zip(self._pending, plan.table[_COUNTED], strict=True):
+            sums[seats] -= counts
 
     def shorten(self, plan: Plan, entry: int, nodes: int) -> None:
         """A request verifies only `nodes` of its tree in the latest step, its only pending one. With 0 it sits out."""

@@ -210,3 +210,39 @@ def test_a_full_queue_loses_the_newest_of_its_largest_client(client, displaces):
     for _ in range(2):
         worker.add(10, client="two")
     assert worker.scheduler.waiting.displaced_by(client) is (flood[-1] if displaces else None)
+
+
+def test_most_steps_give_out_no_pages():
+    worker = Worker(1 << 18)
+    streams = [worker.add(1 + index, answer=300) for index in range(32)]
+    worker.step(4)
+    granting = 0
+    for _ in range(256):
+        worker.step()
+        granting += bool(worker.schedule.plan.grants)
+    assert all(len(stream.tokens) > 256 for stream in streams)
+    assert granting <= 5
+
+
+def test_no_page_is_given_ahead_past_an_answers_end_or_from_a_tight_pool():
+    roomy = Worker(1 << 18)
+    roomy.add(10, answer=20)
+    roomy.step(15)
+    assert roomy.pool.held == 2
+
+    tight = Worker(512)
+    tight.add(10, answer=400)
+    tight.step(15)
+    assert tight.pool.held == 2
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_the_next_turn_finds_all_of_an_answers_full_pages(aborted):
+    worker = Worker(4096)
+    first = worker.add(40, answer=1000 if aborted else 60)
+    worker.step(60)
+    if aborted:
+        worker.scheduler.remove(first)
+    second = worker.add(5, prefix=first.tokens)
+    worker.finish(second)
+    assert second.cached_tokens == 96

@@ -10,7 +10,7 @@ from pdspec.core.config import SchedulerConfig, TreeShape
 from pdspec.core.plan import SINK_PAGE
 from pdspec.core.request import Request, Sampling
 from pdspec.engine.costs import rough_costs
-from pdspec.scheduling import admission
+from pdspec.scheduling import admission, kv
 from pdspec.scheduling.budget import Budget
 from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.scheduler import Scheduler
@@ -180,7 +180,10 @@ class Simulation:
 
 
 @pytest.mark.parametrize("first_seed", range(0, 120, 20))
-def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(first_seed):
+def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(first_seed, monkeypatch):
+    if first_seed % 40:  # or else these small pools would seldom give pages ahead
+        monkeypatch.setattr(kv, "_TOKENS_AHEAD", 6)
+        monkeypatch.setattr(kv, "_AHEAD_SHARE", 2)
     preemptions = revoked = 0
     for seed in range(first_seed, first_seed + 20):
         simulation = Simulation(seed)
