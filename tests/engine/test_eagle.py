@@ -132,9 +132,16 @@ def test_128_staggered_requests_equal_plain_decoding(learned, learned_head, othe
             replies = list(pool.map(lambda i: time.sleep(i * 0.002) or cluster.ok("/generate", bodies[i]), range(128)))
         assert [r["output_ids"] for r in replies] == [r["output_ids"] for r in plain.all_at_once(bodies)]
         assert cluster.total("handoff_failures") == 0
-        assert head != "fused" or cluster.total("preemptions") > 0
         if head in ("trained", "fused"):
             assert cluster.ok("/server_info")["internal_states"][0]["avg_spec_accept_length"] > 2
+        if head == "fused":  # these outgrow the room that admission leaves
+            longer = [
+                generate_body(prompt, 200, temperature=i % 2 * 3.0, sampling_seed=i)
+                for i, prompt in enumerate(language.prompts(16, seed=3, longest=20))
+            ]
+            expected = [r["output_ids"] for r in plain.all_at_once(longer)]
+            assert [r["output_ids"] for r in cluster.all_at_once(longer)] == expected
+            assert cluster.total("preemptions") > 0
 
 
 def test_every_prompt_length_and_a_first_token_that_ends_the_request(learned, learned_head):

@@ -71,7 +71,7 @@ class Decode:
         self.arrivals = Arrivals(link, self.pool, 1, PAGE_BYTES, TIMEOUT, self.ended.put)
 
     def pull(self, id, pages):
-        sequence = SimpleNamespace(id=id, tokens=[0] * len(pages), pages=list(pages), computed=0)
+        sequence = SimpleNamespace(id=id, tokens=[0] * len(pages), pages=list(pages), computed=0, hits=0)
         self.arrivals.pull(sequence, Handoff(PEER, 0, tuple(pages), first_token=1))
 
     def await_post(self, number):
