@@ -42,12 +42,26 @@ def _download(source: ModelSource, patterns: tuple[str, ...]) -> Path:
     try:
         with disable_progress_bars() if patterns in (CONFIG_FILES, TEXT_FILES) else contextlib.nullcontext():
             path = huggingface_hub.snapshot_download(
-                source.path, revision=source.revision, cache_dir=source.download_dir, allow_patterns=list(patterns)
+                source.path, revision=_commit(source), cache_dir=source.download_dir, allow_patterns=list(patterns)
             )
     except Exception as error:  # the hub's client raises many unrelated types
         reason = " ".join(str(error).split())
         raise ConfigError(f"{source.path} is not a folder, and the hub did not provide it: {reason}") from error
     return Path(path)
+
+
+@functools.cache
+def _commit(source: ModelSource) -> str | None:
+    """The commit that config.json comes from. The other files follow it, even if the branch moves meanwhile."""
+    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            path = hf_hub_download(source.path, "config.json", revision=source.revision, cache_dir=source.download_dir)
+    except errors.EntryNotFoundError:  # a tokenizer or a token map may have a repository to itself
+        return source.revision
+    return Path(path).parent.name
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
