@@ -25,6 +25,7 @@ from benchmarks.simulator import CHUNK_ROWS, TOKENIZER, Device, unguessable, wri
 from pdspec.core import config as c
 from pdspec.core import messages as m
 from pdspec.core.request import Request, Sampling
+from pdspec.models import hub
 from pdspec.models.text import load_text_assets
 
 _BATCHES = (1, 8, 32, 128, 256)
@@ -62,7 +63,7 @@ class Worker:
             memory=c.MemoryConfig(max_tokens=1 << 20),
             cache_dir=str(folder),
         )
-        text = load_text_assets(target, c.ModelSource(TOKENIZER), None)
+        text = load_text_assets(target, c.ModelSource(str(folder / "tokenizer")), None)
         self._tokenizer = Tokenizer.from_str(text.tokenizer_json)
         self._engine = _DEVICE.start(config, text)
         self._events: list[m.Event] = []
@@ -146,6 +147,13 @@ class Worker:
 _DEVICE = Device()
 
 
+def with_tokenizer(folder: Path) -> Path:
+    """The folder for a `Worker`. This checkout fetches the tokenizer, so that another gets the same files."""
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer").symlink_to(hub.fetch(c.ModelSource(TOKENIZER), hub.TEXT_FILES))
+    return folder
+
+
 def throughput(folder: Path, rounds: int) -> None:
     workers = {drafter: Worker(folder, drafter) for drafter in ("NONE", "NGRAM", "EAGLE3")}
     gc.freeze()  # as a server does
@@ -183,10 +191,10 @@ def compare(folder: Path, other: Path, rounds: int) -> None:
     results = defaultdict(list)
     (folder / "path").mkdir()
     (folder / "path/benchmarks").symlink_to(Path(__file__).resolve().parent)  # without this checkout's pdspec
+    folders = {name: with_tokenizer(folder / name) for name in pythons}
     for _ in range(rounds):
         for name, python in pythons.items():
-            (folder / name).mkdir(exist_ok=True)
-            command = [python, "-m", "benchmarks.simulated", "--host-times", str(folder / name)]
+            command = [python, "-m", "benchmarks.simulated", "--host-times", str(folders[name])]
             results[name].append(json.loads(subprocess.check_output(command, cwd=folder / "path")))
     print(f"| Host ms a step, 256 requests | This checkout | {other.name} | Ratio |\n" + "| --- " * 4 + "|")
     for case in results["this"][0]:
@@ -211,7 +219,7 @@ def main() -> None:
         if args.against:
             compare(Path(folder), args.against.resolve(), args.rounds)
         else:
-            throughput(Path(folder), args.rounds)
+            throughput(with_tokenizer(Path(folder)), args.rounds)
 
 
 if __name__ == "__main__":
