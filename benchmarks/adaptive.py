@@ -9,7 +9,6 @@ import dataclasses
 import statistics
 import time
 
-from pdspec.api.codec import Codec
 from pdspec.bench.prompts import synthetic
 from pdspec.core import messages as m
 from pdspec.core.request import Request, Sampling
@@ -18,6 +17,7 @@ from pdspec.engine.engine import Engine
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.serve import preflight
 from pdspec.launch.settings import engine_config
+from pdspec.text.tokenizer import Codec
 
 _FIXED = "--no-speculative-adaptive --speculative-num-draft-tokens"
 SETTINGS = {

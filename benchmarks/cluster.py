@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import servers
+from pdspec.cache.pool import allocate
 from pdspec.core.config import TransferConfig
-from pdspec.runner.pool import allocate
 from pdspec.transfer.select import ucx_settings
 from tests.support import checkpoints
 from tests.support.chaos import BODIES, FAULTS, Chaos, answer

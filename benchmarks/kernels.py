@@ -21,7 +21,7 @@ from pdspec.kernels.native import NativeKernels
 from pdspec.launch.flags import DEFAULT_MODEL, serve_parser
 from pdspec.launch.serve import preflight
 from pdspec.launch.settings import engine_config
-from pdspec.models import hub
+from pdspec.loader import hub
 
 
 def main() -> None:

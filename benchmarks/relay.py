@@ -18,7 +18,7 @@ from pdspec.core.config import ModelSource, Security
 from pdspec.core.worker import PROTOCOL_VERSION, Fingerprint, WorkerInfo
 from pdspec.launch.flags import DEFAULT_MODEL
 from pdspec.launch.http import bind, url_of
-from pdspec.models.text import load_text_assets
+from pdspec.loader.tokenizer import load_text_assets
 from pdspec.worker.service import WorkerService
 
 STREAMS, TOKENS, OFFERED = 256, 1200, 14_000  # the last, in tokens a second

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from benchmarks import servers
 from pdspec.core.config import ModelSource
 from pdspec.launch.flags import DEFAULT_MODEL
-from pdspec.models import hub
+from pdspec.loader import hub
 
 TOLERANCE = 0.05
 

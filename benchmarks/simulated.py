@@ -25,8 +25,8 @@ from benchmarks.simulator import CHUNK_ROWS, TOKENIZER, Device, unguessable, wri
 from pdspec.core import config as c
 from pdspec.core import messages as m
 from pdspec.core.request import Request, Sampling
-from pdspec.models import hub
-from pdspec.models.text import load_text_assets
+from pdspec.loader import hub
+from pdspec.loader.tokenizer import load_text_assets
 
 _BATCHES = (1, 8, 32, 128, 256)
 _PROMPT = 1024

@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pdspec.core.config import DeviceConfig, EngineConfig
-from pdspec.core.plan import Phase
+from pdspec.core.step import Phase
 from pdspec.core.worker import TextAssets
+from pdspec.device.copies import Download
 from pdspec.engine import build
 from pdspec.engine.engine import Engine
-from pdspec.kernels.copies import Download
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.launch import cli, settings
 from pdspec.runner.load import Loaded, load_runner

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from checks.answers import Answer
+from checks.responses import Answer
 from checks.run import Run
 
 # The made-up head reaches about 2.5 tokens a step, and 2.3 when sampling.

@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 
-from checks.answers import Answer, generate
 from checks.model import Model
+from checks.responses import Answer, generate
 from checks.run import Run
 from pdspec.core.config import EngineConfig
 from pdspec.core.request import Request
@@ -23,7 +23,7 @@ from pdspec.kernels.interface import Kernels
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.settings import engine_config
-from pdspec.models.text import load_text_assets
+from pdspec.loader.tokenizer import load_text_assets
 from pdspec.runner import graphs
 from pdspec.runner.load import Loaded, load_runner
 from tests.support import tape

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from checks.answers import Answer
 from checks.model import Model, device_of
 from checks.oracle import Oracle
+from checks.responses import Answer
 from checks.run import Run
 from pdspec.core.request import Sampling
 from pdspec.kernels.reference.sampler import gumbel

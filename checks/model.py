@@ -22,8 +22,8 @@ from torch import Tensor
 
 from benchmarks.llama import LLAMA_8B
 from checks.run import Run
-from pdspec.models.config import ModelConfig, parse_config
-from pdspec.models.rope import rope_table
+from pdspec.core.model_config import ModelConfig, parse_config
+from pdspec.layers.rope import rope_table
 
 _LATER_LAYERS = 0.1  # what each adds to the residual, beside the first
 _OUTSIDE_DRAFT = 0.8  # scales the logits of tokens that the head cannot draft, so that they are rare, as in real text

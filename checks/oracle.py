@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from checks.model import Model
-from pdspec.models.rope import rope_table
+from pdspec.layers.rope import rope_table
 
 
 class Oracle:

@@ -10,7 +10,7 @@ find_package(Threads REQUIRED)
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wno-psabi -Wno-maybe-uninitialized -Wno-unknown-warning-option)
 
 add_library(kernels STATIC kernels/cpu.cpp kernels/thread_pool.cpp)
-add_library(drafts STATIC drafts/tree.cpp drafts/calibration.cpp ngram/trie.cpp ngram/expand.cpp ngram/corpus.cpp)
+add_library(drafts STATIC drafts/tree.cpp drafts/calibration.cpp ngram/trie.cpp ngram/propose.cpp ngram/corpus.cpp)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_link_libraries(drafts PUBLIC Threads::Threads)
 

@@ -5,8 +5,8 @@ import time
 import torch
 
 from checks import engines
-from checks.answers import generate, random_request, uneven_requests
 from checks.model import Model, full_size
+from checks.responses import generate, random_request, uneven_requests
 from checks.run import Run
 from pdspec.core.request import Sampling
 from pdspec.engine.device import open_kernels

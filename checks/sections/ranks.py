@@ -4,10 +4,10 @@ import torch
 
 from checks import engines
 from checks.acceptance import expect_acceptance
-from checks.answers import generate, uneven_requests
 from checks.engines import eagle3
 from checks.judge import Judge
 from checks.model import made_up
+from checks.responses import generate, uneven_requests
 from checks.run import Run, Skip
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from checks import engines
 from checks.acceptance import expect_acceptance
-from checks.answers import generate, uneven_requests, with_options
 from checks.engines import NGRAM, PLAIN, eagle3
 from checks.host import require
 from checks.judge import Judge
 from checks.model import made_up, token_texts
+from checks.responses import generate, uneven_requests, with_options
 from checks.run import Run
 
 # A few tokens that keep coming back, so that penalties decide between them.

@@ -2,10 +2,10 @@
 
 from checks import engines
 from checks.acceptance import expect_acceptance, expect_same_acceptance
-from checks.answers import Answer, generate, random_request, uneven_requests, with_options
 from checks.engines import EAGER, NO_OVERLAP, PLAIN, eagle3
 from checks.judge import Judge
 from checks.model import made_up
+from checks.responses import Answer, generate, random_request, uneven_requests, with_options
 from checks.run import Run
 from pdspec.core.request import Sampling
 

@@ -4,10 +4,10 @@ import itertools
 
 from checks import engines
 from checks.acceptance import expect_acceptance, expect_same_acceptance
-from checks.answers import Answer, generate, uneven_requests
 from checks.engines import EAGER, NGRAM, NO_OVERLAP, eagle3
 from checks.judge import Judge
 from checks.model import made_up
+from checks.responses import Answer, generate, uneven_requests
 from checks.run import Run
 
 ADAPTIVE = "--speculative-adaptive"

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from checks import engines, timing
-from checks.answers import random_request
 from checks.engines import PLAIN, eagle3
 from checks.model import Model, device_of, full_size
+from checks.responses import random_request
 from checks.run import Run
+from pdspec.core.model_config import ModelConfig
 from pdspec.core.request import Request, Sampling
 from pdspec.engine.engine import Engine
 from pdspec.kernels.interface import Forward, Rows
-from pdspec.models.config import ModelConfig
 from pdspec.runner.graphs import CudaRecorder
 from pdspec.runner.load import Loaded
 from tests.support import tape

@@ -8,12 +8,12 @@ import torch
 
 from checks import engines
 from checks.acceptance import expect_acceptance, expect_first_drafts
-from checks.answers import random_request, uneven_requests
 from checks.engines import eagle3
-from checks.handover import generate_split, prefill_process
 from checks.host import require
 from checks.judge import Judge
+from checks.kv_transfer import generate_split, prefill_process
 from checks.model import made_up
+from checks.responses import random_request, uneven_requests
 from checks.run import Run
 from pdspec.core.config import EngineConfig
 from pdspec.core.request import Sampling

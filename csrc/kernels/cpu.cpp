@@ -4,7 +4,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "attention_plan.h"
+#include "attention_tasks.h"
 #include "scalar.h"
 
 namespace pdspec {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "expand.h"
+#include "propose.h"
 
 namespace pdspec {
 

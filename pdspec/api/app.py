@@ -9,13 +9,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pdspec import __version__
-from pdspec.api import admin
-from pdspec.api.chat import chat_routes
-from pdspec.api.completions import completion_routes
-from pdspec.api.native import native_routes
-from pdspec.api.operations import OPEN_ROUTES, operations_routes
-from pdspec.api.reply import Frontend, request_id
+from pdspec.api.live_request import Frontend, request_id
+from pdspec.api.openai.chat import chat_routes
+from pdspec.api.openai.completions import completion_routes
+from pdspec.api.ops import admin
+from pdspec.api.ops.operations import OPEN_ROUTES, operations_routes
 from pdspec.api.responses import INTERNAL_ERROR, describe_error, error_body, error_response
+from pdspec.api.sglang.generate import native_routes
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdspec.api import grammars
-from pdspec.api.codec import Codec
 from pdspec.api.fields import MAX_PROMPTS, SamplingFields
-from pdspec.api.transcript import TextOptions, Transcript
 from pdspec.balancer.registry import Group
 from pdspec.core.errors import RequestError
 from pdspec.core.request import Request, Sampling
+from pdspec.text.detokenizer import TextOptions, Transcript
+from pdspec.text.tokenizer import Codec
 
 _GREEDY_BELOW = 1e-6
 _CHARACTERS_PER_TOKEN = 128  # a text with more cannot fit, and is refused without the cost of tokenising it

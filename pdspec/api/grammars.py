@@ -8,9 +8,9 @@ from typing import Any
 from llguidance import LLMatcher
 from pydantic_core import PydanticCustomError
 
-from pdspec.api import grammar_check
 from pdspec.api.fields import SamplingFields, check_json
 from pdspec.core.errors import RequestError
+from pdspec.text import grammar_check
 
 # With free white space a small model can pad for ever. Fixed separators are also forced, and so drafted for nothing.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

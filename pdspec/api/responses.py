@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pdspec.api.reply import Reply
+from pdspec.api.live_request import Reply
 from pdspec.core.errors import (
     DeadlineError,
     GenerationError,

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 
-from pdspec.balancer.exchange import Exchange, QueueFullError, WorkerLostError
-from pdspec.balancer.handover import hand_over
-from pdspec.balancer.journey import DECODING, PREFILLING, QUEUED, Journey
-from pdspec.balancer.link import Link
+from pdspec.balancer.attempt import Exchange, QueueFullError, WorkerLostError
+from pdspec.balancer.kv_transfer import hand_over
 from pdspec.balancer.metrics import Metrics
 from pdspec.balancer.placement import POLICIES
 from pdspec.balancer.registry import Group, ModelKey, Registry
+from pdspec.balancer.request_state import DECODING, PREFILLING, QUEUED, Journey
+from pdspec.balancer.worker_client import Link
 from pdspec.core import messages as m
 from pdspec.core.config import BalancerConfig
 from pdspec.core.errors import OverloadedError, RequestError, UnavailableError

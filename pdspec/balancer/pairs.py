@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
-from pdspec.balancer.exchange import Exchange
-from pdspec.balancer.link import Link
+from pdspec.balancer.attempt import Exchange
+from pdspec.balancer.worker_client import Link
 from pdspec.core import messages as m
 from pdspec.core.errors import PdspecError
 from pdspec.core.worker import DECODE, PREFILL

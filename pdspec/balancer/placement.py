@@ -5,7 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from pdspec.balancer.link import Link
+from pdspec.balancer.worker_client import Link
 from pdspec.core.worker import PREFILL
 
 # Given the workers, and the request's prefix keys.

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import aiohttp
 import grpc
 
-from pdspec.balancer.link import Link
 from pdspec.balancer.pairs import Pairs
+from pdspec.balancer.worker_client import Link
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError, UnavailableError
 from pdspec.core.worker import COLOCATED, DRAINING, PREFILL, PROTOCOL_VERSION, TextAssets

@@ -4,20 +4,20 @@ import hashlib
 import logging
 import secrets
 
+from pdspec.cache.pages import PagePool
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
 from pdspec.core.messages import Endpoint
 from pdspec.core.worker import COLOCATED, PREFILL, PROTOCOL_VERSION, Fingerprint, TextAssets, WorkerInfo
+from pdspec.distributed.leader import Followers
 from pdspec.engine.costs import rough_costs, seed_costs
 from pdspec.engine.device import check_gpus, open_kernels
 from pdspec.engine.engine import Engine
-from pdspec.engine.ranks.leader import Followers
 from pdspec.runner.load import Loaded, load_runner
-from pdspec.scheduling.budget import Budget
-from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.scheduler import Scheduler
-from pdspec.scheduling.speculation import DraftNeeds, Speculation
+from pdspec.spec.budget import Budget
+from pdspec.spec.policy import DraftNeeds, Speculation
 from pdspec.transfer.interface import Transport
 from pdspec.transfer.select import choose_backend, open_transport
 from pdspec.transfer.sharded import ShardedTransport

@@ -14,12 +14,12 @@ from itertools import accumulate
 from pathlib import Path
 
 from pdspec.core.config import EngineConfig
-from pdspec.core.plan import PageGrant, Phase, Plan, Seating, Tree, Work
 from pdspec.core.request import Sampling
+from pdspec.core.step import PageGrant, Phase, Plan, Seating, Tree, Work
 from pdspec.core.worker import COLOCATED
 from pdspec.runner.load import Loaded
-from pdspec.scheduling.cost import CostModel, Curve
-from pdspec.scheduling.shapes import BatchShape, Limits, rows_to_measure, shape_of
+from pdspec.spec.cost import CostModel, Curve
+from pdspec.spec.cost_shapes import BatchShape, Limits, rows_to_measure, shape_of
 
 log = logging.getLogger(__name__)
 

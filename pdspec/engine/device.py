@@ -7,7 +7,7 @@ import torch
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
-from pdspec.kernels.group import Group
+from pdspec.distributed.group import Group
 from pdspec.kernels.interface import Kernels
 
 _LEAST_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA

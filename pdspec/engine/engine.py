@@ -14,21 +14,21 @@ import numpy as np
 from pdspec.core import messages as m
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import RequestError
-from pdspec.core.plan import BROKEN, Outcomes
+from pdspec.core.step import BROKEN, Outcomes
 from pdspec.core.worker import TextAssets, WorkerInfo, WorkerStats
-from pdspec.engine.arrivals import Arrivals
-from pdspec.engine.guesses import Guesses
-from pdspec.engine.intake import Compiled, Compiler, check
-from pdspec.engine.leases import Leases
 from pdspec.engine.masks import GrammarReady, Masker
 from pdspec.engine.pipeline import Landed, Pipeline
-from pdspec.engine.tally import Tally
+from pdspec.engine.stats import Tally
+from pdspec.engine.validation import Compiled, Compiler, check
 from pdspec.runner.runner import Runner
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.steps import Committed, Schedule
+from pdspec.spec.proposer import Guesses
 from pdspec.transfer.interface import Transport
-from pdspec.transfer.puller import Read
+from pdspec.transfer.leases import Leases
+from pdspec.transfer.reader import Read
+from pdspec.transfer.receiver import Arrivals
 
 log = logging.getLogger(__name__)
 

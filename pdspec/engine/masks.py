@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pdspec.core.errors import GenerationError
-from pdspec.core.plan import Tree
-from pdspec.drafting.fusion import fuse
+from pdspec.core.step import Tree
 from pdspec.sampling.constraint import Constraint
 from pdspec.scheduling.sequence import Sequence
+from pdspec.spec.fusion import fuse
 
 _LEAST_PATIENCE = 0.001  # seconds
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdspec.core.plan import Masks, Outcomes, Phase, Plan
-from pdspec.engine.guesses import Guesses, Proposal
+from pdspec.core.step import Masks, Outcomes, Phase, Plan
 from pdspec.engine.masks import Masker
 from pdspec.runner.runner import Flight, Runner
-from pdspec.scheduling.cost import Load
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Sequence
 from pdspec.scheduling.steps import Schedule
+from pdspec.spec.cost import Load
+from pdspec.spec.proposer import Guesses, Proposal
 
 # A step with more prompt rows is read before the next is planned. The host's time is then a small part of it, and a
 # request that comes meanwhile does not find a second long step queued.

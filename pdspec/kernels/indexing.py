@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdspec.core.plan import BROKEN
+from pdspec.core.step import BROKEN
+from pdspec.device.request_states import Seats
 from pdspec.kernels.interface import Accepted, Batch, Candidates, Draws, Rows, Trees
-from pdspec.kernels.seats import Seats
 
 CHANCE_UNIT = 1 << 24  # chances are read back as integers, with the tokens
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from pdspec.kernels.group import Group
+from pdspec.distributed.group import Group
 
 if TYPE_CHECKING:
+    from pdspec.device.request_states import Seats
     from pdspec.kernels.indexing import Indexing
-    from pdspec.kernels.seats import Seats
 
 
 class Batch(NamedTuple):

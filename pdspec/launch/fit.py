@@ -8,7 +8,7 @@ from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
 from pdspec.launch.machine import GpuMemory, gpu_memory
-from pdspec.models.footprint import Footprint, read_footprint
+from pdspec.runner.footprint import Footprint, read_footprint
 
 log = logging.getLogger(__name__)
 

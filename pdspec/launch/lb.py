@@ -10,7 +10,7 @@ from typing import Any
 import uvloop
 
 from pdspec.api.app import create_app
-from pdspec.api.reply import Frontend
+from pdspec.api.live_request import Frontend
 from pdspec.balancer import discovery
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry, check_url

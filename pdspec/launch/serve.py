@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from pdspec.api.app import create_app
-from pdspec.api.reply import Frontend
+from pdspec.api.live_request import Frontend
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import EngineConfig, Security
+from pdspec.core.model_config import parse_config
 from pdspec.core.worker import COLOCATED, PREFILL, TextAssets
 from pdspec.launch.fit import check_worker_fits
 from pdspec.launch.flag_groups import TOOL_FORMATS
 from pdspec.launch.http import bind, serve_http, url_of
 from pdspec.launch.settings import balancer_config, engine_config, note_idle_flags, security_config
-from pdspec.models import hub
-from pdspec.models.config import parse_config
-from pdspec.models.text import load_text_assets
+from pdspec.loader import hub
+from pdspec.loader.tokenizer import load_text_assets
 from pdspec.transfer.links import ipc_obstacles
 from pdspec.transfer.select import UCX_SHOW_READS, choose_backend, transport_settings
 

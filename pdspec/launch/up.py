@@ -23,7 +23,7 @@ from pdspec.launch.lb import balance
 from pdspec.launch.machine import visible_gpus
 from pdspec.launch.serve import preflight
 from pdspec.launch.settings import engine_config, security_config
-from pdspec.models import hub
+from pdspec.loader import hub
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pdspec.drafting.load import Draft
+from pdspec.cache.pool import views
+from pdspec.device.request_states import Seats
 from pdspec.kernels.interface import Kernels, KvCache
-from pdspec.kernels.seats import Seats
-from pdspec.models.decoder import Decoder
-from pdspec.runner.pool import views
+from pdspec.layers.causal_lm import Decoder
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes
 from pdspec.runner.step import Step
+from pdspec.spec.registry import Draft
 
 
 class Assembly(NamedTuple):

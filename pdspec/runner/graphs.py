@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from pdspec.core.config import EngineConfig
-from pdspec.core.plan import Ints, Phase
+from pdspec.core.step import Ints, Phase
 from pdspec.core.worker import COLOCATED
-from pdspec.kernels.copies import upload
-from pdspec.kernels.seats import Seats
+from pdspec.device.copies import upload
+from pdspec.device.request_states import Seats
 from pdspec.runner.step import Batch, Forwarded, Shape, Step
 
 Replay = Callable[[], Any]

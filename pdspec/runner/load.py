@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 
 from pdspec import __version__
+from pdspec.cache.pool import allocate, count_pages
 from pdspec.core.config import EngineConfig
 from pdspec.core.layout import PageLayout
-from pdspec.core.plan import Phase
-from pdspec.drafting.load import Draft
-from pdspec.kernels.copies import upload
+from pdspec.core.step import Phase
+from pdspec.device.copies import upload
+from pdspec.device.memory import release_freed_memory
+from pdspec.device.request_states import Seats
 from pdspec.kernels.interface import Kernels
-from pdspec.kernels.memory import release_freed_memory
-from pdspec.kernels.seats import Seats
-from pdspec.models.decoder import Decoder
-from pdspec.models.weights import open_weights
+from pdspec.layers.causal_lm import Decoder
+from pdspec.loader.checkpoint import open_weights
 from pdspec.runner.assembly import Networks
 from pdspec.runner.check.fallback import Proven, prove_kernels
 from pdspec.runner.check.largest import explained, run_largest_steps, working_bytes
 from pdspec.runner.check.steps import prove_graphs, prove_replay
 from pdspec.runner.graphs import CudaRecorder, Recorder, buckets
-from pdspec.runner.pool import allocate, count_pages
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes, dtype_name
 from pdspec.runner.step import Batch, Shape, Step
+from pdspec.spec.registry import Draft
 
 log = logging.getLogger(__name__)
 

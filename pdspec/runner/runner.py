@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdspec.core.plan import Entries, Ints, Masks, Outcomes, Phase, Plan
-from pdspec.drafting.model import ModelDrafter
-from pdspec.kernels.copies import Download, upload, using
-from pdspec.kernels.group import Group
-from pdspec.kernels.seats import Seats
+from pdspec.core.step import Entries, Ints, Masks, Outcomes, Phase, Plan
+from pdspec.device.copies import Download, upload, using
+from pdspec.device.request_states import Seats
+from pdspec.distributed.group import Group
 from pdspec.runner.graphs import Graphs, padding
 from pdspec.runner.step import CHANCE_UNIT, Batch, Shape, Step
 from pdspec.sampling.options import SCORE_COLUMNS, unpack_scores
+from pdspec.spec.tree_drafter import ModelDrafter
 
 _BATCH_FIELDS = len(Batch._fields)  # they are the first of Entries'
 _DEPTH_FIELD = 4  # of Plan.nodes

@@ -8,11 +8,11 @@ import torch
 from pdspec.core.config import MASK_BITS, EngineConfig, TreeShape
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Part, Rank
-from pdspec.drafting.load import DraftCheckpoint
+from pdspec.core.model_config import ModelConfig, parse_config, resolve_dtype
 from pdspec.kernels.interface import Kernels
-from pdspec.models import hub
-from pdspec.models.config import ModelConfig, parse_config, resolve_dtype
-from pdspec.models.layers import require_heads
+from pdspec.layers.linear import require_heads
+from pdspec.loader import hub
+from pdspec.spec.registry import DraftCheckpoint
 
 
 class MatrixShape(NamedTuple):

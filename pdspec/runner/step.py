@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdspec.core.plan import Phase
-from pdspec.drafting.model import ModelDrafter, Verified
+from pdspec.core.step import Phase
+from pdspec.device.request_states import Seats
 from pdspec.kernels.indexing import CHANCE_UNIT, Nodes
 from pdspec.kernels.interface import Accepted, Batch, Kernels, KvCache, Rows, Trees
-from pdspec.kernels.seats import Seats
-from pdspec.models.decoder import Decoder
+from pdspec.layers.causal_lm import Decoder
 from pdspec.sampling.options import SeatOptions
+from pdspec.spec.tree_drafter import ModelDrafter, Verified
 
 __all__ = ["CHANCE_UNIT", "Batch", "Forwarded", "Shape", "Step"]
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pdspec.core.errors import GenerationError, RequestError
-from pdspec.core.plan import Tree
 from pdspec.core.request import Request
+from pdspec.core.step import Tree
 from pdspec.core.worker import TextAssets
 from pdspec.sampling.committed import Committed
 from pdspec.sampling.lookahead import Lookahead, Path

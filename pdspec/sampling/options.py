@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdspec.core.plan import Ints, Seating
 from pdspec.core.request import MOST_ALTERNATIVES, Score
-from pdspec.kernels.copies import upload
+from pdspec.core.step import Ints, Seating
+from pdspec.device.copies import upload
+from pdspec.device.memory import sparse_zeros
+from pdspec.device.request_states import Seats
 from pdspec.kernels.interface import Rules, Trees
-from pdspec.kernels.memory import sparse_zeros
-from pdspec.kernels.seats import Seats
 
 SCORE_COLUMNS = 1 + 2 * MOST_ALTERNATIVES
 

@@ -8,9 +8,9 @@ import numpy as np
 from pdspec.scheduling.chunks import ChunkPolicy
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Route, Sequence
-from pdspec.scheduling.speculation import DraftNeeds
 from pdspec.scheduling.table import RequestTable
 from pdspec.scheduling.waiting import WaitingQueue
+from pdspec.spec.policy import DraftNeeds
 
 PATIENCE = 512  # the steps for which others may pass the first in line
 _HEADROOM_TOKENS = 256  # that each stream can still grow by when another request is admitted

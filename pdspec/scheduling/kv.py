@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from pdspec.cache.pages import PagePool
 from pdspec.core.config import SchedulerConfig
-from pdspec.core.plan import SINK_PAGE, Ints, PageGrant, Seating
-from pdspec.scheduling.pages import PagePool
+from pdspec.core.step import SINK_PAGE, Ints, PageGrant, Seating
 from pdspec.scheduling.sequence import Sequence
-from pdspec.scheduling.speculation import DraftNeeds
 from pdspec.scheduling.table import RequestTable
+from pdspec.spec.policy import DraftNeeds
 
 _Count = TypeVar("_Count", int, Ints)
 

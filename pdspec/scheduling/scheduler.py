@@ -5,16 +5,16 @@ import time
 
 import numpy as np
 
+from pdspec.cache.pages import PagePool
 from pdspec.core.config import SchedulerConfig
-from pdspec.core.plan import Flags, Ints, Phase
+from pdspec.core.step import Flags, Ints, Phase
 from pdspec.scheduling.admission import Admission
 from pdspec.scheduling.chunks import ChunkPolicy
 from pdspec.scheduling.kv import KvManager
-from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.sequence import Route, Sequence
-from pdspec.scheduling.speculation import Speculation
 from pdspec.scheduling.steps import NO_ROWS, Committed, Rows, Schedule, Steps
 from pdspec.scheduling.table import RequestTable
+from pdspec.spec.policy import Speculation
 
 
 class Scheduler:

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from pdspec.cache.pages import page_key, root_key
 from pdspec.core.request import Request, Score
-from pdspec.scheduling.pages import page_key, root_key
 
 
 class Route(enum.Enum):

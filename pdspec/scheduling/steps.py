@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdspec.core.plan import Echo, Entries, Flags, Ints, Phase, Plan
+from pdspec.core.step import Echo, Entries, Flags, Ints, Phase, Plan
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Sequence
-from pdspec.scheduling.speculation import DraftNeeds
 from pdspec.scheduling.table import RequestTable
+from pdspec.spec.policy import DraftNeeds
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pdspec.core.plan import Flags, Ints, Plan
+from pdspec.core.step import Flags, Ints, Plan
 from pdspec.scheduling.sequence import Route, Sequence
 
 _COUNTED = slice(1, 5)  # the rows of a plan's table that are summed while it is pending: known to absorbs

@@ -4,13 +4,13 @@ import dataclasses
 from itertools import islice
 from pathlib import Path
 
-from pdspec.api.codec import Codec
 from pdspec.core.config import EngineConfig, SpeculationConfig, TreeShape
 from pdspec.core.errors import ConfigError
 from pdspec.core.request import Request, Sampling
 from pdspec.core.worker import TextAssets
 from pdspec.engine import offline
 from pdspec.engine.build import build_engine, load
+from pdspec.text.tokenizer import Codec
 from pdspec.training.prompts import read_prompts, tokenise
 
 _QUESTIONS = [

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pdspec.models.eagle_config import LAYER_IDS
+from pdspec.spec.drafters.eagle.config import LAYER_IDS
 from pdspec.training.head import TrainableHead
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from pdspec.training.answers import Answer, AnswerStore
 from pdspec.training.head import TrainableHead
+from pdspec.training.responses import Answer, AnswerStore
 
 _DEPTH_DECAY = 0.8  # a deeper guess counts only if those before it were right
 _WARM_UP, _COOL_DOWN = 0.02, 0.6  # shares of all updates

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pdspec.models.config import ModelConfig, RopeConfig
-from pdspec.models.rope import rope_table
-from pdspec.training.answers import Answer
+from pdspec.core.model_config import ModelConfig, RopeConfig
+from pdspec.layers.rope import rope_table
+from pdspec.training.responses import Answer
 
 
 def _linears(**shapes: tuple[int, int]) -> nn.ModuleDict:

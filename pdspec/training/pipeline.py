@@ -16,20 +16,20 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from pdspec.api.codec import Codec
 from pdspec.core.config import EngineConfig, MemoryConfig
 from pdspec.core.errors import ConfigError
+from pdspec.core.model_config import ModelConfig, parse_config, resolve_dtype
 from pdspec.core.request import Request, Sampling
 from pdspec.core.worker import TextAssets
-from pdspec.models import hub
-from pdspec.models.config import ModelConfig, parse_config, resolve_dtype
-from pdspec.models.eagle_config import default_taps
-from pdspec.models.weights import open_weights
-from pdspec.training.answers import AnswerStore, write_answers
+from pdspec.loader import hub
+from pdspec.loader.checkpoint import open_weights
+from pdspec.spec.drafters.eagle.config import default_taps
+from pdspec.text.tokenizer import Codec
 from pdspec.training.export import export_head
 from pdspec.training.fit import Fit, Recipe, describe_acceptance
 from pdspec.training.head import TrainableHead
 from pdspec.training.prompts import read_prompts
+from pdspec.training.responses import AnswerStore, write_answers
 
 _DEFAULT_CONTEXT = 2048
 _POOL_TOKENS = 32768

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pdspec.api.codec import Codec
 from pdspec.core.errors import ConfigError, RequestError
+from pdspec.text.tokenizer import Codec
 
 Messages = list[dict[str, Any]]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from pdspec.core.errors import ConfigError, TransferError
 from pdspec.core.layout import Span
 from pdspec.core.messages import Endpoint
-from pdspec.kernels.copies import using
+from pdspec.device.copies import using
 from pdspec.transfer.links import LinkInfo, Location, ucx_link
 
 nixl = importlib.import_module("nixl_cu13._bindings")

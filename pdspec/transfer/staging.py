@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pdspec.kernels.copies import using
+from pdspec.device.copies import using
 
 Buffers = list[NDArray[np.uint8]]  # for each page, each piece
 Pieces = Sequence[tuple[int, int]]  # offset and size

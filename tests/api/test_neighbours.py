@@ -12,11 +12,11 @@ from collections import Counter
 import pytest
 
 from pdspec.api import fields
-from pdspec.api.completions import CompletionWriter
 from pdspec.api.generation import Model
-from pdspec.api.reply import Reply
-from pdspec.balancer import journey
-from pdspec.balancer.link import Link
+from pdspec.api.live_request import Reply
+from pdspec.api.openai.completions import CompletionWriter
+from pdspec.balancer import request_state as journey
+from pdspec.balancer.worker_client import Link
 from tests.support.client import generate_body, random_prompt, wait_until
 from tests.support.cluster import PLAIN, colocated
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
-from pdspec.api.codec import Codec
-from pdspec.api.transcript import Finish, TextOptions, Transcript
 from pdspec.core.config import ModelSource
 from pdspec.core.errors import RequestError
 from pdspec.core.messages import Tokens
 from pdspec.core.request import Request, Sampling
-from pdspec.models.text import load_text_assets
+from pdspec.loader.tokenizer import load_text_assets
+from pdspec.text.detokenizer import Finish, TextOptions, Transcript
+from pdspec.text.tokenizer import Codec
 from tests.support.checkpoints import SMOL
 
 

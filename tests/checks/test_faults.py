@@ -5,15 +5,15 @@ import dataclasses
 import pytest
 
 from checks import engines
-from checks.answers import uneven_requests, with_options
 from checks.judge import Judge
 from checks.model import made_up
+from checks.responses import uneven_requests, with_options
 from checks.run import Run
 from checks.sections.launch import check_defaults, compare_kernels
 from checks.sections.sampling import OPTIONS
 from checks.sections.speculation import check_eagle3
 from pdspec.kernels.native import NativeKernels
-from pdspec.models.eagle import Eagle3
+from pdspec.spec.drafters.eagle.heads import Eagle3
 
 
 class RecordedRun(Run):

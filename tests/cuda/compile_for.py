@@ -18,9 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.llama import llama_8b
-from pdspec.core.plan import Phase
+from pdspec.core.step import Phase
 from pdspec.kernels.triton import TritonKernels
-from pdspec.models.weights import Weights
+from pdspec.loader.checkpoint import Weights
 from pdspec.runner.graphs import buckets
 from pdspec.runner.load import load_runner, warm_up
 from pdspec.runner.step import Batch, Shape

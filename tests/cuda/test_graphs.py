@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from pdspec.core.plan import Masks, PageGrant, Phase, Plan, Seating, Tree, Work
 from pdspec.core.request import Request, Sampling
+from pdspec.core.step import Masks, PageGrant, Phase, Plan, Seating, Tree, Work
 from pdspec.engine import offline
 from pdspec.engine.costs import rough_costs
 from pdspec.kernels.reference import ReferenceKernels

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from pdspec.core.model_config import RopeConfig
 from pdspec.kernels.interface import Candidates, Draws, KvCache, Rotary, Rows, Rules
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.kernels.reference.sampler import perturb
-from pdspec.models.config import RopeConfig
-from pdspec.models.rope import rope_table
+from pdspec.layers.rope import rope_table
 from pdspec.runner.check import index_cases
 from pdspec.runner.check.trial import Trial
 from pdspec.runner.sizes import Sizes

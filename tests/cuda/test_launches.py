@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.llama import llama_8b
-from pdspec.core.plan import Phase
-from pdspec.models.weights import Weights
+from pdspec.core.step import Phase
+from pdspec.loader.checkpoint import Weights
 from pdspec.runner.load import load_runner
 from pdspec.runner.step import Batch, Shape
 from tests.support.meta import read_on_meta

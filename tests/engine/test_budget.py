@@ -9,8 +9,8 @@ import pytest
 from pdspec.engine import costs
 from pdspec.engine.build import build_engine
 from pdspec.launch.serve import preflight
-from pdspec.scheduling.budget import Budget
-from pdspec.scheduling.cost import CostModel, Curve
+from pdspec.spec.budget import Budget
+from pdspec.spec.cost import CostModel, Curve
 from tests.support.client import random_prompt
 from tests.support.cluster import colocated, make_config, split
 from tests.support.costs import fix_costs

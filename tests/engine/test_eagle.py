@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pdspec.drafting import load
-from pdspec.drafting.eagle import EagleDrafter
-from pdspec.kernels.seats import Seats
+from pdspec.device.request_states import Seats
+from pdspec.spec import registry as load
+from pdspec.spec.drafters.eagle.drafter import EagleDrafter
 from tests.support import language
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import PLAIN, colocated, fixed_tree, split

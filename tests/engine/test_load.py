@@ -10,13 +10,13 @@ from llguidance import LLMatcher
 
 from pdspec.core import messages as m
 from pdspec.core.request import Request, Sampling
-from pdspec.drafting.ngram import NgramDrafter
 from pdspec.engine.build import build_engine
 from pdspec.engine.costs import rough_costs
 from pdspec.launch.serve import preflight
 from pdspec.runner.runner import Runner
 from pdspec.sampling.constraint import Constraint
-from pdspec.scheduling.host_budget import HostBudget
+from pdspec.spec.host_budget import HostBudget
+from pdspec.spec.ngram import NgramDrafter
 from tests.support.client import generate_body, random_prompt, wait_until
 from tests.support.cluster import PLAIN, colocated, fixed_tree, make_config, split
 from tests.support.costs import fix_costs

@@ -5,11 +5,11 @@ import torch
 from torch.testing import assert_close
 
 from pdspec import _kernels
+from pdspec.core.model_config import RopeConfig
 from pdspec.kernels.interface import Rotary
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.reference import ReferenceKernels
-from pdspec.models.config import RopeConfig
-from pdspec.models.rope import rope_table
+from pdspec.layers.rope import rope_table
 from tests.support.tensors import make_kv, make_rows, random_tree
 
 reference = ReferenceKernels()

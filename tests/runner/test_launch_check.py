@@ -14,9 +14,9 @@ from torch.testing import assert_close
 from pdspec import _kernels
 from pdspec.core.errors import ConfigError, PdspecError
 from pdspec.core.layout import Rank
-from pdspec.core.plan import Phase
+from pdspec.core.step import Phase
+from pdspec.distributed.group import Group
 from pdspec.kernels.eager_attention import eager_attention
-from pdspec.kernels.group import Group
 from pdspec.kernels.interface import Kernels
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.native.replay import Replayed

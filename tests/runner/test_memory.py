@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from pdspec.cache.pool import count_pages
 from pdspec.core.config import MemoryConfig
 from pdspec.core.errors import ConfigError
 from pdspec.kernels.native import NativeKernels
 from pdspec.runner.assembly import Networks
 from pdspec.runner.check.largest import explained, run_largest_steps, working_bytes
 from pdspec.runner.load import load_runner
-from pdspec.runner.pool import count_pages
 from pdspec.runner.runner import Runner
 from tests.support.cluster import fixed_tree, make_config
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pdspec.core.plan import PageGrant, Plan, Seating, Work
 from pdspec.core.request import Sampling
+from pdspec.core.step import PageGrant, Plan, Seating, Work
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.runner.load import load_runner

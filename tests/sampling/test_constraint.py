@@ -12,8 +12,8 @@ import pytest
 
 from pdspec.api import grammars
 from pdspec.core.errors import GenerationError, RequestError
-from pdspec.core.plan import BROKEN, Tree
 from pdspec.core.request import Request, Sampling
+from pdspec.core.step import BROKEN, Tree
 from pdspec.core.worker import TextAssets
 from pdspec.sampling import matcher
 from pdspec.sampling.constraint import Grammars

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pdspec.api import grammar_check, grammars
+from pdspec.api import grammars
 from pdspec.api.fields import SamplingFields
 from pdspec.core.errors import RequestError
+from pdspec.text import grammar_check
 from tests.sampling.test_constraint import constrain, encode
 
 

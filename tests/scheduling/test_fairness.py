@@ -5,15 +5,15 @@ import random
 import numpy as np
 import pytest
 
+from pdspec.cache.pages import PagePool
 from pdspec.core.config import SchedulerConfig, TreeShape
 from pdspec.core.request import Request, Sampling
 from pdspec.scheduling import admission
 from pdspec.scheduling import sequence as sequence_module
 from pdspec.scheduling.admission import PATIENCE
-from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Route, Sequence
-from pdspec.scheduling.speculation import DraftNeeds, Speculation
+from pdspec.spec.policy import DraftNeeds, Speculation
 
 
 class Worker:

@@ -6,16 +6,16 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from pdspec.cache.pages import PagePool
 from pdspec.core.config import SchedulerConfig, TreeShape
-from pdspec.core.plan import SINK_PAGE
 from pdspec.core.request import Request, Sampling
+from pdspec.core.step import SINK_PAGE
 from pdspec.engine.costs import rough_costs
 from pdspec.scheduling import admission, kv
-from pdspec.scheduling.budget import Budget
-from pdspec.scheduling.pages import PagePool
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Route, Sequence
-from pdspec.scheduling.speculation import DraftNeeds, Speculation
+from pdspec.spec.budget import Budget
+from pdspec.spec.policy import DraftNeeds, Speculation
 
 STOP = 0
 GUESSES = 4

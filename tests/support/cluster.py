@@ -8,7 +8,7 @@ import threading
 import uvicorn
 
 from pdspec.api.app import create_app
-from pdspec.api.reply import Frontend
+from pdspec.api.live_request import Frontend
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import Security

@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from pdspec.core.model_config import parse_config
 from pdspec.launch.cli import main
-from pdspec.models.config import parse_config
-from pdspec.training.answers import AnswerStore
 from pdspec.training.fit import Fit
 from pdspec.training.head import TrainableHead
+from pdspec.training.responses import AnswerStore
 from tests.support import language
 from tests.support.checkpoints import VOCAB
 from tests.support.heads import LAYER, save_head

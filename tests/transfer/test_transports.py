@@ -16,8 +16,9 @@ from pdspec.core.config import TransferConfig
 from pdspec.core.errors import TransferError
 from pdspec.core.layout import Span
 from pdspec.core.messages import Endpoint
-from pdspec.transfer import puller, staging
-from pdspec.transfer.puller import Puller, Read
+from pdspec.transfer import reader as puller
+from pdspec.transfer import staging
+from pdspec.transfer.reader import Puller, Read
 from pdspec.transfer.select import open_transport
 from pdspec.transfer.staging import StagedPages
 from tests.support.client import wait_until

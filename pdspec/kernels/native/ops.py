@@ -8,9 +8,9 @@ from torch import Tensor
 
 from pdspec import _kernels
 from pdspec.core.request import MOST_ALTERNATIVES
-from pdspec.kernels.group import ALONE, Group
+from pdspec.device.memory import Arena
+from pdspec.distributed.group import ALONE, Group
 from pdspec.kernels.interface import Draws, Forward, KvCache, Matrix, Rotary, Rows, Rules
-from pdspec.kernels.memory import Arena
 from pdspec.kernels.native.replay import Launcher, Replayed
 from pdspec.kernels.reference.logits import mask, penalise, score
 from pdspec.kernels.reference.trees import TreeOps

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdspec.core.config import MASK_BITS
-from pdspec.kernels.group import ALONE, Group
+from pdspec.distributed.group import ALONE, Group
 from pdspec.kernels.interface import Draws, Forward, KvCache, Matrix, Rotary, Rows, Rules
 from pdspec.kernels.reference import logits as logit_ops
 from pdspec.kernels.reference import sampler

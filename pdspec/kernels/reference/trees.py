@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from pdspec.device.request_states import Seats
 from pdspec.kernels.indexing import Indexing
 from pdspec.kernels.interface import Accepted, Candidates, Trees
-from pdspec.kernels.seats import Seats
 
 
 class TreeOps:

@@ -4,11 +4,11 @@ import torch
 import triton
 from torch import Tensor
 
+from pdspec.device.request_states import Seats
 from pdspec.kernels.indexing import Absorbed, Beam, Committed, Indexing, Nodes, filters_drafts, first_number
 from pdspec.kernels.interface import Accepted, Batch, Candidates, Draws, Rows, Trees
-from pdspec.kernels.seats import Seats
 from pdspec.kernels.triton import ragged
-from pdspec.kernels.triton import seats as by_request
+from pdspec.kernels.triton import request_states as by_request
 
 
 class TritonIndexing(Indexing):

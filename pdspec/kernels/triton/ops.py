@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdspec.kernels.group import ALONE, Group
+from pdspec.device.request_states import Seats
+from pdspec.distributed.group import ALONE, Group
 from pdspec.kernels.interface import Accepted, Candidates, Draws, KvCache, Matrix, Rotary, Rows, Rules, Trees
 from pdspec.kernels.reference import ReferenceKernels
-from pdspec.kernels.seats import Seats
 from pdspec.kernels.triton import logits as logit_ops
 from pdspec.kernels.triton import rowwise, sampler, tree
 from pdspec.kernels.triton.attention import Attention

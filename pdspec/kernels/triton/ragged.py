@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from pdspec.core.config import MASK_BITS
-from pdspec.kernels.triton.seats import slot_of, store_draws, store_rows, unspecialised
+from pdspec.kernels.triton.request_states import slot_of, store_draws, store_rows, unspecialised
 
 _BLOCK = tl.constexpr(256)
 _NODES = tl.constexpr(MASK_BITS)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pdspec.core.config import MASK_BITS, TreeShape
+from pdspec.device.request_states import Seats
 from pdspec.kernels.interface import Accepted, Batch, Candidates
-from pdspec.kernels.seats import Seats
 from pdspec.runner.check.trial import Comparison, Trial, error_of, on_host
 
 _FEW_SEATS = 5

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pdspec.cache.pool import views
 from pdspec.core.config import MASK_BITS
+from pdspec.device.memory import sparse_zeros
 from pdspec.kernels.eager_attention import eager_attention
 from pdspec.kernels.interface import KvCache, Rotary, Rows
-from pdspec.kernels.memory import sparse_zeros
 from pdspec.runner.check.trial import Comparison, Trial, error_of
-from pdspec.runner.pool import views
 
 _LONG_CONTEXT = 4200  # a GPU splits these keys many ways
 _LIGHT_CONTEXT = 1100  # and a CPU a few

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 
 import torch
 
+from pdspec.cache.pool import allocate
 from pdspec.core.errors import ConfigError
-from pdspec.core.plan import Phase, Plan, Seating, Work
 from pdspec.core.request import MOST_ALTERNATIVES, Sampling
+from pdspec.core.step import Phase, Plan, Seating, Work
 from pdspec.kernels.interface import Kernels
 from pdspec.runner.assembly import Networks
 from pdspec.runner.check.kernels import require_alive
 from pdspec.runner.check.steps import made_up_tree
-from pdspec.runner.pool import allocate
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes
 

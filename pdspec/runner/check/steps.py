@@ -14,16 +14,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pdspec.cache.pool import views
 from pdspec.core.errors import PdspecError
-from pdspec.core.plan import PageGrant, Phase, Plan, Seating, Tree, Work
 from pdspec.core.request import Sampling
+from pdspec.core.step import PageGrant, Phase, Plan, Seating, Tree, Work
 from pdspec.kernels.interface import Kernels
 from pdspec.runner.assembly import Networks
 from pdspec.runner.check.fallback import Proven, on_any_rank
 from pdspec.runner.check.kernels import require_alive, summary
 from pdspec.runner.check.trial import error_of
 from pdspec.runner.graphs import Recorder
-from pdspec.runner.pool import views
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes
 from pdspec.runner.step import Shape

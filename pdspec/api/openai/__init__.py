@@ -1,0 +1,1 @@
+"""OpenAI's dialect: /v1/chat/completions and /v1/completions."""

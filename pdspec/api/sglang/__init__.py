@@ -1,0 +1,1 @@
+"""SGLang's native dialect: /generate and /abort_request."""

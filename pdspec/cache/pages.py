@@ -1,0 +1,110 @@
+"""Who holds each page, and the prefix cache. One page id names both the target's and the draft's KV."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from pdspec.core.step import SINK_PAGE
+
+
+def root_key(*names: str) -> bytes:
+    return hashlib.sha256(repr(names).encode()).digest()
+
+
+def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a page by all that its KV depends on: the key of the page before it, and its own tokens."""
+    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+
+
+class PagePool:
+    """Each page is free, held (by requests, leases or transfers), or cached: unheld, but kept for its contents.
+
+    Only full, committed pages are given keys, and nobody writes to those, so sharing needs no copies.
+    """
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.draftless: set[int] = set()  # published pages that a standalone draft model has not read
+        self._free = list(range(SINK_PAGE + total, SINK_PAGE, -1))
+        self._holders: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def lookup(self, key: bytes) -> int | None:
+        return self._page_by_key.get(key)
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
+    def acquire(self, count: int, keys: Iterable[bytes] = (), spare: int = 0) -> tuple[list[int], int] | None:
+        """Holds `count` pages, or none if that would leave under `spare` available.
+
+        The first come from the cache for as long as it has `keys`. Returns the pages, and how many those are.
+        """
+        pages = []
+        for key in keys:
+            if key not in self._page_by_key:
+                break
+            pages.append(self._page_by_key[key])
+        hits = len(pages)
+        if count - hits + spare > self.available - sum(page in self._cached for page in pages):
+            return None
+        self.hold(pages)
+        for _ in range(count - hits):
+            pages.append(self._free.pop() if self._free else self._evict())
+            self._holders[pages[-1]] = 1
+        return pages, hits
+
+    def hold(self, pages: Iterable[int]) -> None:
+        """Adds a holder to pages that are held or cached."""
+        for page in pages:
+            if page in self._cached:
+                del self._cached[page]
+                self._holders[page] = 0
+            self._holders[page] += 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # so that a prefix outlives what follows it
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._key_by_page:
+                self._cached[page] = None
+            else:
+                self._free.append(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offers a held page to later requests. If another page has that key already, that one stays."""
+        if key not in self._page_by_key:
+            self._page_by_key[key] = page
+            self._key_by_page[page] = key
+
+    def flush(self) -> None:
+        self._free += self._cached
+        self._cached.clear()
+        self._page_by_key.clear()
+        self._key_by_page.clear()
+
+    def _evict(self) -> int:
+        page, _ = self._cached.popitem(last=False)
+        del self._page_by_key[self._key_by_page.pop(page)]
+        return page

@@ -1,0 +1,120 @@
+"""What ranks say to each other over a socket pair. A closed socket means that the other has died.
+
+A message is a line of JSON, and then the raw contents of its arrays and bytes, in order.
+"""
+
+import dataclasses
+import io
+import json
+import math
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pdspec.core import config, request
+from pdspec.core import step as plan
+from pdspec.core.messages import Endpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    config: config.EngineConfig
+    rank: int
+    boot_id: str
+    meeting_file: str
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    metadata: bytes  # of its transport
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReadPages:
+    id: str
+    source: Endpoint
+    remote: Sequence[int]
+    local: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class ReadEnded:
+    id: str
+    error: str | None
+
+
+Message = Start | Started | Failed | plan.Plan | plan.Masks | ReadPages | ReadEnded
+
+_RECORDS = {
+    name: value
+    for names in (vars(config), vars(plan), vars(request), globals())
+    for name, value in list(names.items())
+    if isinstance(value, type) and dataclasses.is_dataclass(value)
+}
+
+
+def encode(message: Message) -> bytes:
+    raw: list[bytes] = []
+    line = json.dumps(message, default=partial(_flatten, raw), separators=(",", ":"))
+    return b"".join([line.encode(), b"\n", *raw])
+
+
+class Channel:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._lock = threading.Lock()
+
+    def send(self, line: bytes) -> None:
+        with self._lock:
+            self._socket.sendall(line)
+
+    def receive(self) -> Iterator[Message]:
+        try:
+            with self._socket.makefile("rb") as stream:
+                while (line := stream.readline()).endswith(b"\n"):
+                    yield json.loads(line, object_hook=partial(_restore, stream))
+        except (ConnectionError, EOFError):
+            return
+
+    def close(self) -> None:
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+def _flatten(raw: list[bytes], value: Any) -> dict[str, Any]:
+    if isinstance(value, bytes):
+        raw.append(value)
+        return {"bytes": len(value)}
+    if isinstance(value, np.ndarray):
+        raw.append(value.astype(np.int64, copy=False).tobytes())
+        return {"array": value.shape}
+    return {type(value).__name__: [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]}
+
+
+def _restore(stream: io.BufferedReader, flat: dict[str, Any]) -> Any:
+    ((name, fields),) = flat.items()
+    if name == "bytes":
+        return _read(stream, fields)
+    if name == "array":
+        return np.frombuffer(_read(stream, 8 * math.prod(fields)), np.int64).reshape(fields)
+    record = _RECORDS[name](*(tuple(field) if isinstance(field, list) else field for field in fields))
+    if isinstance(record, plan.Plan):
+        record.phase = plan.Phase(record.phase)
+    return record
+
+
+def _read(stream: io.BufferedReader, size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data

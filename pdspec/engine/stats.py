@@ -1,0 +1,35 @@
+"""Counts what the engine does, for metrics."""
+
+import bisect
+from dataclasses import dataclass, field
+
+from pdspec.core.step import Phase, Plan
+from pdspec.core.worker import STEP_SECONDS
+from pdspec.scheduling.steps import Committed
+
+
+@dataclass(slots=True)
+class Tally:
+    """Each field is that of core.worker.WorkerStats."""
+
+    decode_steps: int = 0
+    decode_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    verified_guesses: int = 0
+    draft_depth: int = 0
+    guesses_per_request: float = 0.0
+    step_counts: list[int] = field(default_factory=lambda: [0] * (len(STEP_SECONDS) + 1))
+    step_seconds: float = 0.0
+
+    def step(self, plan: Plan, committed: Committed, seconds: float) -> None:
+        self.step_counts[bisect.bisect_left(STEP_SECONDS, seconds)] += 1
+        self.step_seconds += seconds
+        work = plan.work
+        decoded = work.samples * (committed.live & ~committed.first)
+        self.decode_steps += int(decoded.sum())
+        self.decode_tokens += int(committed.counts @ decoded)
+        self.verified_guesses += int(work.guesses @ decoded)
+        if plan.phase is Phase.DECODE:
+            self.draft_depth = plan.depth if work.drafts[0] else 0
+            self.guesses_per_request = int(work.guesses.sum()) / len(work.guesses)

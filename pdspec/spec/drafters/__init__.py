@@ -1,0 +1,1 @@
+"""Draft models. Each is one file or package, which registers itself."""

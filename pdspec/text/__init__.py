@@ -1,0 +1,1 @@
+"""Text to tokens and back: templates, grammars, detokenising, stops, and parsing a chat response."""

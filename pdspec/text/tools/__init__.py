@@ -1,0 +1,1 @@
+"""Tool calls: how models write them, and the grammars that make one certain or exact."""
