@@ -4,24 +4,29 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEV := .venv/.dev
 SOURCES := pyproject.toml constraints.txt scripts/setup.sh $(shell find csrc -type f)
-BUILDS := tests/csrc/test_programs.py tests/cuda/test_compile.py
+BUILDS := tests/csrc/test_programs.py $(addprefix tests/cuda/,test_compile.py test_kernels.py test_conformance.py)
+DEPLOY := tests/deploy
 export PYTHON
 
-.PHONY: run test test-builds test-deploy check-cuda rehearse-cuda lint proto setup
+.PHONY: run test test-builds test-deploy test-models check-cuda rehearse-cuda lint proto setup
 
 run: $(READY)
 	@exec $(BIN)/pdspec up $(ARGS)
 
 test: $(DEV)
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/deploy $(BUILDS)) $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/real_models $(DEPLOY) $(BUILDS)) $(ARGS)
 
-# The C++ under sanitizers and for Arm, and the Triton kernels compiled for GPUs.
+# The C++ under sanitizers and for Arm, and the Triton kernels interpreted and compiled for GPUs.
 test-builds: $(DEV)
 	$(BIN)/pytest -n 2 $(BUILDS) $(ARGS)
 
 # The chart, images, alerts, Ray and the status page. Needs chromium and promtool, and micromamba for the rest.
 test-deploy: $(DEV) .tools
-	PATH="$(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadfile tests/deploy $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadfile $(DEPLOY) $(ARGS)
+
+# Real models, and an upgrade from the last release. One at a time, as they need 14 GB.
+test-models: $(DEV)
+	$(BIN)/pytest tests/real_models $(ARGS)
 
 .tools:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \

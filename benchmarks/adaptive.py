@@ -1,7 +1,7 @@
 """The budget against no speculation and fixed trees, in decode tokens a second.
 
-The engines live in one process and take turns, a step at a time, so that the machine's noise hits all alike. Two of
-them do not speculate, and the ratio of those two shows how much noise is left.
+The engines live in one process and take turns, a step at a time, so that the machine's noise hits
+all alike. Two of them do not speculate, and the ratio of those two shows how much noise is left.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pdspec.engine.engine import Engine
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.serve import preflight
 from pdspec.launch.settings import engine_config
-from pdspec.text.tokenizer import Codec
+from pdspec.text.tokenizer import Tokenizer
 
 _FIXED = "--no-speculative-adaptive --speculative-num-draft-tokens"
 SETTINGS = {
@@ -44,8 +44,10 @@ class Race:
         self.engine.submit(m.Flush(""))
         for index, request in enumerate(self.requests):
             self.engine.submit(m.Generate(str(index), request))
-        while len({event.id for event in self._events if isinstance(event, m.Tokens)}) < len(self.requests):
+        started = set()
+        while len(started) < len(self.requests):
             self.engine.turn()
+            started = {event.id for event in self._events if isinstance(event, m.Tokens)}
 
     def step(self, tokens_each: int) -> None:
         self._events.clear()
@@ -59,13 +61,20 @@ class Race:
                 self.engine.submit(m.Abort(str(index)))
 
 
-def make_requests(codec: Codec, kind: str, count: int, seed: int) -> list[Request]:
-    """A list that is already being repeated; or a story at a temperature that leaves little to guess."""
+def make_requests(tokenizer: Tokenizer, kind: str, count: int, seed: int) -> list[Request]:
+    """A list that is already being repeated, or a story at an unpredictable temperature."""
     requests = []
     for index, prompt in enumerate(synthetic(kind, count, 12, seed)):
         words = prompt.text.partition(":")[2] + "."
-        tokens = codec.encode(words * 3 if kind == "copy" else f"A story about{words}", True)
-        requests.append(Request(tuple(tokens), len(tokens), Sampling(2000, 1.2 * (kind == "random"), seed=index)))
+        if kind == "copy":
+            text = words * 3
+            temperature = 0.0
+        else:
+            text = f"A story about{words}"
+            temperature = 1.2
+        tokens = tokenizer.encode(text, True)
+        sampling = Sampling(2000, temperature, seed=index)
+        requests.append(Request(tuple(tokens), len(tokens), sampling))
     return requests
 
 
@@ -73,14 +82,17 @@ def run_races(engines: dict[str, Engine], requests: list[Request]) -> dict[str, 
     races = {name: Race(engine, requests) for name, engine in engines.items()}
     for race in races.values():
         race.start()
+    tokens_each = max(64, 256 // len(requests))
     while running := [race for race in races.values() if not race.over]:
-        min(running, key=lambda race: race.tokens).step(max(64, 256 // len(requests)))
+        hindmost = min(running, key=lambda race: race.tokens)
+        hindmost.step(tokens_each)
     return {name: race.tokens / race.seconds for name, race in races.items()}
 
 
 def summarise(runs: list[dict[str, float]]) -> list[str]:
     """Each ratio is taken within a run, and shown as the median of the runs with their range."""
-    best = max((name for name in SETTINGS if "fixed" in name), key=lambda name: sum(run[name] for run in runs))
+    fixed = [name for name in SETTINGS if "fixed" in name]
+    best = max(fixed, key=lambda name: sum(run[name] for run in runs))
     cells = [f"{statistics.median(run[name] for run in runs):.0f}" for name in SETTINGS]
     for over, under in (("adaptive", "none"), ("adaptive", best), ("none again", "none")):
         ratios = [run[over] / run[under] for run in runs]
@@ -95,19 +107,22 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=1)
     args, flags = parser.parse_known_args()
-    common = [f"--model={args.model}", "--max-total-tokens=32768", "--chunked-prefill-size=-1", *flags]
-    configs = {
-        name: engine_config(serve_parser().parse_args(common + own.split()), "null") for name, own in SETTINGS.items()
-    }
+    common = [f"--model={args.model}", "--max-total-tokens=32768", "--chunked-prefill-size=-1"]
+    configs = {}
+    for name, own in SETTINGS.items():
+        parsed = serve_parser().parse_args([*common, *flags, *own.split()])
+        configs[name] = engine_config(parsed, "null")
     text = preflight(configs["none"])
-    codec, engines = Codec(text), {name: build_engine(config, text) for name, config in configs.items()}
+    tokenizer = Tokenizer(text)
+    engines = {name: build_engine(config, text) for name, config in configs.items()}
 
     columns = ["Prompts", "At once", *SETTINGS, "Against none", "Against the best fixed", "Noise"]
     print("|", " | ".join(columns), "|\n|" + " --- |" * len(columns))
     for kind in ("copy", "random"):
         for count in args.concurrency:
             seeds = [args.seed + count + 100 * run for run in range(args.runs)]
-            runs = [run_races(engines, make_requests(codec, kind, count, seed)) for seed in seeds]
+            batches = [make_requests(tokenizer, kind, count, seed) for seed in seeds]
+            runs = [run_races(engines, requests) for requests in batches]
             print(f"| {kind} | {count} |", " | ".join(summarise(runs)), "|", flush=True)
 
 

@@ -1,7 +1,7 @@
 """Step times on one GPU, for made-up Llama-3.1-8B and EAGLE-3 weights: `python -m benchmarks.gpu`.
 
-These are the speed sections of `make check-cuda`, and take its flags. With `--rehearse` they run a toy model on CPU,
-where the figures mean nothing.
+These are the speed sections of `make check-cuda`, and take its flags. With `--rehearse` they run a
+toy model on CPU, where the figures mean nothing.
 """
 
 import sys

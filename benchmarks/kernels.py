@@ -1,7 +1,7 @@
-"""The CPU's matrix product, and a whole decode step, against this machine's measured limits.
+"""The CPU's matrix product, and a full decode step, against this machine's measured limits.
 
-A shared machine's limits drift, so they are measured again in each round. Every time is the best of its round, and
-every figure the median of the rounds.
+A shared machine's limits drift, so they are measured again in each round. Every time is the best
+of its round, and every figure the median of the rounds.
 """
 
 import statistics
@@ -27,41 +27,57 @@ from pdspec.loader import hub
 def main() -> None:
     flags = ["--model", DEFAULT_MODEL, "--device=cpu", "--speculative-algorithm=NONE"]
     config = engine_config(serve_parser().parse_args(flags), "null")
-    engine, kernels = build_engine(config, preflight(config)), NativeKernels(config.threads)
+    engine = build_engine(config, preflight(config))
+    kernels = NativeKernels(config.threads)
     weight = torch.randn(8192, 2048).bfloat16()
     matrices = [kernels.pack(weight) for _ in range(32)]  # 1 GiB, so that no cache holds them
-    model_bytes = sum(file.stat().st_size for file in hub.fetch_weights(config.model).glob("*.safetensors"))
+    files = hub.fetch_weights(config.model).glob("*.safetensors")
+    model_bytes = sum(file.stat().st_size for file in files)
 
-    def product(rows: int) -> float:
-        x, began = torch.randn(rows, 2048), time.perf_counter()
+    def product(num_tokens: int) -> float:
+        x = torch.randn(num_tokens, 2048)
+        began = time.perf_counter()
         for matrix in matrices:
             kernels.linear(x, matrix)
         return time.perf_counter() - began
 
     def decode_step() -> float:
-        times = [time.perf_counter() for _ in offline.generate(engine, [("", Request((1,) * 64, 64, Sampling(30)))])]
+        request = Request((1,) * 64, 64, Sampling(30))
+        times = [time.perf_counter() for _ in offline.generate(engine, [("", request)])]
         return min(later - earlier for earlier, later in pairwise(times))
 
-    limits, figures = [], defaultdict(list)
+    limits = []
+    figures = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O3", "-march=native", "-std=c++17", "-ffp-contract=fast", "-pthread"]
-        subprocess.run(["c++", *flags, Path(__file__).with_name("limits.cpp"), "-o", f"{folder}/limits"], check=True)
+        program = _build_limits(Path(folder))
         for _ in range(7):
-            bandwidth, arithmetic = map(
-                float, subprocess.check_output([f"{folder}/limits", str(config.threads)]).split()
-            )
+            output = subprocess.check_output([program, str(config.threads)])
+            bandwidth, arithmetic = map(float, output.split())
             limits.append((bandwidth / 1e9, arithmetic / 1e9))
-            work = {"A whole decode step": (decode_step(), model_bytes, 1)} | {
-                f"1 GiB by {rows} rows": (min(product(rows) for _ in range(5)), 2**30, rows)
-                for rows in (1, 4, 8, 16, 128)
-            }
-            for name, (seconds, size, rows) in work.items():
-                figures[name].append((1e3 * seconds, size / seconds / bandwidth, size * rows / seconds / arithmetic))
+            cases = [("A decode step", decode_step(), model_bytes, 1)]
+            for num_tokens in (1, 4, 8, 16, 128):
+                best = min(product(num_tokens) for _ in range(5))
+                cases.append((f"1 GiB by {num_tokens} tokens", best, 2**30, num_tokens))
+            for name, seconds, size, num_tokens in cases:
+                of_bandwidth = size / seconds / bandwidth
+                # A weight is two bytes, and takes two operations for each token.
+                of_arithmetic = size * num_tokens / seconds / arithmetic
+                figures[name].append((1e3 * seconds, of_bandwidth, of_arithmetic))
 
-    print("{}, {} threads: {:.1f} GB/s, {:.0f} GFLOP/s".format(kernels.name, config.threads, *_medians(limits)))
-    print("| Work | ms | Of the bandwidth limit | Of the arithmetic limit |\n| --- | --- | --- | --- |")
+    gigabytes, gigaflops = _medians(limits)
+    print(f"{kernels.name}, {config.threads} threads: {gigabytes:.1f} GB/s, {gigaflops:.0f} GFLOP/s")
+    print("| Case | ms | Of the bandwidth limit | Of the arithmetic limit |")
+    print("| --- | --- | --- | --- |")
     for name, rounds in figures.items():
         print("| {} | {:.0f} | {:.0%} | {:.0%} |".format(name, *_medians(rounds)))
+
+
+def _build_limits(folder: Path) -> Path:
+    program = folder / "limits"
+    flags = ["-O3", "-march=native", "-std=c++17", "-ffp-contract=fast", "-pthread"]
+    source = Path(__file__).with_name("limits.cpp")
+    subprocess.run(["c++", *flags, source, "-o", program], check=True)
+    return program
 
 
 def _medians(rounds: list[tuple[float, ...]]) -> list[float]:

@@ -22,7 +22,7 @@ using Vector = float __attribute__((vector_size(32)));
 using Vector = float __attribute__((vector_size(16)));
 #endif
 
-volatile float sink = 1;
+volatile float opaque = 1;  // keeps the compiler from removing the loops
 
 // A new thread may otherwise share a core for much of a short run.
 void take_core([[maybe_unused]] int index) {
@@ -36,8 +36,8 @@ void take_core([[maybe_unused]] int index) {
 #endif
 }
 
-template <class Work>
-double best_seconds(int threads, Work work) {
+template <class Task>
+double best_seconds(int threads, Task task) {
   double best = 1e9;
   for (int run = 0; run < 15; ++run) {
     const auto began = std::chrono::steady_clock::now();
@@ -45,7 +45,7 @@ double best_seconds(int threads, Work work) {
     for (int thread = 0; thread < threads; ++thread)
       team.emplace_back([=] {
         take_core(thread);
-        work(thread);
+        task(thread);
       });
     for (auto& member : team) member.join();
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
@@ -61,7 +61,7 @@ double read_seconds(int threads, const Vector* data, size_t count) {
     Vector sums[kStreams] = {};
     for (size_t i = 0; i < each; ++i)
       for (int s = 0; s < kStreams; ++s) sums[s] += data[(thread * kStreams + s) * each + i];
-    for (Vector sum : sums) sink = sum[0];
+    for (Vector sum : sums) opaque = sum[0];
   });
 }
 
@@ -70,13 +70,13 @@ template <class MultiplyAdd>
 double rate(int threads, MultiplyAdd multiply_add) {
   const size_t rounds = 30'000'000;
   const double seconds = best_seconds(threads, [=](int) {
-    const Vector a = Vector{} + sink * 0, b = Vector{} + sink;
+    const Vector a = Vector{} + opaque * 0, b = Vector{} + opaque;
     Vector x[12];
-    for (Vector& each : x) each = Vector{} + sink;
+    for (Vector& each : x) each = Vector{} + opaque;
     for (size_t i = 0; i < rounds; ++i)
 #pragma GCC unroll 12
       for (Vector& each : x) each = multiply_add(each, a, b);
-    for (Vector each : x) sink = each[0];
+    for (Vector each : x) opaque = each[0];
   });
   return 12.0 * sizeof(Vector) / sizeof(float) * rounds * threads / seconds;
 }

@@ -38,7 +38,13 @@ LLAMA_8B: dict[str, Any] = {
 }
 
 
-def llama_8b(folder: Path, graph_sizes: tuple[int, ...], tokens: int, layers: int = 32, **sizes: int) -> EngineConfig:
+def llama_8b(
+    folder: Path,
+    graph_sizes: tuple[int, ...],
+    tokens: int,
+    layers: int = 32,
+    **sizes: int,
+) -> EngineConfig:
     """Writes the two configs to `folder`."""
     sources = []
     for name, own in (
@@ -48,11 +54,13 @@ def llama_8b(folder: Path, graph_sizes: tuple[int, ...], tokens: int, layers: in
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(LLAMA_8B | own | sizes))
         sources.append(ModelSource(str(folder / name), dummy=True))
+    target, head = sources
+    draft = DraftConfig("EAGLE3", head, TreeShape(3, 4, 16))
     return EngineConfig(
-        sources[0],
+        target,
         context_length=8192,
         device=DeviceConfig(graph_sizes=graph_sizes),
-        speculation=SpeculationConfig(DraftConfig("EAGLE3", sources[1], TreeShape(3, 4, 16)), adaptive=False),
-        scheduler=SchedulerConfig(chunk_rows=8192),
+        speculation=SpeculationConfig(draft, adaptive=False),
+        scheduler=SchedulerConfig(chunk_size=8192),
         memory=MemoryConfig(max_tokens=tokens),
     )

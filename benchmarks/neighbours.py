@@ -1,4 +1,4 @@
-"""What a heavy request does to its neighbours, over HTTP, on a colocated worker with a simulated GPU (simulator.py)."""
+"""What a heavy request does to its neighbours, over HTTP, on a simulated GPU (simulator.py)."""
 
 import argparse
 import asyncio
@@ -15,7 +15,7 @@ from typing import Any
 import aiohttp
 
 from benchmarks import servers
-from benchmarks.simulator import CHUNK_ROWS, TOKENIZER, unguessable, write_model
+from benchmarks.simulator import CHUNK_SIZE, TOKENIZER, unpredictable, write_model
 
 _POOL = 200_000
 _AMBIGUOUS = 'root ::= s "."\ns ::= s s | [a-z ]'
@@ -28,19 +28,21 @@ class Client:
         self._name = name
 
     async def post(self, path: str, body: bytes, allowed: tuple[int, ...] = (200,)) -> float:
-        """The seconds until the reply's end."""
+        """The seconds until the response's end."""
         began = time.perf_counter()
-        async with self._session.post(path, data=body, headers=self._headers()) as reply:
-            text = await reply.read()
-            if reply.status not in allowed:
-                raise SystemExit(f"{path} answered {reply.status}: {text[:300]!r}")
+        async with self._session.post(path, data=body, headers=self._headers()) as response:
+            text = await response.read()
+            if response.status not in allowed:
+                raise SystemExit(f"{path} returned {response.status}: {text[:300]!r}")
         return time.perf_counter() - began
 
     async def stream(self, times: list[float], prompt: int = 20) -> None:
         """Notes when each event comes, until it is cancelled."""
-        body = {"prompt": unguessable(next(_SEEDS), prompt), "max_tokens": 20_000, "ignore_eos": True, "stream": True}
-        async with self._session.post("/v1/completions", json=body, headers=self._headers()) as reply:
-            async for _ in reply.content.iter_any():
+        ids = unpredictable(next(_SEEDS), prompt)
+        body = {"prompt": ids, "max_tokens": 20_000, "ignore_eos": True, "stream": True}
+        headers = self._headers()
+        async with self._session.post("/v1/completions", json=body, headers=headers) as response:
+            async for _ in response.content.iter_any():
                 times.append(time.perf_counter())
 
     def _headers(self) -> dict[str, str]:
@@ -48,7 +50,7 @@ class Client:
 
 
 def generate(prompt: list[int] | int, tokens: int = 1, **options: Any) -> bytes:
-    ids = unguessable(next(_SEEDS), prompt) if isinstance(prompt, int) else prompt
+    ids = unpredictable(next(_SEEDS), prompt) if isinstance(prompt, int) else prompt
     sampling = {"max_new_tokens": tokens, "sampling_seed": next(_SEEDS)} | options
     return json.dumps({"input_ids": ids, "sampling_params": sampling}).encode()
 
@@ -62,13 +64,15 @@ async def heavy_requests(client: Client) -> dict[str, Heavy]:
     def send(*bodies: bytes, path: str = "/generate", allowed: tuple[int, ...] = (200,)) -> Heavy:
         return lambda: asyncio.gather(*(client.post(path, body, allowed) for body in bodies))
 
-    cached = unguessable(next(_SEEDS), 8192)
+    cached = unpredictable(next(_SEEDS), 8192)
     choices = generate(cached, 32, n=128, temperature=1)
     blocker = generate(100_000, 400, ignore_eos=True)
     blocked = generate(128_000)
-    prompts = [unguessable(next(_SEEDS), 30) for _ in range(1000)]
+    prompts = [unpredictable(next(_SEEDS), 30) for _ in range(1000)]
     batch = json.dumps({"prompt": prompts, "max_tokens": 16}).encode()
     stops = [f"{'a ' * 100}{index}" for index in range(64)]
+    slow_regex = generate(20, 60, regex=r"(\w+\s?){1,200}\.")
+    ambiguous = generate(20, 50, ebnf=_AMBIGUOUS, min_new_tokens=50)
 
     async def on_a_cached_prompt() -> None:
         await client.post("/generate", generate(cached))
@@ -86,8 +90,8 @@ async def heavy_requests(client: Client) -> dict[str, Heavy]:
         "`n` 128 on a cached 8k prompt": on_a_cached_prompt,
         "A 128k request that must wait for pages": behind_another,
         "Two batches of 1,000 prompts": send(batch, batch, path="/v1/completions", allowed=(200, 429)),
-        "`(\\w+\\s?){1,200}\\.`": send(generate(20, 60, regex=r"(\w+\s?){1,200}\."), allowed=(200, 500)),
-        "An ambiguous EBNF": send(generate(20, 50, ebnf=_AMBIGUOUS, min_new_tokens=50), allowed=(200, 500)),
+        "`(\\w+\\s?){1,200}\\.`": send(slow_regex, allowed=(200, 500)),
+        "An ambiguous EBNF": send(ambiguous, allowed=(200, 500)),
         "64 long stop strings": send(generate(20, 200, stop=stops, ignore_eos=True)),
     }
 
@@ -102,11 +106,12 @@ async def longest_gap(client: Client, heavy: Heavy) -> float:
     if first < 0 or stream.done():
         raise SystemExit("the stream did not run throughout")
     stream.cancel()
-    return max(later - earlier for earlier, later in itertools.pairwise([*times[first:], time.perf_counter()]))
+    edges = [*times[first:], time.perf_counter()]
+    return max(later - earlier for earlier, later in itertools.pairwise(edges))
 
 
 async def short_behind_long(client: Client) -> tuple[float, float, float]:
-    """The seconds to the first token: of the long prompt alone, of it with the short one, and of the short one."""
+    """Times to first token: the long prompt alone, it beside the short one, and the short one."""
     alone = await client.post("/generate", generate(32768))
     await asyncio.sleep(0.5)
     short = generate(20)
@@ -125,9 +130,10 @@ async def measure(url: str, rounds: int) -> None:
         alone, _, short = (statistics.median(column) for column in zip(*runs, strict=True))
         share = statistics.median(run[2] / run[0] for run in runs)
         later = statistics.median(run[1] / run[0] - 1 for run in runs)
-        print(f"A 32k prompt alone: {alone:.3f} s. A short one behind it: {short:.3f} s, or {share:.3f} of that.")
+        print(f"A 32k prompt alone: {alone:.3f} s.")
+        print(f"A short one behind it: {short:.3f} s, or {share:.3f} of that.")
         print(f"The long one is then {later:.1%} later.")
-        chunk = alone * CHUNK_ROWS / 32768
+        chunk = alone * CHUNK_SIZE / 32768
         print(f"A step with a full chunk takes {1000 * chunk:.0f} ms.\n")
 
         gaps: dict[str, list[float]] = {}
@@ -146,9 +152,11 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         target, _ = write_model(Path(folder))
-        flags = f"--model {target} --tokenizer-path {TOKENIZER} --load-format dummy --max-running-requests 256"
-        flags += f" --chunked-prefill-size {CHUNK_ROWS} --max-total-tokens {_POOL}"
-        with servers.start([sys.executable, "-m", "benchmarks.simulator", *flags.split()]) as server:
+        flags = f"--model {target} --tokenizer-path {TOKENIZER} --load-format dummy"
+        flags += " --max-running-requests 256"
+        flags += f" --chunked-prefill-size {CHUNK_SIZE} --max-total-tokens {_POOL}"
+        command = [sys.executable, "-m", "benchmarks.simulator", *flags.split()]
+        with servers.start(command) as server:
             asyncio.run(measure(server.url, args.rounds))
 
 

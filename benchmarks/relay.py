@@ -1,7 +1,7 @@
-"""One balancer process in front of stand-in workers: tokens a second over 256 streams, and its processor time for each.
+"""One balancer in front of a stand-in worker: tokens a second, and processor time for each.
 
-The stand-ins are real gRPC services whose engine is a timer. Each step gives every stream one token, and each token
-reaches its client as an event of its own, which is the most work that a balancer can be given.
+The stand-in is a real gRPC service whose engine is a timer. Each step gives each of 256 streams one
+token, and each token reaches its client as an event of its own: a balancer's worst case.
 """
 
 import asyncio
@@ -21,14 +21,25 @@ from pdspec.launch.http import bind, url_of
 from pdspec.loader.tokenizer import load_text_assets
 from pdspec.worker.service import WorkerService
 
-STREAMS, TOKENS, OFFERED = 256, 1200, 14_000  # the last, in tokens a second
+STREAMS = 256
+TOKENS = 1200  # in each stream
+OFFERED = 14_000  # tokens a second
 
 
 class StandIn:
     def __init__(self) -> None:
         fingerprint = Fingerprint(PROTOCOL_VERSION, "", "", "", "", 16, "", "", "", "")
         self.info = WorkerInfo(
-            "decode", "decode", fingerprint, m.Endpoint("", "", "0", b""), "", "", "", 49152, 10**6, 10**9
+            role="decode",
+            launch_role="decode",
+            fingerprint=fingerprint,
+            endpoint=m.Endpoint("", "", "0", b""),
+            model_name="",
+            model_path="",
+            tokenizer_path="",
+            vocab_size=49152,
+            context_length=10**6,
+            pool_tokens=10**9,
         )
         self._left: dict[str, int] = {}
 
@@ -39,16 +50,18 @@ class StandIn:
     async def run(self) -> None:
         due = time.monotonic()
         while True:
-            await asyncio.sleep((due := due + STREAMS / OFFERED) - time.monotonic())
+            due += STREAMS / OFFERED
+            await asyncio.sleep(due - time.monotonic())
             self._left = {id: left - 1 for id, left in self._left.items() if left}
-            self.on_events([m.Tokens(id, (1000 + left,), 0, 0, not left) for id, left in self._left.items()])
+            streams = self._left.items()
+            self.on_events([m.Tokens(id, (1000 + left,), 0, 0, not left) for id, left in streams])
 
 
 async def stand_in(sock) -> None:
-    engine, source = StandIn(), ModelSource(DEFAULT_MODEL)
-    server, port, _ = await WorkerService(engine, load_text_assets(source, source, None), Security()).start(
-        "127.0.0.1", 0
-    )
+    engine = StandIn()
+    source = ModelSource(DEFAULT_MODEL)
+    service = WorkerService(engine, load_text_assets(source, source, None), Security())
+    server, port, _ = await service.start("127.0.0.1", 0)
 
     async def info(request: web.BaseRequest) -> web.Response:
         return web.json_response({"grpc_port": port})
@@ -58,19 +71,17 @@ async def stand_in(sock) -> None:
 
 
 async def read_streams(server: servers.Server) -> None:
-    body = json.dumps(
-        {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": TOKENS, "stream": True, "stop": ["STOP"]}
-    )
-    events, marks = 0, []
+    messages = [{"role": "user", "content": "Hi"}]
+    body = json.dumps({"messages": messages, "max_tokens": TOKENS, "stream": True, "stop": ["STOP"]})
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}"
+    port = int(server.url.rpartition(":")[2])
+    events = 0
+    marks = []
 
     async def stream() -> None:
         nonlocal events
-        reader, writer = await asyncio.open_connection("127.0.0.1", int(server.url.rpartition(":")[2]))
-        writer.write(
-            (
-                f"POST /v1/chat/completions HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-            ).encode()
-        )
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(f"{head}\r\n\r\n{body}".encode())
         while data := await reader.read(1 << 16):
             events += data.count(b"data: {")
 
@@ -83,15 +94,16 @@ async def read_streams(server: servers.Server) -> None:
     for name, (before, after) in (("early", marks[:2]), ("late", marks[2:])):
         count, seconds, used = (b - a for a, b in zip(before, after, strict=True))
         print(
-            f"{name} in the streams: {count / seconds:.0f} events a second, {1e6 * used / count:.0f} us of "
-            "processor each"
+            f"{name} in the streams: {count / seconds:.0f} events a second, "
+            f"{1e6 * used / count:.0f} us of processor each"
         )
     print(f"{events} events for {STREAMS * TOKENS} tokens")
 
 
 def main() -> None:
     with bind("127.0.0.1", 0) as sock:
-        multiprocessing.get_context("fork").Process(target=lambda: uvloop.run(stand_in(sock)), daemon=True).start()
+        context = multiprocessing.get_context("fork")
+        context.Process(target=lambda: uvloop.run(stand_in(sock)), daemon=True).start()
         with servers.start([*servers.PDSPEC, "lb", "--decode", url_of(sock)], "/v1/models") as server:
             uvloop.run(read_streams(server))
 

@@ -35,15 +35,15 @@ class Server:
             figures: dict[str, Any] = json.load(file)["runs"][0]
             return figures
 
-    def family(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
     def largest_resident_bytes(self) -> int:
-        return max(process.memory_info().rss for process in self.family())
+        return max(process.memory_info().rss for process in self.processes())
 
     def idle_share_of_a_core(self, seconds: float = 10) -> float:
         def used() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in self.family())
+            return sum(sum(process.cpu_times()[:2]) for process in self.processes())
 
         before = used()
         time.sleep(seconds)
@@ -52,20 +52,25 @@ class Server:
 
 @contextlib.contextmanager
 def start(
-    command: list[str], probe: str = "/ready", says: str = "", environment: Mapping[str, str] | None = None
+    command: list[str],
+    probe: str = "/ready",
+    says: str = "",
+    environment: Mapping[str, str] | None = None,
 ) -> Iterator[Server]:
-    """The server has started once `probe` answers and its log has the text `says`."""
+    """The server has started once `probe` responds and its log has the text `says`."""
     with socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))
         port = sock.getsockname()[1]
-    url, began = f"http://127.0.0.1:{port}", time.monotonic()
+    url = f"http://127.0.0.1:{port}"
+    began = time.monotonic()
     with tempfile.NamedTemporaryFile() as log:
         env = {**os.environ, **(environment or {})}
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, env=env)
         try:
-            while not (says in Path(log.name).read_text() and _answers(url + probe)):
+            while not (says in Path(log.name).read_text() and _responds(url + probe)):
                 if process.poll() is not None or time.monotonic() - began > 600:
-                    raise SystemExit(f"{' '.join(command)} did not start:\n{Path(log.name).read_text()}")
+                    output = Path(log.name).read_text()
+                    raise SystemExit(f"{' '.join(command)} did not start:\n{output}")
                 time.sleep(0.1)
             yield Server(url, psutil.Process(process.pid), time.monotonic() - began)
         finally:
@@ -73,7 +78,7 @@ def start(
             process.wait()
 
 
-def _answers(url: str) -> bool:
+def _responds(url: str) -> bool:
     try:
         with urllib.request.urlopen(url, timeout=5):
             return True

@@ -1,4 +1,4 @@
-"""pdspec beside llama.cpp on one machine: a fresh server for each run, the servers in turn, and the median."""
+"""pdspec beside llama.cpp on one machine: they take turns, with a fresh server for each run."""
 
 import argparse
 import json
@@ -30,9 +30,12 @@ class Contender(NamedTuple):
 
 
 def contenders(ggufs: Path) -> dict[str, Contender]:
-    ours, theirs = "--threads 2 --model " + SMOL, f"-t 2 -m {ggufs}/{{}}.gguf"
-    small, plain = "--max-total-tokens 2048", "--speculative-algorithm NONE"
-    draft = f"--speculative-algorithm STANDALONE,NGRAM --speculative-draft-model {SMOL.format('135M')}"
+    ours = "--threads 2 --model " + SMOL
+    theirs = f"-t 2 -m {ggufs}/{{}}.gguf"
+    small = "--max-total-tokens 2048"
+    plain = "--speculative-algorithm NONE"
+    draft = "--speculative-algorithm STANDALONE,NGRAM"
+    draft += f" --speculative-draft-model {SMOL.format('135M')}"
     peer_draft = f"-md {ggufs}/135M.gguf --spec-type draft-simple --spec-draft-n-max 3"
     peer_ngram = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
     return {
@@ -51,35 +54,46 @@ def contenders(ggufs: Path) -> dict[str, Contender]:
 
 
 def measure(name: str, contender: Contender, args: argparse.Namespace) -> dict[str, float]:
-    program, probe = ([args.llama_server], "/health") if "llama" in name else (servers.PDSPEC, "/ready")
+    if "llama" in name:
+        program = [args.llama_server]
+        probe = "/health"
+    else:
+        program = servers.PDSPEC
+        probe = "/ready"
+    requests = str(contender.requests)
     load = f"--concurrency {contender.concurrency} --max-tokens {contender.max_tokens}".split()
     with servers.start([*program, *contender.command.split()], probe) as server:
         if args.client:
-            command = [
-                sys.executable,
-                args.client,
-                server.url,
-                "--prompts",
-                args.prompts,
-                "--requests",
-                str(contender.requests),
-            ]
-            figures = json.loads(subprocess.check_output([*command, *load]))
+            command = [sys.executable, args.client, server.url]
+            command += ["--prompts", args.prompts, "--requests", requests, *load]
+            figures = json.loads(subprocess.check_output(command))
         else:
-            figures = server.bench("--data", args.prompts, "--num-prompts", str(contender.requests), *load)
-        return figures | {"resident_gb": server.largest_resident_bytes() / 1e9, "start_s": server.start_seconds}
+            figures = server.bench("--data", args.prompts, "--num-prompts", requests, *load)
+        figures["resident_gb"] = server.largest_resident_bytes() / 1e9
+        figures["start_s"] = server.start_seconds
+        return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=list(contenders(Path())))
     parser.add_argument("--prompts", required=True, help="Spec-Bench's question.jsonl, or its like")
-    parser.add_argument("--llama-server", default="llama-server", help="a build of it for this machine")
     parser.add_argument(
-        "--ggufs", type=Path, default=Path(), help="a folder with 135M.gguf, 360M.gguf and 1.7B.gguf, in 16 bits"
+        "--llama-server",
+        default="llama-server",
+        help="a build of it for this machine",
+    )
+    parser.add_argument(
+        "--ggufs",
+        type=Path,
+        default=Path(),
+        help="a folder with 135M.gguf, 360M.gguf and 1.7B.gguf, in 16 bits",
     )
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--client", help="a script to use in place of `pdspec bench`; it prints one line of JSON")
+    parser.add_argument(
+        "--client",
+        help="a script to use in place of `pdspec bench`; it prints one line of JSON",
+    )
     args = parser.parse_args()
 
     results = defaultdict(list)
@@ -87,10 +101,11 @@ def main() -> None:
         for name in args.names:
             figures = measure(name, contenders(args.ggufs)[name], args)
             results[name].append([figures[column] for column in COLUMNS])
-            print(name, *(f"{value:.2f}" for value in results[name][-1]), file=sys.stderr, flush=True)
+            print(name, *(f"{figures[column]:.2f}" for column in COLUMNS), file=sys.stderr, flush=True)
     print("| Server |", " | ".join(COLUMNS), "|\n|" + " --- |" * (1 + len(COLUMNS)))
     for name, runs in results.items():
-        print(f"| {name} |", " | ".join(f"{statistics.median(column):.4g}" for column in zip(*runs, strict=True)), "|")
+        medians = [statistics.median(column) for column in zip(*runs, strict=True)]
+        print(f"| {name} |", " | ".join(f"{median:.4g}" for median in medians), "|")
 
 
 if __name__ == "__main__":

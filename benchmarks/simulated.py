@@ -1,4 +1,4 @@
-"""The host loop against a simulated GPU (simulator.py): throughput, the device's busy share, and host time a step.
+"""The host loop on a simulated GPU (simulator.py): throughput, device use, and host time a step.
 
 Variants take turns, and each figure is the median of the rounds.
 """
@@ -6,6 +6,7 @@ Variants take turns, and each figure is the median of the rounds.
 import argparse
 import gc
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -21,7 +22,9 @@ import torch
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
-from benchmarks.simulator import CHUNK_ROWS, TOKENIZER, Device, unguessable, write_model
+from benchmarks import compare
+from benchmarks.compare import Checkout
+from benchmarks.simulator import CHUNK_SIZE, TOKENIZER, Device, unpredictable, write_model
 from pdspec.core import config as c
 from pdspec.core import messages as m
 from pdspec.core.request import Request, Sampling
@@ -38,7 +41,10 @@ _RECORD = {
     "count": {"type": "integer"},
     "tags": {"type": "array", "items": {"type": "string"}},
 }
-_SCHEMA = {"type": "array", "items": {"type": "object", "properties": _RECORD, "required": list(_RECORD)}}
+_SCHEMA = {
+    "type": "array",
+    "items": {"type": "object", "properties": _RECORD, "required": list(_RECORD)},
+}
 
 
 class Result(NamedTuple):
@@ -59,7 +65,7 @@ class Worker:
             target,
             context_length=_LONGEST,
             speculation=speculation,
-            scheduler=c.SchedulerConfig(max_running=256, chunk_rows=CHUNK_ROWS),
+            scheduler=c.SchedulerConfig(max_running=256, chunk_size=CHUNK_SIZE),
             memory=c.MemoryConfig(max_tokens=1 << 20),
             cache_dir=str(folder),
         )
@@ -71,12 +77,13 @@ class Worker:
         self._runs = 0
 
     def run(self, batch: int, copying: bool = False, constrained: int = 0) -> Result:
-        """Times `batch` streams once all are decoding. The first `constrained` write JSON to a schema."""
+        """Times `batch` streams once all decode. The first `constrained` write JSON to a schema."""
         self._runs += 1
         ids = [f"{self._runs}-{index}" for index in range(batch)]
-        # An array, since the collector would walk lists of this size in the middle of a measurement.
+        seeds = range(1000 * self._runs, 1000 * self._runs + batch)
+        # An array, since the collector would walk lists of this size during a measurement.
         _DEVICE.scripts = np.array(
-            [self._script(1000 * self._runs + index, copying, index < constrained) for index in range(batch)]
+            [self._script(seed, copying, index < constrained) for index, seed in enumerate(seeds)]
         )
         for index, id in enumerate(ids):
             grammar = LLMatcher.grammar_from_json_schema(_SCHEMA) if index < constrained else ""
@@ -101,27 +108,30 @@ class Worker:
         return result
 
     def _script(self, seed: int, copying: bool, constrained: bool) -> list[int]:
-        noise = unguessable(seed, _LONGEST)
+        noise = unpredictable(seed, _LONGEST)
         if copying:
             return noise[:_PROMPT] * (_LONGEST // _PROMPT)
         if not constrained:
             return noise
-        words = [word for word in self._tokenizer.decode(noise).split() if word.isascii() and word.isalpha()]
-        records = [
-            {"name": " ".join(words[at : at + 4]), "count": noise[at], "tags": words[at + 4 : at + 6]}
-            for at in range(0, 1200, 6)
-        ]
-        return (noise[:_PROMPT] + self._tokenizer.encode(json.dumps(records)).ids + noise)[:_LONGEST]
+        words = self._tokenizer.decode(noise).split()
+        words = [word for word in words if word.isascii() and word.isalpha()]
+        records = []
+        for at in range(0, 1200, 6):
+            name = " ".join(words[at : at + 4])
+            records.append({"name": name, "count": noise[at], "tags": words[at + 4 : at + 6]})
+        output = self._tokenizer.encode(json.dumps(records)).ids
+        return (noise[:_PROMPT] + output + noise)[:_LONGEST]
 
     def _take_events(self) -> list[m.Tokens]:
-        events = [event for event in self._events if isinstance(event, m.Tokens) and not event.finished]
-        if len(events) < len(self._events):
-            raise SystemExit(f"a stream ended early: {[each for each in self._events if each not in events][:1]}")
+        events = list(self._events)
+        for event in events:
+            if not isinstance(event, m.Tokens) or event.finished:
+                raise SystemExit(f"a stream ended early: {event}")
         self._events.clear()
         return events
 
     def _measure(self, seconds: float) -> Result:
-        """From the end of one step on the device to the end of another, so that pending work does not count twice."""
+        """From the end of one step on the device to the end of another, so none counts twice."""
         first_end = _DEVICE.free_at
         busy = _DEVICE.busy_seconds
         steps = _DEVICE.steps
@@ -138,9 +148,9 @@ class Worker:
             self._events += events
         tokens = sum(len(event.tokens) for event in self._take_events())
         return Result(
-            tokens / (reads[-1][0] - reads[0][0]),
-            (_DEVICE.busy_seconds - busy) / (_DEVICE.free_at - first_end),
-            1000 * host / (_DEVICE.steps - steps),
+            tokens_per_second=tokens / (reads[-1][0] - reads[0][0]),
+            busy=(_DEVICE.busy_seconds - busy) / (_DEVICE.free_at - first_end),
+            host_ms=1000 * host / (_DEVICE.steps - steps),
         )
 
 
@@ -148,7 +158,7 @@ _DEVICE = Device()
 
 
 def with_tokenizer(folder: Path) -> Path:
-    """The folder for a `Worker`. This checkout fetches the tokenizer, so that another gets the same files."""
+    """A `Worker`'s folder. This checkout fetches the tokenizer, so another gets the same files."""
     folder.mkdir(exist_ok=True)
     (folder / "tokenizer").symlink_to(hub.fetch(c.ModelSource(TOKENIZER), hub.TEXT_FILES))
     return folder
@@ -159,20 +169,22 @@ def throughput(folder: Path, rounds: int) -> None:
     gc.freeze()  # as a server does
     print("| Text | Requests | Drafter | Tokens/s | x NONE | Device busy | Host ms a step |", flush=True)
     print("| --- " * 7 + "|")
-    cases = [("unguessable", batch, ("NONE", "NGRAM", "EAGLE3")) for batch in _BATCHES]
+    cases = [("unpredictable", batch, ("NONE", "NGRAM", "EAGLE3")) for batch in _BATCHES]
     cases += [("a tenth constrained", batch, ("NONE", "NGRAM")) for batch in _BATCHES]
     cases += [("copying", batch, ("NONE", "NGRAM")) for batch in (1, 8, 256)]
     for text, batch, drafters in cases:
-        constrained = -(-batch // 10) if "constrained" in text else 0
+        constrained = math.ceil(batch / 10) if "constrained" in text else 0
         results = defaultdict(list)
         for _ in range(rounds):
             for drafter in drafters:
-                results[drafter].append(workers[drafter].run(batch, text == "copying", constrained))
+                result = workers[drafter].run(batch, text == "copying", constrained)
+                results[drafter].append(result)
         for drafter, own in results.items():
             rate, busy, host = (statistics.median(column) for column in zip(*own, strict=True))
             pairs = zip(own, results["NONE"], strict=True)
-            ratio = statistics.median(ours.tokens_per_second / plain.tokens_per_second for ours, plain in pairs)
-            print(f"| {text} | {batch} | {drafter} | {rate:.0f} | {ratio:.3f} | {busy:.1%} | {host:.2f} |", flush=True)
+            ratios = [ours.tokens_per_second / plain.tokens_per_second for ours, plain in pairs]
+            figures = f"{rate:.0f} | {statistics.median(ratios):.3f} | {busy:.1%} | {host:.2f}"
+            print(f"| {text} | {batch} | {drafter} | {figures} |", flush=True)
 
 
 def host_times(folder: Path) -> dict[str, float]:
@@ -185,42 +197,58 @@ def host_times(folder: Path) -> dict[str, float]:
     return times
 
 
-def compare(folder: Path, other: Path, rounds: int) -> None:
-    """Each checkout runs this file in its own environment."""
-    pythons = {"this": sys.executable, "other": str(other / ".venv/bin/python")}
-    results = defaultdict(list)
-    (folder / "path").mkdir()
-    (folder / "path/benchmarks").symlink_to(Path(__file__).resolve().parent)  # without this checkout's pdspec
-    folders = {name: with_tokenizer(folder / name) for name in pythons}
-    for _ in range(rounds):
-        for name, python in pythons.items():
-            command = [python, "-m", "benchmarks.simulated", "--host-times", str(folders[name])]
-            results[name].append(json.loads(subprocess.check_output(command, cwd=folder / "path")))
-    print(f"| Host ms a step, 256 requests | This checkout | {other.name} | Ratio |\n" + "| --- " * 4 + "|")
-    for case in results["this"][0]:
-        ours, theirs = ([each[case] for each in results[name]] for name in pythons)
-        ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-        print(f"| {case} | {statistics.median(ours):.2f} | {statistics.median(theirs):.2f} | {ratio:.3f} |")
+def compare_host_times(folder: Path, other: Path, rounds: int) -> bool:
+    """Whether this checkout's host time is no longer than the other's.
+
+    The simulator replaces internals, so each checkout runs its own copy of this benchmark.
+    """
+    ours = Checkout.this()
+    theirs = Checkout.at(other)
+    if not (other / "benchmarks/simulated.py").exists():
+        raise SystemExit(f"{other} has no benchmarks/simulated.py to measure its host time with")
+    folders = {
+        ours: with_tokenizer(folder / "ours"),
+        theirs: with_tokenizer(folder / "theirs"),
+    }
+
+    def measure(checkout: Checkout) -> dict[str, float]:
+        command = [*checkout.python, "-m", "benchmarks.simulated"]
+        command += ["--host-times", str(folders[checkout])]
+        environment = os.environ | {"PYTHONPATH": str(checkout.folder)}
+        return json.loads(subprocess.check_output(command, env=environment))
+
+    compare.take_turns(ours, theirs, measure, rounds)
+    return compare.report("Host ms a step, 256 requests", ours, theirs, higher_is_better=False)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="compare host time with another checkout, which has its own .venv")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--against",
+        type=Path,
+        metavar="PATH",
+        help="compare host time with a checkout that has its own .venv; exit with 1 if slower",
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="(default: %(default)s)")
+    # Other commits call this one with this flag, so it and its JSON must stay as they are.
     parser.add_argument("--host-times", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(1)
     gc.set_threshold(20_000)  # as the commands do
     if args.host_times:
         print(json.dumps(host_times(args.host_times)))
-        return
+        return 0
     with tempfile.TemporaryDirectory() as folder:
         if args.against:
-            compare(Path(folder), args.against.resolve(), args.rounds)
-        else:
-            throughput(with_tokenizer(Path(folder)), args.rounds)
+            no_slower = compare_host_times(Path(folder), args.against, args.rounds)
+            return 0 if no_slower else 1
+        throughput(with_tokenizer(Path(folder)), args.rounds)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

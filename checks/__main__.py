@@ -22,13 +22,15 @@ def main(argv: Sequence[str] | None = None, sections: Sequence[Section] = SECTIO
     args = parser.parse_intermixed_args(argv)
     if not 0 < args.time_limit < 1e6:
         parser.error("--time-limit must be a positive number of seconds")
-    known = [section.name for section in sections]
-    if unknown := [name for name in args.sections if name not in known]:
-        parser.error(f"there is no section {unknown[0]}; these are: {', '.join(known)}")
+    names = [section.name for section in sections]
+    for name in args.sections:
+        if name not in names:
+            parser.error(f"there is no section {name}; these are: {', '.join(names)}")
 
     with tempfile.TemporaryDirectory(prefix="pdspec-check-") as folder:
         try:
-            return _check(args, _choose(sections, args.sections, args.rehearse), Path(folder))
+            chosen = _choose(sections, args.sections, args.rehearse)
+            return _check(args, chosen, Path(folder))
         except (host.HostError, OSError) as error:
             print(f"check-cuda: {error}", file=sys.stderr)
             return 2
@@ -43,10 +45,22 @@ def _parser(sections: Sequence[Section]) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help="in the order to run them (default: all but tiles)")
-    add("--output", type=Path, default=ROOT / "build", metavar="FOLDER", help="for check-cuda.json (default: build)")
-    add("--wheels", type=Path, metavar="FOLDER", help="wheels to use, for packages that this host lacks")
-    add("--time-limit", type=float, default=_LIMIT_SECONDS, metavar="SECONDS", help="for each section (default: 175)")
+    add("sections", nargs="*", metavar="SECTION", help="in order (default: all but tiles)")
+    add(
+        "--output",
+        type=Path,
+        default=ROOT / "build",
+        metavar="FOLDER",
+        help="for check-cuda.json (default: build)",
+    )
+    add("--wheels", type=Path, metavar="FOLDER", help="wheels of packages that this host lacks")
+    add(
+        "--time-limit",
+        type=float,
+        default=_LIMIT_SECONDS,
+        metavar="SECONDS",
+        help="for each section (default: 175)",
+    )
     add("--no-skips", action="store_true", help="fail if anything is skipped")
     add("--rehearse", action="store_true", help="run on CPU, at toy sizes")
     return parser
@@ -70,17 +84,21 @@ def _check(args: argparse.Namespace, sections: list[Section], scratch: Path) -> 
     found = host.describe(args.rehearse)
     _introduce(found, args.rehearse)
 
-    report = Report(args.output / "check-cuda.json", found, args.rehearse, [section.name for section in sections])
+    names = [section.name for section in sections]
+    report = Report(args.output / "check-cuda.json", found, args.rehearse, names)
     report.save()
     try:
         for section in sections:
             print(f"\n== {section.name}: {section.about}", flush=True)
-            report.results[section.name] = run_section(section, scratch, args.time_limit, args.rehearse)
+            result = run_section(section, scratch, args.time_limit, args.rehearse)
+            report.results[section.name] = result
             report.save()
     except KeyboardInterrupt:
         print("\nInterrupted")
 
-    title = "Summary of a rehearsal on CPU, which says nothing of a GPU" if args.rehearse else "Summary"
+    title = "Summary"
+    if args.rehearse:
+        title += " of a rehearsal on CPU, which says nothing of a GPU"
     print(f"\n== {title}\n{report.summary()}\nWritten to {report.file}")
     return 0 if report.succeeded(allow_skips=not args.no_skips) else 1
 
@@ -89,11 +107,14 @@ def _introduce(found: dict[str, Any], rehearsal: bool) -> None:
     devices = ", ".join(gpu["name"] for gpu in found["gpus"])
     packages = found["packages"]
     print("A rehearsal on CPU" if rehearsal else devices, end="; ")
-    print(f"Python {found['python']}, torch {packages['torch']}, Triton {packages['triton']}", flush=True)
-    if missing := [name for name, version in packages.items() if not version]:
-        print(f"Not installed, so the sections that need them will skip: {', '.join(missing)}", flush=True)
+    versions = f"Python {found['python']}, torch {packages['torch']}, Triton {packages['triton']}"
+    print(versions, flush=True)
+    missing = ", ".join(name for name, version in packages.items() if not version)
+    if missing:
+        print(f"Not installed, so the sections that need them will skip: {missing}", flush=True)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the section under way is stopped too
+    # SIGTERM must stop the section that is under way too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

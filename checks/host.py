@@ -1,4 +1,7 @@
-"""What this host has, and the wheels that it is given. Run as a module, it prints the first as JSON."""
+"""What this host has, and the wheels that it is given.
+
+Run as a module, it prints the host's Python, GPUs and packages as JSON.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -13,7 +16,7 @@ from typing import Any
 from checks.run import ROOT, Skip
 
 # By module: the package that has it. Every section but `build` needs these.
-REQUIRED = {name: name for name in ("torch", "triton", "numpy", "psutil", "safetensors", "tokenizers", "xxhash")}
+REQUIRED = {name: name for name in ("torch", "triton", "numpy", "psutil", "safetensors", "tokenizers")}
 OPTIONAL = {
     "nanobind": "nanobind",
     "zmq": "pyzmq",
@@ -32,7 +35,8 @@ def require(*modules: str) -> None:
     """Skips the section unless these optional modules are there."""
     for module in modules:
         if not importlib.util.find_spec(module):
-            raise Skip(f"{OPTIONAL[module]} is not installed; put its wheel in the folder of --wheels")
+            package = OPTIONAL[module]
+            raise Skip(f"{package} is not installed; put its wheel in the folder of --wheels")
 
 
 def install_wheels(folder: Path, site: Path) -> None:
@@ -41,10 +45,11 @@ def install_wheels(folder: Path, site: Path) -> None:
     if not wheels:
         raise HostError(f"--wheels {folder} holds no .whl file")
     print(f"Installing {', '.join(wheel.name for wheel in wheels)}", flush=True)
-    options = ["--quiet", "--disable-pip-version-check", "--no-index", "--no-deps", "--no-compile"]
-    command = [sys.executable, "-m", "pip", "install", *options, "--target", str(site), *map(str, wheels)]
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    command += ["--no-index", "--no-deps", "--no-compile", "--target", str(site), *map(str, wheels)]
     if subprocess.run(command, env=os.environ | {"PIP_ROOT_USER_ACTION": "ignore"}).returncode:
-        raise HostError(f"pip could not install the wheels of {folder} for Python {platform.python_version()}")
+        version = platform.python_version()
+        raise HostError(f"pip could not install the wheels of {folder} for Python {version}")
 
 
 def prepare_environment(site: Path, rehearsal: bool, scratch: Path) -> None:
@@ -59,19 +64,23 @@ def prepare_environment(site: Path, rehearsal: bool, scratch: Path) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["OMP_NUM_THREADS"] = "1"
         os.environ["TRITON_INTERPRET"] = "1"
-        os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")  # so the tile table that it saves is not the user's
+        # The tile table that a rehearsal saves must not replace the user's.
+        os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
     else:
         os.environ.pop("TRITON_INTERPRET", None)
 
 
 def describe(rehearsal: bool) -> dict[str, Any]:
     """Asks another process, which sees the wheels, and holds no GPU afterwards."""
-    probe = subprocess.run([sys.executable, "-m", "checks.host"], cwd=ROOT, capture_output=True, text=True)
+    command = [sys.executable, "-m", "checks.host"]
+    probe = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if probe.returncode:
         raise HostError(f"{sys.executable} could not examine this host:\n{probe.stderr}")
     host: dict[str, Any] = json.loads(probe.stdout.splitlines()[-1])
-    if missing := [name for name in REQUIRED.values() if not host["packages"][name]]:
-        raise HostError(f"{sys.executable} lacks {', '.join(missing)}; put the wheels in the folder of --wheels")
+    missing = ", ".join(name for name in REQUIRED.values() if not host["packages"][name])
+    if missing:
+        advice = "put the wheels in the folder of --wheels"
+        raise HostError(f"{sys.executable} lacks {missing}; {advice}")
     if not rehearsal and not host["gpus"]:
         raise HostError("PyTorch sees no GPU; --rehearse runs the sections on CPU")
     return host
@@ -89,8 +98,12 @@ def _gpus() -> list[dict[str, Any]]:
         return []
     import torch
 
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [{"name": gpu.name, "bytes": gpu.total_memory, "capability": [gpu.major, gpu.minor]} for gpu in found]
+    gpus = []
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        capability = [gpu.major, gpu.minor]
+        gpus.append({"name": gpu.name, "bytes": gpu.total_memory, "capability": capability})
+    return gpus
 
 
 if __name__ == "__main__":

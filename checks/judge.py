@@ -1,12 +1,15 @@
-"""Decides whether answers are right, up to rounding.
+"""Decides whether responses are right, up to rounding.
 
-Two correct runs in bf16 part ways at the first near-tie, so they cannot be compared token by token. Instead the oracle
-reads each answer in float32, and every token must be one that the sampler could have drawn from logits within a
-tolerance of the oracle's. The tolerance is measured: it is a multiple of the oracle's own error in bf16.
+Two correct runs in bf16 diverge at the first near-tie, so they cannot be compared token by token.
+Instead the oracle reads each response in float32, and every token must be one that the sampler
+could have drawn from logits within a tolerance of the oracle's. The tolerance is measured: it is a
+multiple of the oracle's own error in bf16.
 """
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +17,7 @@ from torch.nn import functional
 
 from checks.model import Model, device_of
 from checks.oracle import Oracle
-from checks.responses import Answer
+from checks.responses import Response
 from checks.run import Run
 from pdspec.core.request import Sampling
 from pdspec.kernels.reference.sampler import gumbel
@@ -22,7 +25,16 @@ from pdspec.kernels.reference.sampler import gumbel
 _TIE_FACTOR = 2  # times the oracle's largest error: each of two logits may be off by that much
 _LOGPROB_FACTOR = 3  # times its root-mean-square error
 
-GrammarMasks = Callable[[Sequence[int]], Tensor]  # for an answer's tokens, bool [tokens, vocabulary]: what was allowed
+# From a response's tokens to bool [tokens, vocabulary]: what the grammar allowed at each.
+GrammarMasks = Callable[[Sequence[int]], Tensor]
+
+
+class _Reference(NamedTuple):
+    """The oracle's view of one response."""
+
+    logits: Tensor  # float32 [echoed and output tokens, vocabulary]
+    rms_error: float  # this and the next are of the oracle's own logits in bf16
+    largest_error: float
 
 
 class Judge:
@@ -32,108 +44,136 @@ class Judge:
         self._grammar_masks = grammar_masks
 
     @torch.inference_mode()
-    def check(self, name: str, answers: Sequence[Answer]) -> None:
-        exact, errors, largest = self._read(answers)
-        tolerance = _TIE_FACTOR * largest
-        typical = math.sqrt(sum(error**2 for error in errors) / len(errors))
+    def check(self, name: str, responses: Sequence[Response]) -> None:
+        references = [self._reference(response) for response in responses]
+        self._check_tokens(name, responses, references)
+        self._check_logprobs(name, responses, references)
 
+    def _reference(self, response: Response) -> _Reference:
+        request = response.request
+        tokens = [*request.tokens, *response.tokens]
+        count = len(tokens) - (request.echo_from or request.prompt_len)
+        exact = self._oracle.logits(tokens, count, torch.float32)
+        error = self._oracle.logits(tokens, count, torch.bfloat16) - exact
+        return _Reference(
+            logits=exact,
+            rms_error=float(error.square().mean().sqrt()),
+            largest_error=float(error.abs().max()),
+        )
+
+    def _check_tokens(
+        self,
+        name: str,
+        responses: Sequence[Response],
+        references: Sequence[_Reference],
+    ) -> None:
+        tolerance = _TIE_FACTOR * max(reference.largest_error for reference in references)
         problems = []
-        ratios = []
-        for index, (answer, logits, error) in enumerate(zip(answers, exact, errors, strict=True)):
-            if problem := _wrong_ending(answer) or self._wrong_token(answer, logits, tolerance):
-                problems.append(f"request {index}, of {answer.request.prompt_len} prompt tokens: {problem}")
-            if answer.request.sampling.logprobs >= 0:
-                ratios.append(_logprob_error(answer, logits) / max(error, typical))
+        for index, response in enumerate(responses):
+            logits = references[index].logits
+            problem = _wrong_ending(response) or self._wrong_token(response, logits, tolerance)
+            if problem:
+                prompt_len = response.request.prompt_len
+                problems.append(f"request {index}, of {prompt_len} prompt tokens: {problem}")
 
-        tokens = sum(len(answer.tokens) for answer in answers)
-        claim = f"{name}: {tokens} tokens are the oracle's, or within {tolerance:.2f} of a tie"
+        num_tokens = sum(len(response.tokens) for response in responses)
+        claim = f"{name}: {num_tokens} tokens are the oracle's, or within {tolerance:.2f} of a tie"
         if problems:
-            claim += f"; not in {len(problems)} of {len(answers)} answers, as in {problems[0]}"
+            claim += f"; not in {len(problems)} of {len(responses)} responses, as in {problems[0]}"
         self._run.expect(not problems, claim)
+
+    def _check_logprobs(
+        self,
+        name: str,
+        responses: Sequence[Response],
+        references: Sequence[_Reference],
+    ) -> None:
+        typical = math.sqrt(statistics.fmean(each.rms_error**2 for each in references))
+        ratios = []
+        for response, reference in zip(responses, references, strict=True):
+            if response.request.sampling.logprobs >= 0:
+                error = _logprob_error(response, reference.logits)
+                ratios.append(error / max(reference.rms_error, typical))
         if ratios:
             claim = f"{name}: logprobs err by {max(ratios):.2f} times plain bf16's error, of {_LOGPROB_FACTOR} allowed"
             self._run.expect(all(ratio <= _LOGPROB_FACTOR for ratio in ratios), claim)
 
-    def _read(self, answers: Sequence[Answer]) -> tuple[list[Tensor], list[float], float]:
-        """Each answer's float32 logits and bf16's root-mean-square error in them, and its largest error in any."""
-        exact = []
-        errors = []
-        largest = 0.0
-        for answer in answers:
-            request = answer.request
-            tokens = [*request.tokens, *answer.tokens]
-            count = len(tokens) - (request.echo_from or request.prompt_len)
-            exact.append(self._oracle.logits(tokens, count, torch.float32))
-            difference = self._oracle.logits(tokens, count, torch.bfloat16) - exact[-1]
-            errors.append(float(difference.square().mean().sqrt()))
-            largest = max(largest, float(difference.abs().max()))
-        return exact, errors, largest
-
-    def _wrong_token(self, answer: Answer, logits: Tensor, tolerance: float) -> str | None:
-        sampling = answer.request.sampling
-        tokens = torch.tensor(answer.tokens, device=logits.device)
-        scores = _apply_options(answer, logits[-len(tokens) :])
+    def _wrong_token(self, response: Response, logits: Tensor, tolerance: float) -> str | None:
+        sampling = response.request.sampling
+        tokens = torch.tensor(response.tokens, device=logits.device)
+        logits = _apply_options(response, logits[-len(tokens) :])  # [tokens, vocabulary]
         if sampling.grammar:
             assert self._grammar_masks
-            scores.masked_fill_(~self._grammar_masks(answer.tokens).to(logits.device), -torch.inf)
+            allowed = self._grammar_masks(response.tokens).to(logits.device)
+            logits.masked_fill_(~allowed, -torch.inf)
 
-        drawable = rivals = scores
+        drawable = rivals = logits
         if sampling.temperature:
             tolerance /= sampling.temperature
-            scores = scores / sampling.temperature
-            positions = answer.request.prompt_len + torch.arange(len(tokens), device=logits.device)
+            logits = logits / sampling.temperature
+            offsets = torch.arange(len(tokens), device=logits.device)
+            positions = response.request.prompt_len + offsets
+            seeds = torch.full_like(positions, sampling.seed)
             vocabulary = torch.arange(logits.shape[1], device=logits.device)
-            noisy = scores + gumbel(torch.full_like(positions, sampling.seed), positions, vocabulary)
-            # The token must be one that the filters may have kept, and must beat all that they surely kept.
-            drawable = noisy.masked_fill(scores < _filter_floor(scores, sampling, -tolerance), -torch.inf)
-            rivals = noisy.masked_fill(scores < _filter_floor(scores, sampling, tolerance), -torch.inf)
+            noisy = logits + gumbel(seeds, positions, vocabulary)
+            # The token must be one that the filters may have kept, and must beat all that they
+            # surely kept.
+            lowest_floor = _filter_floor(logits, sampling, -tolerance)
+            highest_floor = _filter_floor(logits, sampling, tolerance)
+            drawable = noisy.masked_fill(logits < lowest_floor, -torch.inf)
+            rivals = noisy.masked_fill(logits < highest_floor, -torch.inf)
 
-        own = drawable.gather(1, tokens[:, None])[:, 0]
+        own = drawable.gather(1, tokens[:, None])[:, 0]  # [tokens]
         best, expected = rivals.max(1)
         wrong = (own == -torch.inf) | (own < best - tolerance)
         if not wrong.any():
             return None
         at = int(wrong.nonzero()[0])
-        return f"token {at} is {answer.tokens[at]}, which is {best[at] - own[at]:.2f} behind {int(expected[at])}"
+        gap = best[at] - own[at]
+        return f"token {at} is {response.tokens[at]}, which is {gap:.2f} behind {int(expected[at])}"
 
 
-def _wrong_ending(answer: Answer) -> str | None:
-    sampling = answer.request.sampling
-    *before, last = answer.tokens
+def _wrong_ending(response: Response) -> str | None:
+    sampling = response.request.sampling
+    *before, last = response.tokens
     if any(token in sampling.stop_token_ids for token in before):
         return "it goes on past a stop token"
-    length = len(answer.tokens)
-    if length > sampling.max_new_tokens or (length < sampling.max_new_tokens and last not in sampling.stop_token_ids):
+    length = len(response.tokens)
+    ended_early = length < sampling.max_new_tokens and last not in sampling.stop_token_ids
+    if ended_early or length > sampling.max_new_tokens:
         return f"it has {length} tokens for {sampling.max_new_tokens}"
     return None
 
 
-def _apply_options(answer: Answer, logits: Tensor) -> Tensor:
+def _apply_options(response: Response, logits: Tensor) -> Tensor:
     """[tokens, vocabulary]: after the bias, the penalties and min_tokens."""
-    sampling = answer.request.sampling
-    scores = logits.clone()
+    sampling = response.request.sampling
+    logits = logits.clone()
     if sampling.bias_tokens:
-        scores[:, list(sampling.bias_tokens)] += torch.tensor(sampling.bias_values, device=logits.device)
+        biases = torch.tensor(sampling.bias_values, device=logits.device)
+        logits[:, list(sampling.bias_tokens)] += biases
 
-    drawn = functional.one_hot(torch.tensor(answer.tokens, device=logits.device), logits.shape[1])
-    counts = drawn.cumsum(0) - drawn  # of each token in the answer so far
+    tokens = torch.tensor(response.tokens, device=logits.device)
+    drawn = functional.one_hot(tokens, logits.shape[1])
+    counts = drawn.cumsum(0) - drawn  # of each token in the output so far
     seen = counts > 0
-    seen[:, list(set(answer.request.tokens))] = True
+    seen[:, list(set(response.request.tokens))] = True
     repetition = sampling.repetition_penalty
-    scores = torch.where(seen, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
-    scores -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+    penalised = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits = torch.where(seen, penalised, logits)
+    logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
 
     if sampling.min_new_tokens:
-        scores[: sampling.min_new_tokens, list(sampling.stop_token_ids)] = -torch.inf
-    return scores
+        logits[: sampling.min_new_tokens, list(sampling.stop_token_ids)] = -torch.inf
+    return logits
 
 
-def _filter_floor(scores: Tensor, sampling: Sampling, slack: float) -> Tensor:
-    """[tokens, 1]: the least score that top-k, top-p and min-p keep, if the others' scores are off by `slack`.
+def _filter_floor(logits: Tensor, sampling: Sampling, slack: float) -> Tensor:
+    """[tokens, 1]: the least logit that top-k, top-p and min-p keep, if others are off by `slack`.
 
-    A positive `slack` gives the highest floor that rounding could make, and a negative one the lowest.
+    A positive `slack` gives the highest floor that rounding could make, and a negative the lowest.
     """
-    ordered = scores.sort(1, descending=True).values
+    ordered = logits.sort(1, descending=True).values
     floor = torch.full_like(ordered[:, :1], -torch.inf)
     if sampling.top_k:
         floor = ordered[:, sampling.top_k - 1, None]
@@ -147,16 +187,21 @@ def _filter_floor(scores: Tensor, sampling: Sampling, slack: float) -> Tensor:
     return floor + slack
 
 
-def _logprob_error(answer: Answer, logits: Tensor) -> float:
-    """Root mean square, over each token's logprob, each alternative's, and each alternative's rank."""
-    request = answer.request
-    tokens = [*request.tokens, *answer.tokens][-len(logits) :]
-    wanted = request.sampling.logprobs
-    if len(answer.scores) != len(tokens) or any(len(score.top_tokens) != wanted for score in answer.scores):
+def _logprob_error(response: Response, logits: Tensor) -> float:
+    """Root mean square, over each token's logprob and its top logprobs, by token and by rank."""
+    request = response.request
+    entries = response.token_logprobs
+    tokens = [*request.tokens, *response.tokens][-len(logits) :]
+    num_top = request.sampling.logprobs
+    if len(entries) != len(tokens) or any(len(entry.top_tokens) != num_top for entry in entries):
         return math.inf
-    columns = [[token, *score.top_tokens] for token, score in zip(tokens, answer.scores, strict=True)]
-    given = torch.tensor([[score.logprob, *score.top_logprobs] for score in answer.scores], device=logits.device)
-    logprobs = logits.log_softmax(1)
-    by_token = given - logprobs.gather(1, torch.tensor(columns, device=logits.device))
-    by_rank = given[:, 1:] - logprobs.topk(wanted).values
-    return float(torch.cat([by_token, by_rank], 1).square().mean().sqrt().nan_to_num(math.inf, math.inf))
+
+    # Both are [tokens, 1 + num_top].
+    ids = [[token, *entry.top_tokens] for token, entry in zip(tokens, entries, strict=True)]
+    values = [[entry.logprob, *entry.top_logprobs] for entry in entries]
+    given = torch.tensor(values, device=logits.device)
+    exact = logits.log_softmax(1)
+    by_token = given - exact.gather(1, torch.tensor(ids, device=logits.device))
+    by_rank = given[:, 1:] - exact.topk(num_top).values
+    error = torch.cat([by_token, by_rank], 1).square().mean().sqrt()
+    return float(error.nan_to_num(math.inf, math.inf))

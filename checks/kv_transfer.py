@@ -1,4 +1,7 @@
-"""A prefill engine in a process of its own, and the balancer's part in hand-overs from it (see core/messages.py)."""
+"""A prefill engine in a process of its own, and the balancer's part in KV transfers from it.
+
+pdspec/core/messages.py gives the order of the messages.
+"""
 
 import contextlib
 import multiprocessing
@@ -9,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
 
-from checks.responses import Answer
+from checks.responses import Response
 from pdspec.core import messages as m
 from pdspec.core.request import Request
 from pdspec.engine.engine import Engine
@@ -19,7 +22,10 @@ _IDLE_SECONDS = 0.001
 
 @contextlib.contextmanager
 def prefill_process(start: Callable[[], AbstractContextManager[Engine]]) -> Iterator[Connection]:
-    """A pipe that takes commands. It gives the engine's endpoint, and then its events. `start` is pickled."""
+    """A pipe that takes commands, and gives the engine's endpoint and then its events.
+
+    `start` is pickled.
+    """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=[start, theirs], daemon=True)
@@ -32,16 +38,20 @@ def prefill_process(start: Callable[[], AbstractContextManager[Engine]]) -> Iter
         process.join()
 
 
-def generate_split(prefill: Connection, decode: Engine, requests: Sequence[Request]) -> list[Answer]:
-    """Hands all of them over at once. Call it once for a pipe."""
-    answers = {str(index): Answer(request) for index, request in enumerate(requests)}
-    unfinished = set(answers)
+def generate_split(
+    prefill: Connection,
+    decode: Engine,
+    requests: Sequence[Request],
+) -> list[Response]:
+    """Starts all the requests at once. Call it once for a pipe."""
+    responses = {str(index): Response(request) for index, request in enumerate(requests)}
+    unfinished = set(responses)
     events: list[m.Event] = []
     decode.on_events = events.extend
     source = _receive(prefill)
     assert isinstance(source, m.Endpoint)
-    for id, answer in answers.items():
-        decode.submit(m.Reserve(id, answer.request))
+    for id, response in responses.items():
+        decode.submit(m.Reserve(id, response.request))
 
     while unfinished:
         if not decode.turn():
@@ -52,24 +62,25 @@ def generate_split(prefill: Connection, decode: Engine, requests: Sequence[Reque
             events.append(event)
         while events:
             event = events.pop(0)
-            answer = answers[event.id]
+            response = responses[event.id]
             match event:
                 case m.Reserved():
-                    prefill.send(m.Prefill(event.id, answer.request))
+                    prefill.send(m.Prefill(event.id, response.request))
                 case m.Leased():
-                    first_token = answer.tokens[0] if answer.steps else -1
-                    decode.submit(m.Pull(event.id, m.Handoff(source, event.first_page, event.pages, first_token)))
+                    first_token = response.tokens[0] if response.steps else -1
+                    transfer = m.KvTransfer(source, event.first_page, event.pages, first_token)
+                    decode.submit(m.Pull(event.id, transfer))
                 case m.Pulled(error=""):
                     prefill.send(m.EndLease(event.id))
                 case m.LeaseEnded():
                     decode.submit(m.Confirm(event.id, event.intact))
                 case m.Tokens():
-                    answer.add(event)
+                    response.add(event)
                     if event.finished:
                         unfinished.remove(event.id)
                 case _:
-                    raise RuntimeError(f"a hand-over failed: {event}")
-    return list(answers.values())
+                    raise RuntimeError(f"a KV transfer failed: {event}")
+    return list(responses.values())
 
 
 def _receive(prefill: Connection) -> m.Event | m.Endpoint:
@@ -81,7 +92,7 @@ def _receive(prefill: Connection) -> m.Event | m.Endpoint:
 
 
 def _serve(start: Callable[[], AbstractContextManager[Engine]], pipe: Connection) -> None:
-    sending = threading.Lock()  # the end of a lease is answered on the thread that submits it
+    sending = threading.Lock()  # the end of a lease is reported on the thread that submits it
 
     def send(events: list[m.Event]) -> None:
         with sending:

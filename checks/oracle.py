@@ -19,7 +19,7 @@ class Oracle:
 
     @torch.inference_mode()
     def logits(self, tokens: Sequence[int], count: int, dtype: torch.dtype) -> Tensor:
-        """float32 [count, vocabulary]: from which each of the last `count` tokens is drawn, computed in `dtype`."""
+        """float32 [count, vocabulary]: the logits behind the last `count` tokens, run in `dtype`."""
         inputs = torch.tensor(tokens[:-1], device=self.device)
         angles = rope_table(self._config.rope, self._config.head_dim, len(inputs)).to(self.device)
         residual = self._weights["model.embed_tokens.weight"][inputs].to(dtype)
@@ -28,20 +28,26 @@ class Oracle:
             x = self._norm(residual, f"{layer}.input_layernorm")
             residual = residual + self._attention(x, angles, f"{layer}.self_attn")
             x = self._norm(residual, f"{layer}.post_attention_layernorm")
-            gated = functional.silu(self._linear(x, f"{layer}.mlp.gate_proj")) * self._linear(x, f"{layer}.mlp.up_proj")
-            residual = residual + self._linear(gated, f"{layer}.mlp.down_proj")
+            residual = residual + self._mlp(x, f"{layer}.mlp")
         return self._linear(self._norm(residual[-count:], "model.norm"), "lm_head").float()
 
     def _attention(self, x: Tensor, angles: Tensor, name: str) -> Tensor:
         def heads(projection: str) -> Tensor:
-            """[heads, tokens, head_dim]. KV heads are repeated, as PyTorch's fused float32 attention needs."""
-            own = self._linear(x, f"{name}.{projection}").unflatten(1, (-1, self._config.head_dim)).transpose(0, 1)
+            """[heads, tokens, head_dim]. Fused float32 attention needs the KV heads repeated."""
+            projected = self._linear(x, f"{name}.{projection}")
+            own = projected.unflatten(1, (-1, self._config.head_dim)).transpose(0, 1)
             return torch.repeat_interleave(own, self._config.heads // len(own), dim=0).contiguous()
 
         q = _rotate(heads("q_proj"), angles)
         k = _rotate(heads("k_proj"), angles)
-        mixed = functional.scaled_dot_product_attention(q[None], k[None], heads("v_proj")[None], is_causal=True)
+        v = heads("v_proj")
+        mixed = functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)
         return self._linear(mixed[0].transpose(0, 1).flatten(1), f"{name}.o_proj")
+
+    def _mlp(self, x: Tensor, name: str) -> Tensor:
+        gate = self._linear(x, f"{name}.gate_proj")
+        up = self._linear(x, f"{name}.up_proj")
+        return self._linear(functional.silu(gate) * up, f"{name}.down_proj")
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         return functional.linear(x, self._weights[f"{name}.weight"].to(x.dtype))

@@ -1,4 +1,4 @@
-"""Requests for the made-up model, and what an engine answers."""
+"""Requests for the made-up model, and an engine's responses."""
 
 import dataclasses
 import random
@@ -8,18 +8,21 @@ from typing import Any
 
 from checks.model import Model
 from pdspec.core import messages as m
-from pdspec.core.request import Request, Sampling, Score
+from pdspec.core.request import Logprob, Request, Sampling
 from pdspec.engine import offline
 from pdspec.engine.engine import Engine
 
-_SHORTEST = 40  # the made-up head lacks each row's own key, which matters in a shorter context
+# The made-up head lacks each token's own key, which matters in a shorter context.
+_SHORTEST_PROMPT = 40
 
 
 @dataclass
-class Answer:
+class Response:
     request: Request
-    steps: list[tuple[int, ...]] = field(default_factory=list)  # the tokens that each step committed
-    scores: list[Score] = field(default_factory=list)  # of the echoed prompt, then of the answer
+    # The tokens that each step committed.
+    steps: list[tuple[int, ...]] = field(default_factory=list)
+    # Of the echoed prompt, and then of the output.
+    token_logprobs: list[Logprob] = field(default_factory=list)
 
     @property
     def tokens(self) -> list[int]:
@@ -27,7 +30,7 @@ class Answer:
 
     def add(self, event: m.Tokens) -> None:
         self.steps.append(tuple(event.tokens))
-        self.scores += [*event.echoed, *event.scores]
+        self.token_logprobs += [*event.echoed, *event.token_logprobs]
 
 
 def random_request(vocab_size: int, length: int, seed: int, sampling: Sampling) -> Request:
@@ -36,13 +39,17 @@ def random_request(vocab_size: int, length: int, seed: int, sampling: Sampling) 
 
 
 def uneven_requests(model: Model, count: int, seed: int, **options: Any) -> list[Request]:
-    """Greedy, unless `options` say otherwise. Most prompts are short, since there one wrong key shows most."""
+    """Greedy, unless `options` say otherwise.
+
+    Most prompts are short, since one wrong key shows most in a short context.
+    """
     generator = random.Random(seed)
     sizes = model.sizes
+    spread = sizes.prompt - _SHORTEST_PROMPT
     requests = []
     for _ in range(count):
-        length = _SHORTEST + int((sizes.prompt - _SHORTEST) * generator.random() ** 3)
-        tokens = generator.randint(sizes.answer // 2, sizes.answer)
+        length = _SHORTEST_PROMPT + int(spread * generator.random() ** 3)
+        tokens = generator.randint(sizes.output // 2, sizes.output)
         own_seed = generator.randrange(-(2**63), 2**63)
         sampling = Sampling(tokens, seed=own_seed, **options)
         requests.append(random_request(model.config.vocab_size, length, own_seed, sampling))
@@ -50,15 +57,17 @@ def uneven_requests(model: Model, count: int, seed: int, **options: Any) -> list
 
 
 def with_options(request: Request, **options: Any) -> Request:
-    return dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, **options))
+    sampling = dataclasses.replace(request.sampling, **options)
+    return dataclasses.replace(request, sampling=sampling)
 
 
-def generate(engine: Engine, requests: Sequence[Request], at_once: int = 256) -> list[Answer]:
+def generate(engine: Engine, requests: Sequence[Request], at_once: int = 256) -> list[Response]:
     # An id is never used twice on one engine.
-    batch = random.getrandbits(64)
-    answers = {f"{batch:x}-{index}": Answer(request) for index, request in enumerate(requests)}
-    for event in offline.generate(engine, ((id, answer.request) for id, answer in answers.items()), at_once):
-        answers[event.id].add(event)
-    while engine.turn():  # with overlap, a step is still in flight
+    prefix = random.getrandbits(64)
+    by_id = {f"{prefix:x}-{index}": request for index, request in enumerate(requests)}
+    responses = {id: Response(request) for id, request in by_id.items()}
+    for event in offline.generate(engine, by_id.items(), at_once):
+        responses[event.id].add(event)
+    while engine.turn():  # with overlap, a step is still pending
         pass
-    return list(answers.values())
+    return list(responses.values())

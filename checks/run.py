@@ -1,4 +1,6 @@
-"""A section's own process: `python -m checks.run FUNCTION SCRATCH SECONDS [--rehearse]`, started by checks.supervisor.
+"""A section's own process, which checks.supervisor starts.
+
+    python -m checks.run FUNCTION SCRATCH SECONDS [--rehearse]
 
 Each finding goes to a file as it is made, so a crash or a time limit loses none that came before.
 """
@@ -68,7 +70,8 @@ def main(function: str, scratch: str, seconds: str, *flags: str) -> None:
         run.expect(False, f"{type(error).__name__}: {error}")
     run.record(kind="end")
     sys.stdout.flush()
-    os._exit(0)  # after an error, NCCL's and the transports' threads can keep a process from ending
+    # After an error, NCCL's and the transports' threads can keep a process from ending.
+    os._exit(0)
 
 
 if __name__ == "__main__":

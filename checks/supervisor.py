@@ -66,7 +66,8 @@ class Report:
 def run_section(section: Section, scratch: Path, seconds: float, rehearsal: bool) -> Result:
     findings = scratch / FINDINGS
     findings.write_text("")
-    command = [sys.executable, "-u", "-m", "checks.run", section.function, str(scratch), str(seconds)]
+    command = [sys.executable, "-u", "-m", "checks.run"]
+    command += [section.function, str(scratch), str(seconds)]
     if rehearsal:
         command.append("--rehearse")
 

@@ -1,4 +1,4 @@
-"""Wall times of device work, and of an engine's decode steps."""
+"""Wall times of device operations, and of an engine's decode steps."""
 
 import contextlib
 import itertools
@@ -31,7 +31,7 @@ def seconds(function: Callable[[], object], device: torch.device, repeats: int) 
 
 
 def bandwidth(device: torch.device) -> float:
-    """Bytes a second: the better of a sum and a matrix-vector product over memory far larger than any cache."""
+    """Bytes a second: the better of a sum and a matrix-vector product, too large for any cache."""
     rows = 1 << 17 if device.type == "cuda" else 1 << 6
     data = torch.ones(rows, 1 << 14, dtype=torch.bfloat16, device=device)
     summing = seconds(data.view(torch.float32).sum, device, 15)
@@ -45,19 +45,21 @@ class DecodingBatch:
     def __init__(self, engine: Engine, ids: list[str]) -> None:
         self._engine = engine
         self._ids = ids
-        self._arrivals: defaultdict[str, list[float]] = defaultdict(list)
+        self._event_times: defaultdict[str, list[float]] = defaultdict(list)
         engine.on_events = self._note
 
     def step_seconds(self, steps: int) -> float:
         """The median time between two steps of a request, once all have begun."""
         self._run(_WARM_UP)
         self._run(steps + 1)
-        gaps = [later - earlier for times in self._arrivals.values() for earlier, later in itertools.pairwise(times)]
+        gaps = []
+        for times in self._event_times.values():
+            gaps += [later - earlier for earlier, later in itertools.pairwise(times)]
         return statistics.median(gaps)
 
     def _run(self, steps: int) -> None:
-        self._arrivals.clear()
-        while any(len(self._arrivals[id]) < steps for id in self._ids):
+        self._event_times.clear()
+        while any(len(self._event_times[id]) < steps for id in self._ids):
             self._engine.turn()
 
     def _note(self, events: list[m.Event]) -> None:
@@ -65,7 +67,7 @@ class DecodingBatch:
         for event in events:
             if not isinstance(event, m.Tokens) or event.finished:
                 raise RuntimeError(f"a request left the batch that was being timed: {event}")
-            self._arrivals[event.id].append(now)
+            self._event_times[event.id].append(now)
 
 
 @contextlib.contextmanager

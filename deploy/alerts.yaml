@@ -22,7 +22,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Over 1% of answers end in an error."
+          summary: "Over 1% of responses end in an error."
       - alert: PdspecRequestsRejected
         expr: >
           sum by (namespace, job) (rate(pdspec_answers_total{outcome="rejected"}[5m])) > 0
@@ -36,14 +36,14 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "One request in a hundred waits over 10 s for its first token."
+          summary: "The p99 time to first token is over 10 s."
       - alert: PdspecWorkersDie
         expr: >
           sum by (namespace, job) (increase(pdspec_failovers_total[15m])) > 0
         for: 20m
         labels: {severity: warning}
         annotations:
-          summary: "Answers keep moving between workers."
+          summary: "Responses keep moving between workers."
       - alert: PdspecHandoversFail
         expr: >
           rate(pdspec_handoff_failures_total[5m]) > 0

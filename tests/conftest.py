@@ -29,7 +29,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cost_cache(tmp_path_factory):
-    os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
+    real_cache = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(Path(real_cache, "huggingface")))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -41,7 +42,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_draft(tmp_path_factory):
-    """`tiny` with noise in its weights: it agrees with it often, but not always."""
+    """`tiny` with noise in its weights: it predicts the same token often, but not always."""
     return checkpoints.save(tmp_path_factory.mktemp("draft"), checkpoints.random_model(noise=0.15))
 
 
@@ -54,7 +55,8 @@ def made_once(tmp_path_factory):
     def get(name, make):
         with FileLock(shared / f"{name}.lock"):
             if not (shared / name).exists():
-                make(unfinished := tmp_path_factory.mktemp(name) / name)
+                unfinished = tmp_path_factory.mktemp(name) / name
+                make(unfinished)
                 unfinished.rename(shared / name)
         return str(shared / name)
 

@@ -1,4 +1,4 @@
-"""The sections, the most telling first. Importing this imports none of them, and so no torch."""
+"""The sections, the most telling first. This module imports none of them, and so no torch."""
 
 from dataclasses import dataclass
 
@@ -17,23 +17,29 @@ def _section(name: str, function: str, about: str, by_default: bool = True) -> S
 
 SECTIONS = (
     _section("build", "build:check", "Builds csrc/ with no network"),
-    _section("kernels", "launch:compare_kernels", "The launch check's comparison of each kernel with the reference"),
-    _section("defaults", "launch:check_defaults", "A worker with default flags starts, and serves a burst"),
+    _section("kernels", "launch:compare_kernels", "Each kernel against the reference, as at launch"),
+    _section("defaults", "launch:check_defaults", "A worker with default flags serves a burst"),
     _section("graphs", "schedule:check_graphs", "Graphs and eager steps, as batches shrink and grow"),
     _section("eagle3", "speculation:check_eagle3", "EAGLE-3's tokens and acceptance"),
-    _section("split-zmq", "split:check_zmq", "Hand-overs between two processes over ZeroMQ"),
-    _section("split-nixl", "split:check_nixl", "Hand-overs between two processes over NIXL"),
+    _section("split-zmq", "split:check_zmq", "KV transfers between two processes over ZeroMQ"),
+    _section("split-nixl", "split:check_nixl", "KV transfers between two processes over NIXL"),
     _section("ngram", "speculation:check_ngram", "The n-gram drafter's tokens and acceptance"),
     _section("overlap", "schedule:check_overlap", "Overlap on and off, with stops and pre-emption"),
     _section("long", "schedule:check_long", "Long contexts beside short ones"),
-    _section("sampling", "sampling:check_options", "Filters, penalties, biases, logprobs and min_tokens"),
+    _section("sampling", "sampling:check_options", "Filters, penalties, biases, logprobs, min_tokens"),
     _section("grammar", "sampling:check_grammar", "A grammar's masks at every node of a tree"),
     _section("nccl", "ranks:check", "Tensor parallelism over two devices"),
-    _section("defaults-eagle3", "launch:check_eagle3_defaults", "A worker with a head starts, and serves a burst"),
+    _section("defaults-eagle3", "launch:check_eagle3_defaults", "A worker with a head serves a burst"),
     _section("speed", "speed:check_decode", "Step times, and the share of measured bandwidth"),
     _section("speed-graphs", "speed:check_graphs", "The merged graph, separate graphs and eager steps"),
     _section("speed-attention", "attention:check_speed", "Attention beside PyTorch's"),
     _section("kernel-tests", "suites:check_kernels", "tests/cuda: each kernel against the reference"),
     _section("step-tests", "suites:check_steps", "tests/cuda: equal steps in float32"),
-    _section("tiles", "attention:sweep_tiles", "Sweeps attention's tile sizes, and saves the best", by_default=False),
+    _section("conformance", "suites:check_conformance", "tests/cuda: every family and drafter"),
+    _section(
+        "tiles",
+        "attention:sweep_tiles",
+        "Sweeps attention's tile sizes, and saves the best",
+        by_default=False,
+    ),
 )

@@ -14,7 +14,8 @@ from triton.runtime.errors import OutOfResources
 from checks import timing
 from checks.model import device_of
 from checks.run import Run
-from pdspec.kernels.interface import KvCache, Rows
+from pdspec.device.batch import ForwardBatch
+from pdspec.kernels.interface import KvCache
 from pdspec.kernels.triton import TritonKernels
 from pdspec.kernels.triton.tiles import AttentionShape, TileTable, Tiling, candidates
 from pdspec.runner.graphs import CudaRecorder
@@ -22,17 +23,17 @@ from pdspec.runner.graphs import CudaRecorder
 _SHAPE = AttentionShape(group=4, head_dim=128, page_size=16, dtype=torch.bfloat16)
 _LAYERS = 8  # each with keys of its own, so that they do not stay in the L2 cache
 _CALLS = 32  # in a pass of Llama-3.1-8B
-_MOST_ERROR = 0.02  # relative, over the whole output; bf16's own is about 0.003
+_MOST_ERROR = 0.02  # relative, over all of the output; bf16's own is about 0.003
 _LEAST_GAIN = 0.97  # a tiling replaces the default only if it takes less than this share of its time
 
 
 class _Case(NamedTuple):
     requests: int
-    new: int  # the last rows of each request are computed
+    new: int  # the last tokens of each request are computed
     context: int
 
     def __str__(self) -> str:
-        return f"{self.requests} x {self.new} rows over {self.context} keys"
+        return f"{self.requests} x {self.new} tokens over {self.context} keys"
 
 
 # By the size of the tile that serves them: decoding, trees and prompts.
@@ -55,24 +56,39 @@ class _Problem:
         pages = case.requests * case.context // page_size
 
         torch.manual_seed(0)
-        data = torch.randn(pages, kv_heads, _LAYERS, 2, page_size, head_dim, dtype=dtype, device=device)
+        pool_shape = (pages, kv_heads, _LAYERS, 2, page_size, head_dim)
+        data = torch.randn(pool_shape, dtype=dtype, device=device)
         order = torch.randperm(pages, device=device).view(case.requests, -1)
-        # The kernel is compiled for each width of page table, so all cases have the same.
+        # The kernel is compiled for each size of page table, so all cases have the same.
         self._kv = KvCache(data, functional.pad(order, (0, 2048 - order.shape[1])).int())
-        seats = torch.arange(case.requests, device=device).repeat_interleave(case.new)
-        positions = torch.arange(case.context - case.new, case.context, device=device).repeat(case.requests)
-        self._rows = Rows(seats, positions, positions, seats, positions, torch.ones_like(seats), case.requests)
-        self._q = 2 * torch.randn(len(seats), kv_heads * group * head_dim, dtype=dtype, device=device)
+        req_indices = torch.arange(case.requests, device=device).repeat_interleave(case.new)
+        positions = torch.arange(case.context - case.new, case.context, device=device)
+        positions = positions.repeat(case.requests)
+        self._batch = ForwardBatch(
+            tokens=req_indices,  # attention reads neither these nor the slots
+            positions=positions,
+            slots=positions,
+            req_indices=req_indices,
+            prefixes=positions,
+            masks=torch.ones_like(req_indices),
+            runs=case.requests,
+        )
+        q_size = kv_heads * group * head_dim
+        self._q = 2 * torch.randn(len(req_indices), q_size, dtype=dtype, device=device)
 
-        # [layers, 2, requests, kv_heads, context, head_dim], and [requests, heads, new, head_dim]
+        # [layers, 2, requests, kv_heads, context, head_dim]
         self._dense_kv = data[order].permute(3, 4, 0, 2, 1, 5, 6).flatten(4, 5).contiguous()
-        self._dense_q = self._q.view(case.requests, case.new, -1, head_dim).transpose(1, 2).contiguous()
+        by_request = self._q.view(case.requests, case.new, -1, head_dim)
+        self._dense_q = by_request.transpose(1, 2).contiguous()  # [requests, heads, new, head_dim]
         self._mask = None
-        if 1 < case.new < case.context:  # is_causal would align the rows with the first keys
+        if 1 < case.new < case.context:  # is_causal would align the queries with the first keys
             self._mask = torch.arange(case.context, device=device) <= positions[: case.new, None]
 
     def ours(self, kernels: TritonKernels, tiling: Tiling | None = None) -> Callable[[int], Tensor]:
-        return lambda layer: kernels.attention(self._q, self._rows, self._kv, layer, 0, tiling=tiling)
+        def attend(layer: int) -> Tensor:
+            return kernels.attention(self._q, self._batch, self._kv, layer, 0, tiling=tiling)
+
+        return attend
 
     def theirs(self, layer: int) -> Tensor:
         keys, values = self._dense_kv[layer]
@@ -83,10 +99,11 @@ class _Problem:
 
     def error(self, attend: Callable[[int], Tensor]) -> float:
         expected = self.theirs(0).transpose(1, 2).reshape(self._q.shape).float()
-        return float(((attend(0) - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf))
+        relative = (attend(0) - expected).norm() / expected.norm()
+        return float(relative.nan_to_num(math.inf, math.inf))
 
     def seconds(self, attend: Callable[[int], Tensor]) -> float:
-        """For one layer, in a graph of a whole pass. The first layer also makes the work list for the rest."""
+        """For one layer, in a graph of all the layers. The first makes the work list for all."""
         calls = _CALLS if self._device.type == "cuda" else 1
 
         def every_layer() -> Tensor:
@@ -108,14 +125,15 @@ def check_speed(run: Run) -> None:
         problem = _Problem(run, case)
         ours = problem.ours(kernels)
         error = problem.error(ours)
-        run.expect(error <= _MOST_ERROR, f"{case}: {error:.2%} from PyTorch's result, of {_MOST_ERROR:.0%} allowed")
+        claim = f"{case}: {error:.2%} from PyTorch's result, of {_MOST_ERROR:.0%} allowed"
+        run.expect(error <= _MOST_ERROR, claim)
         run.figure(f"{case}, ours", 1e6 * problem.seconds(ours), "us")
         run.figure(f"{case}, PyTorch", 1e6 * problem.seconds(problem.theirs), "us")
 
 
 @torch.inference_mode()
 def sweep_tiles(run: Run) -> None:
-    """Saves after each size of tile, so a sweep that reaches its time limit keeps what it has found."""
+    """Saves after each size of tile, so that a time limit loses little."""
     device = device_of(run)
     kernels = TritonKernels(device)
     cases_by_size = _TOY_CASES if run.rehearsal else _CASES
@@ -134,7 +152,8 @@ def sweep_tiles(run: Run) -> None:
         if times[winner] > _LEAST_GAIN * times[default]:
             winner = default
         file = kernels.tiles.save(_SHAPE, [winner])
-        run.expect(winner in TileTable(device).tilings(_SHAPE), f"a new start reads {winner} from {file}")
+        saved = TileTable(device).tilings(_SHAPE)
+        run.expect(winner in saved, f"a new start reads {winner} from {file}")
 
 
 def _time_tiling(run: Run, kernels: TritonKernels, problems: list[_Problem], tiling: Tiling) -> float:
@@ -147,6 +166,7 @@ def _time_tiling(run: Run, kernels: TritonKernels, problems: list[_Problem], til
     if error > _MOST_ERROR:
         run.expect(False, f"{tiling} is {error:.2%} from PyTorch's result")
         return math.inf
-    seconds = statistics.geometric_mean(problem.seconds(problem.ours(kernels, tiling)) for problem in problems)
+    times = [problem.seconds(problem.ours(kernels, tiling)) for problem in problems]
+    seconds = statistics.geometric_mean(times)
     run.figure(str(tiling), 1e6 * seconds, "us")
     return seconds

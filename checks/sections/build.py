@@ -58,10 +58,10 @@ def check(run: Run) -> None:
             run.expect(False, f"pdspec.{name} does not compile; the errors are above")
             continue
         (built,) = folder.glob(f"{name}.*.so")
-        placed = _place(built, run.scratch if trial or _installed_by_pip(name) else _PACKAGE)
-        run.expect(
-            _call([sys.executable, "-c", _LOAD, f"pdspec.{name}", str(placed)]), f"pdspec.{name} builds and loads"
-        )
+        keep = not trial and not _installed_by_pip(name)
+        placed = _place(built, _PACKAGE if keep else run.scratch)
+        loads = _call([sys.executable, "-c", _LOAD, f"pdspec.{name}", str(placed)])
+        run.expect(loads, f"pdspec.{name} builds and loads")
 
 
 def _find_tools() -> str:

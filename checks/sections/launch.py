@@ -19,7 +19,8 @@ def compare_kernels(run: Run) -> None:
     config = engines.serve_config(run, model.target, flags)
     kernels = open_kernels(config)
     for result in check_kernels(Sizes.read(config, kernels), kernels):
-        run.expect(result.passed, f"{result}, the worst of {result.cases} cases in {result.seconds:.1f} s")
+        claim = f"{result}, the worst of {result.cases} cases in {result.seconds:.1f} s"
+        run.expect(result.passed, claim)
 
 
 def check_defaults(run: Run) -> None:
@@ -32,21 +33,23 @@ def check_eagle3_defaults(run: Run) -> None:
 
 
 def _serve_burst(run: Run, model: Model, drafter: str) -> None:
-    """Every graph, the launch check, the largest step, a pool sized from memory, and the budget's measurements."""
+    """Covers every graph, the launch check, pool sizing and the budget's measurements."""
     flags = f"{drafter} --load-format dummy"
     if run.rehearsal:
         flags += " --max-total-tokens 16384 --context-length 4096"
     config = engines.serve_config(run, model.target, flags)
     count = config.scheduler.max_running + 32
     requests = uneven_requests(model, count, seed=0, temperature=0.6, top_p=0.9)
-    requests.append(random_request(model.config.vocab_size, model.sizes.long_prompt, 0, Sampling(8)))
+    vocab_size = model.config.vocab_size
+    requests.append(random_request(vocab_size, model.sizes.long_prompt, 0, Sampling(8)))
 
     began = time.monotonic()
     with engines.start(run, config, engines.load(run, config, check=True)) as engine:
         run.figure("start-up", time.monotonic() - began, "s")
         run.figure("KV pool", engine.info.pool_tokens, "tokens")
-        answers = generate(engine, requests, at_once=len(requests))
-    full = sum(len(answer.tokens) == answer.request.sampling.max_new_tokens for answer in answers)
-    run.expect(full == len(requests), f"{full} of {len(requests)} requests that came at once were answered in full")
+        responses = generate(engine, requests, at_once=len(requests))
+    full = sum(len(each.tokens) == each.request.sampling.max_new_tokens for each in responses)
+    claim = f"{full} of {len(requests)} requests that came at once ran to their full length"
+    run.expect(full == len(requests), claim)
     if not run.rehearsal:
         run.figure("peak memory", torch.cuda.max_memory_reserved() / 1e9, "GB")

@@ -17,8 +17,9 @@ def check(run: Run) -> None:
     model = made_up(run)
     greedy = uneven_requests(model, 12, seed=0, logprobs=5)
     options = uneven_requests(model, 4, seed=1, temperature=0.6, top_p=0.9, frequency_penalty=0.5)
-    with engines.start(run, engines.small_config(run, model, f"{eagle3(model.head)} --tp-size 2")) as engine:
-        answers = generate(engine, [*greedy, *options])
-        answers += generate(engine, uneven_requests(model, 1, seed=2))
-    Judge(run, model).check("two ranks", answers)
-    expect_acceptance(run, "two ranks", answers)
+    config = engines.small_config(run, model, f"{eagle3(model.head)} --tp-size 2")
+    with engines.start(run, config) as engine:
+        responses = generate(engine, [*greedy, *options])
+        responses += generate(engine, uneven_requests(model, 1, seed=2))
+    Judge(run, model).check("two ranks", responses)
+    expect_acceptance(run, "two ranks", responses)

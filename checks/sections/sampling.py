@@ -26,12 +26,22 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "min-p": {"temperature": 1.5, "min_p": 0.3},
     "all filters": {"temperature": 1.2, "top_k": 200, "top_p": 0.9, "min_p": 0.02, "logprobs": 0},
     "repetition penalty": _FEW | {"repetition_penalty": 1.5},
-    "frequency and presence penalties": _FEW | {"frequency_penalty": 1.0, "presence_penalty": 2.0, "logprobs": 3},
-    "min_tokens": {"bias_tokens": (7,), "bias_values": (40.0,), "stop_token_ids": (7,), "min_new_tokens": 9},
+    "frequency and presence penalties": _FEW
+    | {
+        "frequency_penalty": 1.0,
+        "presence_penalty": 2.0,
+        "logprobs": 3,
+    },
+    "min_tokens": {
+        "bias_tokens": (7,),
+        "bias_values": (40.0,),
+        "stop_token_ids": (7,),
+        "min_new_tokens": 9,
+    },
     "logprobs": {"logprobs": 20},
 }
 
-# The grammar takes a character from each class in turn, so a mask that belongs to another node is wrong.
+# The grammar takes a character from each class in turn, so another node's mask is wrong.
 _CLASSES = ("abcdefghijklm", "0123456789", "nopqrstuvwxyz")
 _ROUNDS = 12
 _PATTERN = f"({''.join(f'[{each}]' for each in _CLASSES)}){{{_ROUNDS}}}"
@@ -41,15 +51,19 @@ def check_options(run: Run) -> None:
     model = made_up(run)
     judge = Judge(run, model)
     each = 3
-    groups = {name: uneven_requests(model, each, seed, **own) for seed, (name, own) in enumerate(OPTIONS.items())}
-    echoed = uneven_requests(model, each, seed=len(groups), logprobs=2)
-    groups["prompt logprobs"] = [dataclasses.replace(request, echo_from=request.prompt_len - 10) for request in echoed]
+    groups = {}
+    for seed, (name, options) in enumerate(OPTIONS.items()):
+        groups[name] = uneven_requests(model, each, seed, **options)
+    groups["prompt logprobs"] = [
+        dataclasses.replace(request, echo_from=request.prompt_len - 10)
+        for request in uneven_requests(model, each, seed=len(OPTIONS), logprobs=2)
+    ]
     requests = [request for group in groups.values() for request in group]
 
     for drafter, flags in (("plain", PLAIN), ("EAGLE-3", eagle3(model.head))):
-        answers = engines.serve(run, model, flags, requests)
+        responses = engines.serve(run, model, flags, requests)
         for index, name in enumerate(groups):
-            judge.check(f"{drafter}, {name}", answers[index * each : (index + 1) * each])
+            judge.check(f"{drafter}, {name}", responses[index * each : (index + 1) * each])
 
 
 def check_grammar(run: Run) -> None:
@@ -59,25 +73,33 @@ def check_grammar(run: Run) -> None:
     model = made_up(run)
     texts = token_texts(model.config.vocab_size)
     judge = Judge(run, model, _Masks(texts))
-    options = {"grammar": LLMatcher.grammar_from_regex(_PATTERN), "stop_token_ids": (model.eos,), "temperature": 0.7}
-    longest = len(_CLASSES) * _ROUNDS + 1
-    constrained = [with_options(each, max_new_tokens=longest, **options) for each in uneven_requests(model, 8, seed=0)]
+    options = {
+        "grammar": LLMatcher.grammar_from_regex(_PATTERN),
+        "stop_token_ids": (model.eos,),
+        "temperature": 0.7,
+        "max_new_tokens": len(_CLASSES) * _ROUNDS + 1,
+    }
+    constrained = [with_options(each, **options) for each in uneven_requests(model, 8, seed=0)]
     requests = [*constrained, *uneven_requests(model, 8, seed=1)]
 
     with engines.start(run, engines.small_config(run, model, NGRAM)) as engine:
         first = generate(engine, requests)
-        again = generate(engine, requests)  # the n-gram drafter has now seen text that the grammar allows
+        # The n-gram drafter has now seen text that the grammar allows.
+        again = generate(engine, requests)
     judge.check("new text", first)
     judge.check("repeated text", again)
-    drafted = engines.serve(run, model, eagle3(model.head), requests)  # the grammar refuses most of its drafts
+    # The grammar refuses most of the head's draft tokens.
+    drafted = engines.serve(run, model, eagle3(model.head), requests)
     judge.check("EAGLE-3", drafted)
     expect_acceptance(run, "EAGLE-3, beside the grammar", drafted[len(constrained) :])
 
-    answers = [answer for answer in (*first, *again, *drafted) if answer.request.sampling.grammar]
-    matches = all(re.fullmatch(f"{_PATTERN}</s>", "".join(texts[t] for t in answer.tokens)) for answer in answers)
-    run.expect(matches, f"{len(answers)} answers must match {_PATTERN}")
-    deepest = max(len(step) for answer in answers for step in answer.steps)
-    run.expect(deepest >= 3, f"a constrained step gave {deepest} tokens, and one must give 3 or more")
+    responses = [each for each in (*first, *again, *drafted) if each.request.sampling.grammar]
+    outputs = ["".join(texts[token] for token in response.tokens) for response in responses]
+    matches = all(re.fullmatch(f"{_PATTERN}</s>", output) for output in outputs)
+    run.expect(matches, f"{len(responses)} responses must match {_PATTERN}")
+    deepest = max(len(step) for response in responses for step in response.steps)
+    claim = f"a constrained step gave {deepest} tokens, and one must give 3 or more"
+    run.expect(deepest >= 3, claim)
 
 
 class _Masks:
@@ -85,7 +107,8 @@ class _Masks:
 
     def __init__(self, texts: list[str]) -> None:
         self._lengths = torch.tensor([len(text) for text in texts])
-        self._fits = [torch.tensor([_fits(text, phase) for text in texts]) for phase in range(len(_CLASSES))]
+        phases = range(len(_CLASSES))
+        self._fits = [torch.tensor([_fits(text, phase) for text in texts]) for phase in phases]
 
     def __call__(self, tokens: Sequence[int]) -> Tensor:
         masks = []

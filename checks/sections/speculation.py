@@ -7,7 +7,7 @@ from checks.acceptance import expect_acceptance, expect_same_acceptance
 from checks.engines import EAGER, NGRAM, NO_OVERLAP, eagle3
 from checks.judge import Judge
 from checks.model import made_up
-from checks.responses import Answer, generate, uneven_requests
+from checks.responses import Response, generate, uneven_requests
 from checks.run import Run
 
 ADAPTIVE = "--speculative-adaptive"
@@ -17,7 +17,8 @@ def check_eagle3(run: Run) -> None:
     model = made_up(run)
     judge = Judge(run, model)
     flags = f"{eagle3(model.head)} {NO_OVERLAP}"
-    requests = [*uneven_requests(model, 24, seed=0), *uneven_requests(model, 8, seed=1, logprobs=5)]
+    requests = uneven_requests(model, 24, seed=0)
+    requests += uneven_requests(model, 8, seed=1, logprobs=5)
 
     eager = engines.serve(run, model, f"{flags} {EAGER}", requests)
     judge.check("eager", eager)
@@ -26,23 +27,26 @@ def check_eagle3(run: Run) -> None:
     with engines.start(run, engines.small_config(run, model, flags)) as engine:
         together = generate(engine, requests)
         alone = generate(engine, uneven_requests(model, 12, seed=2), at_once=1)
-        sampled = generate(engine, uneven_requests(model, 16, seed=3, temperature=0.6, top_p=0.9), at_once=5)
-    for name, answers in (("graphs", together), ("one at a time", alone), ("sampled", sampled)):
-        judge.check(name, answers)
-        expect_acceptance(run, name, answers)
+        to_sample = uneven_requests(model, 16, seed=3, temperature=0.6, top_p=0.9)
+        sampled = generate(engine, to_sample, at_once=5)
+    for name, responses in (("graphs", together), ("one at a time", alone), ("sampled", sampled)):
+        judge.check(name, responses)
+        expect_acceptance(run, name, responses)
     expect_same_acceptance(run, "graphs and eager", together, eager)
 
     # The budget follows the clock, so only its tokens can be checked.
-    judge.check("under the budget", engines.serve(run, model, f"{eagle3(model.head)} {ADAPTIVE}", requests))
+    adaptive = engines.serve(run, model, f"{eagle3(model.head)} {ADAPTIVE}", requests)
+    judge.check("under the budget", adaptive)
 
 
 def check_ngram(run: Run) -> None:
     model = made_up(run)
     judge = Judge(run, model)
     requests = uneven_requests(model, 16, seed=0, logprobs=5)
-    # Text of two tokens, in an order that the noise decides: trees branch, and any branch may be the one accepted.
-    two_tokens = {"bias_tokens": (5, 9), "bias_values": (40.0, 40.0), "temperature": 2.0, "logprobs": 5}
-    branching = uneven_requests(model, 24, seed=1, **two_tokens)
+    # Text of two tokens, in an order that the noise decides.
+    # Trees branch, and any branch may be the one accepted.
+    two_tokens = {"bias_tokens": (5, 9), "bias_values": (40.0, 40.0)}
+    branching = uneven_requests(model, 24, seed=1, temperature=2.0, logprobs=5, **two_tokens)
 
     with engines.start(run, engines.small_config(run, model, NGRAM)) as engine:
         first = generate(engine, requests)
@@ -61,12 +65,12 @@ def check_ngram(run: Run) -> None:
     judge.check("under the budget", engines.serve(run, model, f"{NGRAM} {ADAPTIVE}", branching))
 
 
-def _while_equal(answer: Answer, earlier: Answer) -> Answer:
-    """The steps of `answer` until it leaves the earlier text at a near-tie, after which there is nothing to copy."""
+def _while_equal(response: Response, earlier: Response) -> Response:
+    """The steps of `response` until a near-tie takes it off the earlier text that it copies."""
     steps = []
     tokens = iter(earlier.tokens)
-    for step in answer.steps:
+    for step in response.steps:
         steps.append(step)
         if step != tuple(itertools.islice(tokens, len(step))):
             break
-    return Answer(answer.request, [*steps, ()])  # the last step is not counted
+    return Response(response.request, [*steps, ()])  # the last step is not counted

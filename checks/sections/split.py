@@ -33,16 +33,19 @@ def check_nixl(run: Run) -> None:
 
 def _check(run: Run, transport: str) -> None:
     model = made_up(run)
-    longest = model.sizes.long_prompt // 4  # its pages move in several runs, while its later chunks are computed
-    flags = f"{eagle3(model.head)} --disaggregation-transfer-backend {transport} --context-length {longest + 256}"
-    prefill_gpu = int(torch.cuda.device_count() > 1)
-    prefill_config = _never_lapsing(engines.small_config(run, model, f"{flags} --base-gpu-id {prefill_gpu}", PREFILL))
+    # This prompt's pages move in several runs, while its later chunks are computed.
+    longest = model.sizes.long_prompt // 4
+    flags = f"{eagle3(model.head)} --disaggregation-transfer-backend {transport}"
+    flags += f" --context-length {longest + 256}"
+    prefill_gpu = 1 if torch.cuda.device_count() > 1 else 0
+    prefill_flags = f"{flags} --base-gpu-id {prefill_gpu}"
+    prefill_config = _never_lapsing(engines.small_config(run, model, prefill_flags, PREFILL))
     decode_config = engines.small_config(run, model, flags, DECODE)
     for name, value in ucx_settings(decode_config.transfer, not run.rehearsal).items():
         os.environ.setdefault(name, value)
 
     vocab_size = model.config.vocab_size
-    sampling = Sampling(model.sizes.answer, logprobs=5)
+    sampling = Sampling(model.sizes.output, logprobs=5)
     requests = [
         *uneven_requests(model, 32, seed=0, logprobs=5),
         *uneven_requests(model, 8, seed=1, temperature=0.6),
@@ -52,18 +55,21 @@ def _check(run: Run, transport: str) -> None:
         prefill_process(functools.partial(engines.start, run, prefill_config)) as prefill,
         engines.start(run, decode_config) as decode,
     ):
-        answers = generate_split(prefill, decode, requests)
+        responses = generate_split(prefill, decode, requests)
         stats = decode.stats
 
-    # Decode computes a prompt itself when its hand-over fails, and the answer is then right all the same.
-    moved = stats.handoff_bytes > 0 and stats.handoff_failures == 0
-    run.expect(moved, f"{stats.handoff_bytes / 1e6:.1f} MB moved, and {stats.handoff_failures} hand-overs failed")
-    run.figure(f"reads over {transport}", stats.handoff_bytes / max(stats.handoff_seconds, 1e-9) / 1e9, "GB/s")
-    Judge(run, model).check("split", answers)
-    expect_acceptance(run, "split", answers)
-    expect_first_drafts(run, "split", answers)
+    # When a KV transfer fails, decode computes the prompt itself, and the response is still right.
+    moved = stats.handoff_bytes
+    failures = stats.handoff_failures
+    claim = f"{moved / 1e6:.1f} MB moved, and {failures} KV transfers failed"
+    run.expect(moved > 0 and failures == 0, claim)
+    run.figure(f"reads over {transport}", moved / max(stats.handoff_seconds, 1e-9) / 1e9, "GB/s")
+    Judge(run, model).check("split", responses)
+    expect_acceptance(run, "split", responses)
+    expect_first_drafts(run, "split", responses)
 
 
 def _never_lapsing(config: EngineConfig) -> EngineConfig:
     """Nothing renews the leases here."""
-    return dataclasses.replace(config, transfer=dataclasses.replace(config.transfer, lease_seconds=3600.0))
+    transfer = dataclasses.replace(config.transfer, lease_seconds=3600.0)
+    return dataclasses.replace(config, transfer=transfer)

@@ -1,4 +1,7 @@
-"""The tests of tests/cuda, on the GPU. `make test` runs them on CPU, so a rehearsal runs just one of each kind."""
+"""The tests of tests/cuda, on the GPU.
+
+`make test` runs them on CPU, so a rehearsal runs just one of each kind.
+"""
 
 import importlib.util
 import os
@@ -11,12 +14,17 @@ from checks.run import ROOT, Run
 
 _FOLDER = ROOT / "tests" / "cuda"
 _STEP_FILES = ("test_graphs.py",)
-_LEFT_OUT = ("test_compile.py", "test_handover.py")  # the first needs no GPU, and the split sections cover the second
+_CONFORMANCE_FILES = ("test_conformance.py",)
+_LEFT_OUT = (
+    "test_compile.py",  # needs no GPU
+    "test_kv_transfer.py",  # the split sections cover it
+)
 _MOST_PROCESSES = 8  # most of the time goes to Triton's compiler, on the host
 
 
 def check_kernels(run: Run) -> None:
-    names = {path.name for path in _FOLDER.glob("test_*.py")} - {*_STEP_FILES, *_LEFT_OUT}
+    names = {path.name for path in _FOLDER.glob("test_*.py")}
+    names -= {*_STEP_FILES, *_CONFORMANCE_FILES, *_LEFT_OUT}
     _run_tests(run, sorted(names), rehearsed="test_norm_and_residual")
 
 
@@ -24,13 +32,18 @@ def check_steps(run: Run) -> None:
     _run_tests(run, list(_STEP_FILES), rehearsed="test_a_step_that_no_bucket_covers")
 
 
+def check_conformance(run: Run) -> None:
+    _run_tests(run, list(_CONFORMANCE_FILES), rehearsed="test_logits and mistral")
+
+
 def _run_tests(run: Run, names: list[str], rehearsed: str) -> None:
     require("pytest", "transformers")
     results = run.scratch / "junit.xml"
     results.unlink(missing_ok=True)
     # Without tests/conftest.py, which hides the GPU and needs the web stack.
-    command = [sys.executable, "-m", "pytest", "-q", "--confcutdir", str(_FOLDER), f"--junitxml={results}"]
-    command += ["-p", "no:cacheprovider", *(str(_FOLDER / name) for name in names)]
+    command = [sys.executable, "-m", "pytest", "-q", "--confcutdir", str(_FOLDER)]
+    command += [f"--junitxml={results}", "-p", "no:cacheprovider"]
+    command += [str(_FOLDER / name) for name in names]
     if run.rehearsal:
         command += ["-k", rehearsed]
     elif importlib.util.find_spec("xdist"):
@@ -46,4 +59,5 @@ def _run_tests(run: Run, names: list[str], rehearsed: str) -> None:
             run.skip_part(f"{case.get('name')}: {skipped.get('message')}")
         else:
             passed += 1
-    run.expect(status == 0 and passed > 0, f"{passed} tests passed, and pytest ended with status {status}")
+    claim = f"{passed} tests passed, and pytest ended with status {status}"
+    run.expect(status == 0 and passed > 0, claim)

@@ -22,7 +22,7 @@ Tree Calibration::apply(const Tree& tree) const {
     const float claimed = given_parent(tree, tree[i]);
     const Bin& own = bins_[bin(claimed, parent)];
     const float given = std::clamp(claimed + own.surprise / (own.seen + kPriorWeight), 0.f, 1.f);
-    corrected[i].chance = parent ? corrected[parent - 1].chance * given : given;
+    corrected[i].accept_prob = parent ? corrected[parent - 1].accept_prob * given : given;
   }
   return corrected;
 }
@@ -35,8 +35,9 @@ void Calibration::observe(const Tree& tree, const int64_t* committed, int count)
       if (tree[i].parent != node) continue;
       const float claimed = given_parent(tree, tree[i]);
       Bin& own = bins_[bin(claimed, node)];
+      const float hit = i + 1 == taken ? 1.f : 0.f;
       own.seen = own.seen * kFade + 1.f;
-      own.surprise = own.surprise * kFade + float(i + 1 == taken) - claimed;
+      own.surprise = own.surprise * kFade + hit - claimed;
     }
     if (!taken) return;
     node = taken;

@@ -7,11 +7,11 @@
 
 namespace pdspec {
 
-// For a guess whose parent is right: how often it is right too, by how sure the drafter was and how deep it is.
-// A guess need not be verified to be judged, so this learns even while the budget verifies nothing.
+// How often a draft token is right when its parent is, by how sure the drafter was and how deep the token is.
+// A draft token need not be verified to be judged, so this learns even while the budget verifies nothing.
 class Calibration {
  public:
-  // The same guesses in the same order, with corrected chances. No guess rises above its parent.
+  // The same tree in the same order, with corrected acceptance probabilities. No token rises above its parent.
   Tree apply(const Tree& tree) const;
   // The target chose these `count` tokens after the tree's root.
   void observe(const Tree& tree, const int64_t* committed, int count);
@@ -26,7 +26,7 @@ class Calibration {
 
   static int bin(float given, int parent);
 
-  std::array<Bin, 2 * kBins> bins_;  // first guesses, then deeper ones
+  std::array<Bin, 2 * kBins> bins_;  // the root's children, then deeper tokens
 };
 
 }  // namespace pdspec

@@ -6,32 +6,33 @@
 
 namespace pdspec {
 
-struct Guess {
+// Nodes are numbered from the root, which is the request's last token. Node i + 1 is draft token i.
+struct DraftToken {
   int32_t token;
-  int32_t parent;  // a node: 0 is the root, the request's last token, and i + 1 is guess i
-  float chance;    // of the whole path to here being accepted
+  int32_t parent;     // a node
+  float accept_prob;  // that this token and all its ancestors are accepted
 };
 
 // Likeliest first and parents first, so that every prefix of a tree is a tree.
-using Tree = std::vector<Guess>;
+using Tree = std::vector<DraftToken>;
 
-// The same guesses in that order, given parents first and no child likelier than its parent.
+// Puts a tree in that order, given that parents come first and no child is likelier than its parent.
 Tree ranked(const Tree& tree);
 
-// The likeliest `most` guesses of both trees, with common paths shared. The drafters count as independent witnesses,
-// so a guess that both make ranks above what either alone would give it.
+// The likeliest `most` draft tokens of both trees, with common paths shared. The drafters count as independent
+// witnesses, so a token that both propose is likelier than either alone would make it.
 Tree fuse(const Tree& first, const Tree& second, int most);
 
-// The guesses that are at most `depth` deep.
+// The draft tokens that are at most `depth` deep.
 Tree cut(const Tree& tree, int depth);
 
-// The child of `node` that holds `token`, among the first `guesses` guesses. 0 if there is none.
-int find_child(const Tree& tree, int guesses, int node, int32_t token);
+// The child of `node` that holds `token`, among the tree's first `num_draft_tokens`. 0 if there is none.
+int find_child(const Tree& tree, int num_draft_tokens, int node, int32_t token);
 
-// A guess's chance, given that its parent is accepted.
-inline float given_parent(const Tree& tree, const Guess& guess) {
-  if (guess.chance == 0.f || guess.parent == 0) return guess.chance;
-  return guess.chance / tree[guess.parent - 1].chance;
+// The probability that a draft token is accepted, given that its parent is.
+inline float given_parent(const Tree& tree, const DraftToken& draft) {
+  if (draft.accept_prob == 0.f || draft.parent == 0) return draft.accept_prob;
+  return draft.accept_prob / tree[draft.parent - 1].accept_prob;
 }
 
 }  // namespace pdspec

@@ -1,4 +1,4 @@
-// The arguments of each CPU operation. Activations are row-major float32; weights and KV keep their own type.
+// The arguments of each CPU operation. Activations are float32 [tokens, features]; weights and KV keep their own type.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,9 @@
 namespace pdspec {
 
 enum class DType { f32, bf16, f16 };
+
+// The activation of a gated matrix, whose product is act(x @ gate.T) * (x @ up.T).
+enum class Gate { none, silu, gelu_tanh };
 
 struct Range {
   int64_t begin, end;
@@ -23,7 +26,9 @@ struct Packed {
   const float* bias;  // [panels, 2 * lanes], or null
   int64_t outputs, inputs;
   DType dtype;
-  bool gated;
+  Gate gate;
+
+  __attribute__((always_inline)) bool gated() const { return gate != Gate::none; }
 };
 
 struct Linear {
@@ -38,7 +43,7 @@ struct Norm {
   float* residual;
   const float* weight;
   float* out;
-  int64_t width;
+  int64_t size;  // of a token's vector
   float eps;
 };
 
@@ -60,20 +65,21 @@ struct Rope {
   float* q;
 };
 
-// A row sees its seat's slots below `prefix`, and slot prefix + b where bit b of its mask is set.
+// A token sees its request's slots below `prefix`, and slot prefix + b where bit b of its mask is set.
 struct Attention {
   const float* q;
   LayerKv kv;
   const int32_t* page_table;
   int64_t table_stride;
-  const int64_t *seats, *prefixes;
+  const int64_t *req_indices, *prefixes;
   const uint64_t* masks;
   int64_t q_heads;
   int64_t window;  // how many of the latest visible keys count; 0 for all
+  float scale;     // of the scores
   float* out;
 };
 
-// Attention over some of the keys, for the queries that some rows of one request have on one KV head.
+// Attention over some of the keys, for the queries that some tokens of one request have on one KV head.
 struct Partial {
   float* out;  // [queries, stride]: the weighted values, not yet divided by `sum`
   int64_t stride;
@@ -81,15 +87,16 @@ struct Partial {
   float* sum;   // [queries]: of the weights. Where it is 0 the query has no key here, and the rest means nothing.
 };
 
+// The `count` best tokens of each row of logits, under the sampler's noise.
 struct Sample {
-  const float* logits;
+  const float* logits;  // [rows, vocab]
   int64_t vocab;
   const float* settings;  // [rows, 4]: temperature, top-k, top-p, min-p
   const int64_t *seeds, *positions;
   const int32_t* ids;  // the token that each column stands for, or null where that is its number
   int64_t count;
   int64_t* tokens;  // [rows, count], best first
-  float* scores;    // [rows, count], or null
+  float* logprobs;  // [rows, count], or null
 };
 
 // The widest panel of any instruction set. Scratch sizes are rounded up to it.
@@ -99,15 +106,16 @@ constexpr int64_t kWidestPanel = 32;
 struct Isa {
   const char* name;
   int64_t lanes;
-  // Rounds a row to bf16 pairs, which `linear` then takes as its x for bf16 weights. Null where weights are widened.
+  // Rounds a token's vector to bf16 pairs, which `linear` then takes as its x for bf16 weights. Null where weights are
+  // widened.
   void (*pair_up)(const float* x, int64_t count, float* pairs);
-  void (*linear)(const Linear&, Range rows, Range panels);
-  void (*norm)(const Norm&, int64_t row);
-  void (*rope)(const Rope&, int64_t row);
-  // `rows` share a seat. parts.h says which keys a part has.
-  void (*attend)(const Attention&, Range rows, int64_t head, int64_t part, const Partial& result, float* scratch);
+  void (*linear)(const Linear&, Range tokens, Range panels);
+  void (*norm)(const Norm&, int64_t token);
+  void (*rope)(const Rope&, int64_t token);
+  // `tokens` belong to one request. parts.h says which keys a part has.
+  void (*attend)(const Attention&, Range tokens, int64_t head, int64_t part, const Partial& result, float* scratch);
   void (*merge)(const Partial& total, const Partial& next, int64_t queries, int64_t head_dim);
-  void (*normalize)(const Attention&, Range rows, int64_t head, const Partial& total);
+  void (*normalize)(const Attention&, Range tokens, int64_t head, const Partial& total);
   void (*sample)(const Sample&, int64_t row, float* scratch);
 };
 

@@ -1,4 +1,4 @@
-// Whole operations: picks the instruction set and shares each operation out among threads.
+// Runs an operation over a batch: picks the instruction set and shares the operation out among threads.
 #pragma once
 
 #include <string>
@@ -15,19 +15,26 @@ struct Pack {
   Packed weight;
 };
 
-// out[row] = weight[tokens[row]], read from the packed form so that a tied head is held once.
+// out[i] = weight[tokens[i]], read from the packed form so that a tied head is held once.
 struct Embed {
   Packed weight;
   const int64_t* tokens;
   float* out;
 };
 
-// Writes, or adds, rows of `width` to rows that are `out_width` apart.
+// Writes, or adds, vectors of `size` to vectors that are `out_stride` apart.
 struct Place {
   const float* x;
   float* out;
-  int64_t width, out_width;
+  int64_t size, out_stride;
   bool add;
+};
+
+// x *= factor
+struct Scale {
+  float* x;
+  int64_t size;
+  float factor;
 };
 
 // Copies slot from[i] to slot to[i] in every layer, in rising i.
@@ -50,18 +57,19 @@ class Cpu {
 
   int64_t packed_size(const Packed& weight) const;  // in elements
   void pack(const Pack& op);
-  void run(const Embed& op, int64_t rows);
-  void run(Linear op, int64_t rows);
-  void run(const Norm& op, int64_t rows);
-  void run(const Place& op, int64_t rows);
-  void run(const Rope& op, int64_t rows);
-  void run(const Attention& op, int64_t rows);
+  void run(const Embed& op, int64_t num_tokens);
+  void run(Linear op, int64_t num_tokens);
+  void run(const Norm& op, int64_t num_tokens);
+  void run(const Place& op, int64_t num_tokens);
+  void run(const Scale& op, int64_t num_tokens);
+  void run(const Rope& op, int64_t num_tokens);
+  void run(const Attention& op, int64_t num_tokens);
   void run(const Sample& op, int64_t rows);
-  void run(const CopySlots& op, int64_t rows);
+  void run(const CopySlots& op, int64_t copies);
 
  private:
   template <class Body>
-  void for_each_row(int64_t rows, Body body);
+  void for_each_token(int64_t num_tokens, Body body);
 
   const Isa& isa_;
   ThreadPool pool_;

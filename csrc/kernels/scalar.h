@@ -48,7 +48,8 @@ template <>
 PDSPEC_INLINE float to_float(float x) { return x; }
 PDSPEC_INLINE float to_float(Bf16 x) { return bits_as<float>(uint32_t{x.bits} << 16); }
 PDSPEC_INLINE float to_float(F16 x) {
-  const uint32_t magnitude = uint32_t(x.bits & 0x7fff) << 13, sign = uint32_t(x.bits & 0x8000) << 16;
+  const uint32_t magnitude = uint32_t(x.bits & 0x7fff) << 13;
+  const uint32_t sign = uint32_t(x.bits & 0x8000) << 16;
   if (magnitude >= 0x0f800000) return bits_as<float>(sign | magnitude | 0x7f800000);
   return bits_as<float>(sign | bits_as<uint32_t>(bits_as<float>(magnitude) * 0x1p112f));
 }
@@ -79,23 +80,27 @@ PDSPEC_INLINE void with_type(DType dtype, Body body) {
 
 // Pairs of panel rows are dealt in turn to four streams, each of which runs on through all the panels. A product so
 // reads four long sequences side by side, which a core's prefetchers fetch about a third faster than one.
-constexpr int kStreams = 4, kTurn = 2, kRound = kStreams * kTurn;
+constexpr int kStreams = 4;
+constexpr int kTurn = 2;
+constexpr int kRound = kStreams * kTurn;
 
 struct PanelLayout {
   bool paired;
+  int64_t inputs_per_row;  // of a panel
   int64_t lanes, width, panels, depth;
   int64_t panel_stride, stream_stride;  // in elements, or in pairs
 
   PDSPEC_INLINE PanelLayout(const Packed& weight, int64_t lanes, bool multiplies_pairs)
       : paired(multiplies_pairs && weight.dtype == DType::bf16),
+        inputs_per_row(paired ? 2 : 1),
         lanes(lanes),
         width(2 * lanes),
-        panels(ceil_div(weight.outputs, weight.gated ? lanes : width)),
-        depth(ceil_div(weight.inputs, 1 + paired)),
+        panels(ceil_div(weight.outputs, weight.gated() ? lanes : width)),
+        depth(ceil_div(weight.inputs, inputs_per_row)),
         panel_stride(ceil_div(depth, kRound) * kTurn * width),
         stream_stride(round_up(panels * panel_stride, 2048) + 544) {}  // skewed, to use different cache sets
 
-  PDSPEC_INLINE int64_t elements() const { return kStreams * stream_stride * (1 + paired); }
+  PDSPEC_INLINE int64_t elements() const { return kStreams * stream_stride * inputs_per_row; }
 
   template <class T>
   PDSPEC_INLINE int64_t element(int64_t panel, int64_t input, int64_t column) const {
@@ -105,7 +110,9 @@ struct PanelLayout {
 
  private:
   PDSPEC_INLINE int64_t row(int64_t panel, int64_t i) const {
-    return i / kTurn % kStreams * stream_stride + panel * panel_stride + (i / kRound * kTurn + i % kTurn) * width;
+    const int64_t stream = i / kTurn % kStreams;
+    const int64_t row_in_stream = i / kRound * kTurn + i % kTurn;
+    return stream * stream_stride + panel * panel_stride + row_in_stream * width;
   }
 };
 

@@ -31,7 +31,9 @@ void ThreadPool::Gate::wait(Condition done) {
 
 void ThreadPool::Gate::wake() {
   if (sleepers_ == 0) return;
-  { std::lock_guard lock(mutex_); }  // a sleeper has now either seen the change or begun to wait
+  {
+    std::lock_guard lock(mutex_);
+  }  // a sleeper has now either seen the change or begun to wait
   changed_.notify_all();
 }
 
@@ -58,7 +60,7 @@ void ThreadPool::run(int64_t count, const std::function<void(int64_t)>& task) {
   task_ = &task;
   ++job_;
   opened_.wake();
-  work(0);
+  run_tasks(0);
   ++job_;
   left_.wait([&] { return joined_ == 0; });
 }
@@ -71,13 +73,13 @@ void ThreadPool::help(int thread) {
     done = job;
     if (job % 2 == 0) continue;
     ++joined_;
-    if (job_ == job) work(thread);  // still open, so the caller will wait for this thread
+    if (job_ == job) run_tasks(thread);  // still open, so the caller will wait for this thread
     --joined_;
     left_.wake();
   }
 }
 
-void ThreadPool::work(int thread) {
+void ThreadPool::run_tasks(int thread) {
   for (int i = 0; i < size(); ++i) {
     Share& share = shares_[(thread + i) % size()];
     for (int64_t task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) (*task_)(task);

@@ -46,7 +46,7 @@ class ThreadPool {
   };
 
   void help(int thread);
-  void work(int thread);
+  void run_tasks(int thread);
 
   std::vector<Share> shares_;
   const std::function<void(int64_t)>* task_ = nullptr;

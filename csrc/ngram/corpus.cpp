@@ -40,7 +40,10 @@ void Corpus::insert(std::vector<Lesson> lessons, bool urgent) {
   {
     std::lock_guard lock(queue_mutex_);
     Queue& queue = urgent ? urgent_ : backlog_;
-    for (; queue.tokens > kMostQueued; queue.lessons.pop_front()) queue.tokens -= queue.lessons.front().tokens.size();
+    while (queue.tokens > kMostQueued) {
+      queue.tokens -= queue.lessons.front().tokens.size();
+      queue.lessons.pop_front();
+    }
     for (Lesson& lesson : lessons) {
       queue.tokens += lesson.tokens.size();
       queue.lessons.push_back(std::move(lesson));
@@ -73,15 +76,15 @@ bool Corpus::learn_slice() {
 
   const int64_t length = int64_t(lesson.tokens.size());
   for (int64_t tried = 0; lesson.skip_seen && tried < kSlice; ++tried) {
-    const int32_t* run = lesson.tokens.data() + lesson.known;
-    lesson.skip_seen = lesson.known + depth_ <= length && trie_.find(run, run + depth_, lesson.tenant);
-    if (lesson.skip_seen) lesson.known += depth_;
+    const int32_t* run = lesson.tokens.data() + lesson.num_counted;
+    lesson.skip_seen = lesson.num_counted + depth_ <= length && trie_.find(run, run + depth_, lesson.tenant);
+    if (lesson.skip_seen) lesson.num_counted += depth_;
   }
   if (lesson.skip_seen) return true;
 
-  const int64_t first = std::max(lesson.next, lesson.known - depth_ + 1);
+  const int64_t first = std::max(lesson.next, lesson.num_counted - depth_ + 1);
   lesson.next = std::min(first + kSlice, length);
-  if (lesson.known < length) trie_.insert(lesson.tokens, lesson.known, lesson.tenant, first, lesson.next);
+  if (lesson.num_counted < length) trie_.insert(lesson.tokens, lesson.num_counted, lesson.tenant, first, lesson.next);
   if (lesson.next == length) {
     queue_lock.lock();
     queue->begun = false;
@@ -108,7 +111,8 @@ std::vector<Tree> Corpus::match(const std::vector<Query>& queries, const Search&
   const auto lock = lock_trie();
   std::vector<Tree> trees;
   trees.reserve(queries.size());
-  for (const Query& query : queries) trees.push_back(expand(trie_, query.context, search, query.tenant, query.pending));
+  for (const Query& query : queries)
+    trees.push_back(propose_tree(trie_, query.context, search, query.tenant, query.pending));
   return trees;
 }
 

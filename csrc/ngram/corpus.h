@@ -11,10 +11,10 @@
 
 namespace pdspec {
 
-// A text whose n-grams are to be counted, from those that end at tokens[known].
+// A text whose n-grams are to be counted, from those that end at tokens[num_counted].
 struct Lesson {
   Tokens tokens;
-  int64_t known = 0;
+  int64_t num_counted = 0;
   int32_t tenant = 0;
   bool skip_seen = false;  // leave out as much of its start as the trie has already, such as a chat's earlier turns
   int64_t next = 0;        // the first n-gram's start that is yet to be counted

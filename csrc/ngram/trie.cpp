@@ -40,9 +40,14 @@ Trie::Id Trie::child(Id parent, int32_t token) const {
 
 Trie::Id Trie::find(const int32_t* begin, const int32_t* end, int32_t tenant) const {
   Id id = kRoot;
-  if (tenant && !(id = child(kRoot, -tenant))) return kRoot;
-  for (; begin != end; ++begin)
-    if (!(id = child(id, *begin))) break;
+  if (tenant) {
+    id = child(kRoot, -tenant);
+    if (!id) return kRoot;
+  }
+  for (; begin != end; ++begin) {
+    id = child(id, *begin);
+    if (!id) break;
+  }
   return id;
 }
 
@@ -60,21 +65,28 @@ void Trie::frequent_children(Id parent, int limit, std::vector<Id>& ids) const {
   }
 }
 
-void Trie::insert(const Tokens& tokens, int64_t known, int32_t tenant, int64_t first, int64_t end) {
+void Trie::insert(const Tokens& tokens, int64_t num_counted, int32_t tenant, int64_t first, int64_t end) {
   const int64_t length = int64_t(tokens.size());
   for (int64_t start = first; start < end; ++start) {
     // The path stays out of the ring while it is walked, so that it cannot evict itself.
     Id at = kRoot;
-    for (int64_t i = start - (tenant != 0); i < std::min(length, start + depth_); ++i) {
+    const int64_t path_start = tenant ? start - 1 : start;  // a tenant's path begins with the tenant's own node
+    for (int64_t i = path_start; i < std::min(length, start + depth_); ++i) {
       const Id parent = at;
       const int32_t token = i < start ? -tenant : tokens[i];
       at = child(parent, token);
-      at ? leave_ring(at) : void(at = add(parent, token));
-      if (i < known && nodes_[at].count > 0) continue;
+      if (at) {
+        leave_ring(at);
+      } else {
+        at = add(parent, token);
+      }
+      if (i < num_counted && nodes_[at].count > 0) continue;
       if (nodes_[at].count > 0) leave_siblings(at);
-      lead_siblings(at);
-      if (nodes_[at].count == 0 || nodes_[parent].continuations < INT32_MAX)
-        ++nodes_[at].count, ++nodes_[parent].continuations;
+      enter_siblings(at);
+      if (nodes_[at].count == 0 || nodes_[parent].continuations < INT32_MAX) {
+        ++nodes_[at].count;
+        ++nodes_[parent].continuations;
+      }
     }
     for (; at; at = nodes_[at].parent) enter_ring(at);
   }
@@ -91,7 +103,8 @@ Trie::Id Trie::add(Id parent, int32_t token) {
   }
   Id& first = buckets_[bucket(parent, token)];
   nodes_[id] = {token, 0, 0, parent, first, kRoot, kRoot, kRoot, kRoot, kRoot};
-  return first = id;
+  first = id;
+  return id;
 }
 
 Trie::Id Trie::evict() {
@@ -119,7 +132,7 @@ void Trie::split_bucket() {
   }
 }
 
-void Trie::lead_siblings(Id id) {
+void Trie::enter_siblings(Id id) {
   Id& first = nodes_[nodes_[id].parent].first_child;
   nodes_[id].previous_sibling = kRoot;
   nodes_[id].next_sibling = first;
@@ -128,8 +141,13 @@ void Trie::lead_siblings(Id id) {
 }
 
 void Trie::leave_siblings(Id id) {
-  const Id previous = nodes_[id].previous_sibling, next = nodes_[id].next_sibling;
-  (previous ? nodes_[previous].next_sibling : nodes_[nodes_[id].parent].first_child) = next;
+  const Id previous = nodes_[id].previous_sibling;
+  const Id next = nodes_[id].next_sibling;
+  if (previous) {
+    nodes_[previous].next_sibling = next;
+  } else {
+    nodes_[nodes_[id].parent].first_child = next;
+  }
   if (next) nodes_[next].previous_sibling = previous;
 }
 
@@ -137,7 +155,8 @@ void Trie::enter_ring(Id id) {
   const Id newest = nodes_[kRoot].older;
   nodes_[id].older = newest;
   nodes_[id].newer = kRoot;
-  nodes_[newest].newer = nodes_[kRoot].older = id;
+  nodes_[newest].newer = id;
+  nodes_[kRoot].older = id;
 }
 
 void Trie::leave_ring(Id id) {

@@ -16,10 +16,10 @@ class Trie {
 
   Trie(int64_t capacity, int depth);
 
-  // Counts the n-grams that start in [first, end), and end at or after tokens[known]. Those that end before it were
-  // counted by an earlier call.
-  // A tenant other than 0 has a subtree to itself, under the token -tenant, so its depth needs one more node.
-  void insert(const Tokens& tokens, int64_t known, int32_t tenant, int64_t first, int64_t end);
+  // Counts the n-grams that start in [first, end), and end at or after tokens[num_counted]. Those that end before it
+  // were counted by an earlier call. A tenant other than 0 has a subtree to itself, under the token -tenant, so its
+  // depth needs one more node.
+  void insert(const Tokens& tokens, int64_t num_counted, int32_t tenant, int64_t first, int64_t end);
   void clear();
 
   int64_t size() const { return int64_t(nodes_.size()) - 1; }
@@ -47,7 +47,7 @@ class Trie {
   Id evict();
   void split_bucket();
   size_t bucket(Id parent, int32_t token) const;
-  void lead_siblings(Id id);
+  void enter_siblings(Id id);
   void leave_siblings(Id id);
   void enter_ring(Id id);
   void leave_ring(Id id);

@@ -4,7 +4,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Both roles get the same model and drafter, since only workers that agree are paired.
+# Both roles get the same model and drafter, since only workers that match are paired.
 model:
   path: HuggingFaceTB/SmolLM2-360M-Instruct  # a hub name, or a folder under /cache
   revision: ""

@@ -1,1 +1,1 @@
-"""HTTP dialects and text."""
+"""The HTTP API. Each dialect has a package, and imports no other; what they share is at this level."""

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from pdspec.core.errors import OverloadedError
 
 _BATCH_LANES = 4
-_KEY = secrets.token_bytes(16)  # so that a name cannot be used to test guesses at an API key
+_KEY = secrets.token_bytes(16)  # so that a name cannot be used to search for an API key
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +30,10 @@ def identify(http: Request, user: object) -> Caller:
 
 
 class Admission:
-    """Counts the answers that have no token yet: by address, by caller and by client.
+    """Counts the choices that have no token yet: by address, by caller and by client.
 
     Many people can look like one caller, as behind a proxy. So a caller is several clients: one for its
-    requests of one answer, which keep their order, and a few lanes for its batches. A batch takes the
+    requests of one choice, which keep their order, and a few lanes for its batches. A batch takes the
     emptiest lane, so it does not wait behind another, yet many batches gain a caller only a few turns.
     """
 
@@ -44,18 +44,18 @@ class Admission:
         self._by_caller: Counter[str] = Counter()
         self._by_client: Counter[str] = Counter()
 
-    def admit(self, caller: Caller, answers: int) -> "Ticket":
+    def admit(self, caller: Caller, choices: int) -> "Ticket":
         """Once the limit is reached, admits only a request that is within a fair share of it."""
         client = caller.name
-        if answers > 1:
+        if choices > 1:
             lanes = [f"{caller.name}/{lane}" for lane in range(_BATCH_LANES)]
             client = min(lanes, key=lambda lane: self._by_client[lane])
         if self.waiting >= self._limit:
             groups = self._groups(caller, client)
-            if not any(self._within_share(counts, name, answers) for counts, name in groups):
+            if not any(self._within_share(counts, name, choices) for counts, name in groups):
                 raise OverloadedError(f"the queue is full (--max-queued-requests {self._limit})")
-        self.count(caller, client, answers)
-        return Ticket(self, caller, client, answers)
+        self.count(caller, client, choices)
+        return Ticket(self, caller, client, choices)
 
     def count(self, caller: Caller, client: str, change: int) -> None:
         self.waiting += change
@@ -71,38 +71,43 @@ class Admission:
             (self._by_client, client),
         ]
 
-    def _within_share(self, counts: Counter[str], name: str, answers: int) -> bool:
+    def _within_share(self, counts: Counter[str], name: str, choices: int) -> bool:
         """Whether there would be room if nobody had more waiting than this one is about to have.
 
-        The k-th largest is admitted only up to limit / (k - 1) answers, so the total stays bounded.
+        The k-th largest is admitted only up to limit / (k - 1) choices, so the total stays bounded.
         """
-        own = counts[name] + answers
+        own = counts[name] + choices
         return sum(min(count, own) for count in counts.values()) < self._limit
 
 
 class Ticket:
     """A request's places among the waiting. As a context, it gives them up on an error."""
 
-    def __init__(self, admission: Admission, caller: Caller, client: str, answers: int) -> None:
+    def __init__(self, admission: Admission, caller: Caller, client: str, choices: int) -> None:
         self.client = client
         self._caller = caller
         self._admission = admission
-        self._waiting = answers
+        self._waiting = choices
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self,
+        kind: type | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
         if error:
             self.close()
 
-    def answered(self) -> None:
-        """One answer has its first token."""
+    def release_one(self) -> None:
+        """One choice has its first token."""
         self._release(1)
 
     def close(self) -> None:
         self._release(self._waiting)
 
-    def _release(self, answers: int) -> None:
-        self._waiting -= answers
-        self._admission.count(self._caller, self.client, -answers)
+    def _release(self, choices: int) -> None:
+        self._waiting -= choices
+        self._admission.count(self._caller, self.client, -choices)

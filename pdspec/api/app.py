@@ -9,15 +9,18 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pdspec import __version__
-from pdspec.api.live_request import Frontend, request_id
+from pdspec.api.errors import INTERNAL_ERROR, describe_error, error_body, error_response
+from pdspec.api.frontend import Frontend
+from pdspec.api.live_request import request_id
 from pdspec.api.openai.chat import chat_routes
 from pdspec.api.openai.completions import completion_routes
 from pdspec.api.ops import admin
 from pdspec.api.ops.operations import OPEN_ROUTES, operations_routes
-from pdspec.api.responses import INTERNAL_ERROR, describe_error, error_body, error_response
-from pdspec.api.sglang.generate import native_routes
+from pdspec.api.sglang.generate import generate_routes
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError
+
+_DIALECT_ROUTES = (chat_routes, completion_routes, generate_routes)
 
 
 def create_app(
@@ -30,7 +33,7 @@ def create_app(
     """A worker gives its `grpc_port`, and `generates` only if it is colocated."""
     app = FastAPI(title="pdspec", version=__version__, docs_url=None, redoc_url=None)
     if generates:
-        for routes in (chat_routes, completion_routes, native_routes):
+        for routes in _DIALECT_ROUTES:
             app.include_router(routes(frontend))
     app.include_router(operations_routes(frontend, grpc_port, owns_workers))
     app.include_router(admin.admin_routes(frontend, is_balancer=grpc_port is None))
@@ -41,7 +44,8 @@ def create_app(
 
     @app.exception_handler(Exception)
     async def fail(request: Request, error: Exception) -> Response:
-        return error_response(INTERNAL_ERROR)  # the server logs it, as it is raised again after this
+        # The server logs the error, as it is raised again after this.
+        return error_response(INTERNAL_ERROR)
 
     @app.exception_handler(ClientDisconnect)
     async def ignore(request: Request, error: ClientDisconnect) -> Response:
@@ -49,8 +53,9 @@ def create_app(
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        hint = "" if generates else "; this worker has one role, and requests go to the balancer"
-        message = f"{request.method} {request.scope['path']}: {error.detail}{hint}"
+        message = f"{request.method} {request.scope['path']}: {error.detail}"
+        if not generates:
+            message += "; this worker has one role, and requests go to the balancer"
         response = error_response(error_body(error.status_code, message))
         response.headers.update(error.headers or {})
         return response
@@ -66,28 +71,36 @@ class _Gate:
         self._security = security
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def labelled(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 id = scope.get("request_id") or request_id(Request(scope))
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", id.encode())]
             await send(message)
 
         scope["send_body"] = send  # for a stream's events, which no middleware needs to see
-        await (self._refusal(scope) or self._app)(scope, receive, labelled)
+        handler = self._refusal(scope) or self._app
+        await handler(scope, receive, send_with_id)
 
     def _refusal(self, scope: Scope) -> Response | None:
         security = self._security
         if scope["path"].startswith(admin.PREFIX):
             if not security.token:
-                return error_response(error_body(403, "the admin routes are off until --cluster-token is given"))
-            name, keys = "cluster token", [security.token]
-        elif security.api_key and scope["path"] not in OPEN_ROUTES:
-            name, keys = "API key", [security.api_key, security.cluster_token or security.api_key]
-        else:
-            return None
-        scheme, _, offered = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and any(
-            hmac.compare_digest(offered.encode("latin-1"), key.encode()) for key in keys
-        ):
-            return None
-        return error_response(error_body(401, f"give the {name} as 'Authorization: Bearer KEY'"))
+                message = "the admin routes are off until --cluster-token is given"
+                return error_response(error_body(403, message))
+            return _check_bearer(scope, "cluster token", [security.token])
+        if security.api_key and scope["path"] not in OPEN_ROUTES:
+            keys = [security.api_key]
+            if security.cluster_token:
+                keys.append(security.cluster_token)
+            return _check_bearer(scope, "API key", keys)
+        return None
+
+
+def _check_bearer(scope: Scope, key_name: str, keys: list[str]) -> Response | None:
+    """A refusal, unless the request bears one of the keys."""
+    scheme, _, bearer = Headers(scope=scope).get("authorization", "").partition(" ")
+    offered = bearer.encode("latin-1")
+    matches = any(hmac.compare_digest(offered, key.encode()) for key in keys)
+    if scheme.lower() == "bearer" and matches:
+        return None
+    return error_response(error_body(401, f"give the {key_name} as 'Authorization: Bearer KEY'"))

@@ -1,19 +1,15 @@
-"""The bounded types that request bodies are made of, and the one place where a body is parsed."""
+"""The bounded types that request bodies are made of, and the fields that every dialect has."""
 
-import asyncio
 import json
-import json.scanner
-import re
-from typing import Annotated, Any, ClassVar, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
-from starlette.requests import Request
 
 from pdspec.core.errors import RequestError
-from pdspec.core.request import MOST_ALTERNATIVES
+from pdspec.core.request import MAX_TOP_LOGPROBS
 
-MAX_BODY_BYTES = 16 << 20
 MAX_PROMPTS = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -21,9 +17,6 @@ MAX_CHOICES = 128  # of one prompt; all prompts together may have MAX_PROMPTS
 MAX_BIASES = 1024
 MAX_SCHEMA_BYTES = 256 << 10  # of a grammar too, and of all tools together
 MAX_NESTING = 64
-
-_LARGE_BODY_BYTES = 256 << 10  # about 5 ms of parsing, beyond which it is done off the event loop
-_OPENS_LIST = re.compile(r"\s*\[")
 
 
 def _check_unicode(text: str) -> str:
@@ -34,11 +27,17 @@ def _check_unicode(text: str) -> str:
     return text
 
 
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
+
+
 def check_json(value: Any) -> Any:
     """Bounds a value of any shape, such as a schema."""
     level = [value]
     for _ in range(MAX_NESTING):
-        level = [i for v in level if isinstance(v, dict | list) for i in (v.values() if isinstance(v, dict) else v)]
+        level = [child for parent in level for child in _children(parent)]
     if level:
         raise PydanticCustomError("nesting", f"is nested more than {MAX_NESTING} deep")
     try:
@@ -62,9 +61,10 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 JsonObject = Annotated[dict[str, Any], AfterValidator(check_json)]
 Source = Annotated[str, Field(max_length=MAX_SCHEMA_BYTES), AfterValidator(_check_unicode)]
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+_BiasedToken = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_Biases = dict[_BiasedToken, Annotated[float, Field(ge=-100, le=100)]]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH), AfterValidator(_check_unicode)]
 
 
@@ -121,83 +121,22 @@ class SamplingFields(Body):
         **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
     }
 
+    def stop_strings(self) -> tuple[str, ...]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return tuple(stop for stop in stops if stop)
+
+    def grammar_fields(self) -> list[str]:
+        """The names of the given fields that hold a grammar."""
+        names = ("json_schema", "regex", "ebnf")
+        return [name for name in names if getattr(self, name) is not None]
+
 
 class RequestFields(Body):
-    """The options of a whole request, which every dialect spells alike."""
+    """The options of an HTTP request, rather than of one prompt, that every dialect spells alike."""
 
     stream: bool = False
     cache_salt: Name = ""
     return_step_lengths: bool = False
     timeout: Annotated[float, Field(gt=0, le=1e7)] | None = None
-    user: Annotated[Any, AfterValidator(check_json)] = None  # tells apart the people behind one address and key
-
-
-Parsed = TypeVar("Parsed", bound=Body)
-
-
-async def parse(request: Request, kind: type[Parsed]) -> Parsed:
-    raw = bytearray()
-    async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > MAX_BODY_BYTES:
-            raise RequestError("body", f"is over the limit of {MAX_BODY_BYTES} bytes")
-    if len(raw) > _LARGE_BODY_BYTES:
-        return await asyncio.to_thread(_parse, raw, kind, _BatchDecoder)
-    return _parse(raw, kind)
-
-
-class _BatchDecoder(json.JSONDecoder):
-    """Reads a list of lists an item at a time. The C scanner keeps the GIL until it has read all that it is given."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        scan_in_c = json.scanner.make_scanner(self)  # type: ignore[arg-type]
-
-        def parse_array(position: tuple[str, int], scan_in_python: object) -> Any:
-            text, after_bracket = position
-            if _OPENS_LIST.match(text, after_bracket):
-                return json.decoder.JSONArray(position, scan_in_c)  # type: ignore[attr-defined]
-            return scan_in_c(text, after_bracket - 1)
-
-        self.parse_array = parse_array
-        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
-
-
-def _parse(raw: bytearray, kind: type[Parsed], decoder: type[json.JSONDecoder] | None = None) -> Parsed:
-    try:
-        body = json.loads(raw, cls=decoder)
-    except RecursionError:
-        raise RequestError("body", "is nested too deeply") from None
-    except ValueError as error:
-        raise RequestError("body", f"is not valid JSON: {error}") from None
-    try:
-        return kind.model_validate(body)
-    except ValidationError as error:
-        raise _describe(error) from None
-
-
-def documented(kind: type[Body]) -> dict[str, Any]:
-    """What FastAPI needs to describe a route whose body `parse` reads."""
-    schema = kind.model_json_schema()
-    definitions = schema.pop("$defs", {})
-
-    def inline(part: Any) -> Any:
-        if isinstance(part, dict):
-            named = definitions[part["$ref"].rpartition("/")[2]] if "$ref" in part else part
-            return {key: inline(value) for key, value in named.items()}
-        return list(map(inline, part)) if isinstance(part, list) else part
-
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(schema)}}}}
-
-
-def _describe(error: ValidationError) -> RequestError:
-    """Of a union's complaints, the telling one is from the member that got furthest."""
-    problems = error.errors(include_url=False, include_input=False)
-    problems = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
-    problem = max(problems, key=lambda problem: (not problem["type"].endswith("_type"), len(problem["loc"])))
-    path = [str(part) for part in problem["loc"] if isinstance(part, int) or _is_field(part)]
-    return RequestError(".".join(path) or "body", problem["msg"][0].lower() + problem["msg"][1:])
-
-
-def _is_field(part: str) -> bool:
-    return part.isascii() and part.isidentifier() and part.islower() and part not in ("str", "int", "float", "bool")
+    # Tells apart the people behind one address and key.
+    user: Annotated[Any, AfterValidator(check_json)] = None

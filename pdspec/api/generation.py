@@ -1,22 +1,27 @@
-"""What the dialects share: making a prompt and its options into requests."""
+"""Makes a prompt and its options into the requests that workers take, one for each choice."""
 
 import asyncio
 import dataclasses
 import random
 import secrets
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdspec.api import grammars
 from pdspec.api.fields import MAX_PROMPTS, SamplingFields
 from pdspec.balancer.registry import Group
 from pdspec.core.errors import RequestError
 from pdspec.core.request import Request, Sampling
-from pdspec.text.detokenizer import TextOptions, Transcript
-from pdspec.text.tokenizer import Codec
+from pdspec.text.detokenizer import Detokenizer, TextOptions
+from pdspec.text.grammars import FieldGrammar
+from pdspec.text.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-6
-_CHARACTERS_PER_TOKEN = 128  # a text with more cannot fit, and is refused without the cost of tokenising it
+_MAX_DRAFT_TOKENS = 63
+# A text with more cannot fit, and is refused without the cost of tokenising it.
+_MAX_CHARACTERS_PER_TOKEN = 128
+
+GivenPrompts = str | list[int] | list[str] | list[list[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,126 +33,184 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Limit:
+    """On the tokens that are generated."""
+
     tokens: int | None  # None: as many as fit
     field: str
-    is_default: bool = False  # the client did not ask for it, so it shrinks to fit
+    is_default: bool = False  # the client did not give it, so it shrinks to fit
+
+    @classmethod
+    def given_or(cls, default: int, given: int | None, field: str) -> "Limit":
+        if given is None:
+            return cls(default, field, is_default=True)
+        return cls(given, field)
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class RequestOptions:
     """The options that each dialect spells in its own way."""
 
     limit: Limit
     seed: int | None = None
     cache_salt: str = ""
-    logprobs: int = -1
-    echo_from: int = 0
-    grammar: tuple[str, str] | None = None  # the field that asks for it, and the grammar
-    markers: frozenset[int] = frozenset()
+    top_logprobs: int | None = None  # None: no logprobs at all
+    echo_from: int = 0  # the first position of the prompt whose logprob is wanted; 0 for none
+    grammar: FieldGrammar | None = None
+    markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
 
 
-def split_prompts(given: str | list[int] | list[str] | list[list[int]], field: str) -> list[Prompt]:
+class PromptSpec(NamedTuple):
+    """One prompt of a request, with all its options."""
+
+    prompt: Prompt
+    fields: SamplingFields
+    options: RequestOptions
+
+
+def split_prompts(given: GivenPrompts, field: str) -> list[Prompt]:
     batch: list[Any] = list(given) if is_batch(given) else [given]
     if len(batch) > MAX_PROMPTS:
         raise RequestError(field, f"has {len(batch)} prompts, and the limit is {MAX_PROMPTS}")
     return [Prompt(content, field) for content in batch]
 
 
-def is_batch(given: str | list[int] | list[str] | list[list[int]]) -> bool:
+def is_batch(given: GivenPrompts) -> bool:
     return isinstance(given, list) and bool(given) and not isinstance(given[0], int)
 
 
-class Model:
-    """One model, as a request sees it. A request keeps its model for life."""
+class ServedModel:
+    """One model, as one request sees it. Once a request has gone to a worker, it keeps its model."""
 
-    def __init__(self, group: Group, codec: Codec, seeds: random.Random) -> None:
-        self.key, self.max_len, self.info = group.model, group.max_len, group.decode[0].info
-        self.codec = codec
+    def __init__(self, group: Group, tokenizer: Tokenizer, seeds: random.Random) -> None:
+        info = group.decode[0].info
+        self.key = group.model
+        self.name = info.model_name
+        self.tokenizer = tokenizer
+        self._max_len = group.max_len
+        self._vocab_size = info.vocab_size
         self._seeds = seeds
-        self._grammars: dict[int, str] = {}  # by the options' identity, as a batch shares them
+        self._grammars: dict[int, str] = {}  # by the fields' identity, as a batch shares them
 
-    async def prepare(self, jobs: list[tuple[Prompt, SamplingFields, Ask]]) -> list[list[Transcript]]:
+    async def prepare(self, specs: list[PromptSpec]) -> list[list[Detokenizer]]:
         """The choices of each prompt."""
-        prompts: list[list[Transcript]] = []
-        for job in jobs:
+        prompts: list[list[Detokenizer]] = []
+        for spec in specs:
             if prompts:
                 await asyncio.sleep(0)  # other streams go on between a batch's prompts
-            prompts.append(await self._choices(*job))
+            prompts.append(await self._choices(spec))
         return prompts
 
-    async def _choices(self, prompt: Prompt, options: SamplingFields, ask: Ask) -> list[Transcript]:
-        tokens, limit = await self._tokenise(prompt), ask.limit
-        room = self.max_len - len(tokens)
-        if room < (limit.tokens != 0):
-            raise RequestError(prompt.field, f"has {len(tokens)} tokens, but a request holds {self.max_len}")
-        if limit.tokens is not None and limit.tokens > room and not limit.is_default:
-            raise RequestError(
-                limit.field,
-                f"is {limit.tokens}, but the prompt has {len(tokens)} tokens and a request holds {self.max_len}",
-            )
-        sampling = self._sampling(options, room if limit.tokens is None else min(limit.tokens, room), ask)
-        sampling = dataclasses.replace(sampling, grammar=await self._grammar(options, ask))
-        echo_from, family = ask.echo_from * (ask.echo_from < len(tokens)), secrets.token_hex(8) * (options.n > 1)
-        request = Request(tuple(tokens), len(tokens), sampling, echo_from, ask.cache_salt, family)
-
-        stops = tuple(filter(None, [options.stop] if isinstance(options.stop, str) else options.stop))
-        text = TextOptions(stops, options.no_stop_trim, options.skip_special_tokens, prompt.chat, ask.markers)
-        seed = self._seeds.getrandbits(64) if ask.seed is None else ask.seed
-        return [Transcript(_choice(request, seed, index), text, self.codec) for index in range(options.n)]
+    async def _choices(self, spec: PromptSpec) -> list[Detokenizer]:
+        prompt, fields, options = spec
+        tokens = await self._tokenise(prompt)
+        max_new_tokens = self._max_new_tokens(options.limit, len(tokens), prompt.field)
+        sampling = self._sampling(fields, options, max_new_tokens)
+        grammar = await self._grammar(fields, options)
+        request = Request(
+            tokens=tuple(tokens),
+            prompt_len=len(tokens),
+            sampling=dataclasses.replace(sampling, grammar=grammar),
+            echo_from=options.echo_from if options.echo_from < len(tokens) else 0,
+            cache_salt=options.cache_salt,
+            parallel_samples_id=secrets.token_hex(8) if fields.n > 1 else "",
+        )
+        text_options = TextOptions(
+            stops=fields.stop_strings(),
+            keep_stop=fields.no_stop_trim,
+            skip_special_tokens=fields.skip_special_tokens,
+            opens_text=prompt.chat,
+            markers=options.markers,
+        )
+        seed = options.seed
+        if seed is None:
+            seed = self._seeds.getrandbits(64)
+        choices = [_choice(request, seed, index) for index in range(fields.n)]
+        return [Detokenizer(choice, text_options, self.tokenizer) for choice in choices]
 
     async def _tokenise(self, prompt: Prompt) -> list[int]:
-        tokens = prompt.content
-        if tokens and isinstance(tokens, str):
-            if len(tokens) > _CHARACTERS_PER_TOKEN * self.max_len:
-                raise RequestError(prompt.field, f"is far longer than the {self.max_len} tokens a request holds")
-            tokens = await asyncio.to_thread(self.codec.encode, tokens, add_special_tokens=not prompt.chat)
-        if not tokens or isinstance(tokens, str):
+        content = prompt.content
+        if not content:
             raise RequestError(prompt.field, "is empty")
-        self._check_ids(tokens, prompt.field)
-        return tokens
+        if isinstance(content, str):
+            if len(content) > _MAX_CHARACTERS_PER_TOKEN * self._max_len:
+                problem = f"is far longer than the {self._max_len} tokens a request holds"
+                raise RequestError(prompt.field, problem)
+            # A chat template writes its own special tokens.
+            content = await asyncio.to_thread(self.tokenizer.encode, content, add_special_tokens=not prompt.chat)
+            if not content:
+                raise RequestError(prompt.field, "is empty")
+        self._check_ids(content, prompt.field)
+        return content
 
-    async def _grammar(self, options: SamplingFields, ask: Ask) -> str:
-        if id(options) not in self._grammars:
-            plain = options.json_schema is None and options.regex is None and options.ebnf is None and not ask.grammar
-            self._grammars[id(options)] = "" if plain else await grammars.from_options_on_thread(options, ask.grammar)
-        return self._grammars[id(options)]
+    def _max_new_tokens(self, limit: Limit, prompt_len: int, prompt_field: str) -> int:
+        room = self._max_len - prompt_len
+        capacity = f"a request holds {self._max_len}"
+        least_room = 0 if limit.tokens == 0 else 1
+        if room < least_room:
+            raise RequestError(prompt_field, f"has {prompt_len} tokens, but {capacity}")
+        if limit.tokens is None:
+            return room
+        if limit.tokens > room and not limit.is_default:
+            problem = f"is {limit.tokens}, but the prompt has {prompt_len} tokens and {capacity}"
+            raise RequestError(limit.field, problem)
+        return min(limit.tokens, room)
+
+    async def _grammar(self, fields: SamplingFields, options: RequestOptions) -> str:
+        key = id(fields)
+        if key not in self._grammars:
+            self._grammars[key] = await grammars.from_options_on_thread(fields, options.grammar)
+        return self._grammars[key]
 
     def _check_ids(self, ids: list[int], field: str) -> None:
-        if ids and max(ids) >= self.info.vocab_size:
-            raise RequestError(field, f"has the token id {max(ids)}, but the vocabulary has {self.info.vocab_size}")
+        if ids and max(ids) >= self._vocab_size:
+            problem = f"has the token id {max(ids)}, but the vocabulary has {self._vocab_size}"
+            raise RequestError(field, problem)
 
-    def _sampling(self, options: SamplingFields, max_new_tokens: int, ask: Ask) -> Sampling:
+    def _sampling(self, fields: SamplingFields, options: RequestOptions, max_new_tokens: int) -> Sampling:
         def setting(name: str, neutral: float) -> float:
-            given = getattr(options, name)
-            return float(self.codec.sampling_defaults.get(name, neutral) if given is None else given)
+            """The request's value, or else the model's default."""
+            value = getattr(fields, name)
+            if value is None:
+                value = self.tokenizer.sampling_defaults.get(name, neutral)
+            return float(value)
 
-        biases = {int(token): value for token, value in options.logit_bias.items()}
-        self._check_ids(options.stop_token_ids, "stop_token_ids")
+        biases = {int(token): value for token, value in fields.logit_bias.items()}
+        self._check_ids(fields.stop_token_ids, "stop_token_ids")
         self._check_ids(list(biases), "logit_bias")
-        if options.min_new_tokens > max_new_tokens:
-            raise RequestError(
-                "min_new_tokens", f"is {options.min_new_tokens}, over the limit of {max_new_tokens} tokens"
-            )
-        temperature, ends = setting("temperature", 1), [t for t in self.codec.eos_token_ids if t < self.info.vocab_size]
+        if fields.min_new_tokens > max_new_tokens:
+            problem = f"is {fields.min_new_tokens}, over the limit of {max_new_tokens} tokens"
+            raise RequestError("min_new_tokens", problem)
+
+        temperature = setting("temperature", 1)
+        if temperature < _GREEDY_BELOW:
+            temperature = 0.0
+        stop_token_ids = list(fields.stop_token_ids)
+        if not fields.ignore_eos:
+            stop_token_ids += [id for id in self.tokenizer.eos_token_ids if id < self._vocab_size]
+        max_draft_tokens = _MAX_DRAFT_TOKENS
+        if fields.max_draft_tokens is not None:
+            max_draft_tokens = min(fields.max_draft_tokens, _MAX_DRAFT_TOKENS)
         return Sampling(
             max_new_tokens,
-            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+            temperature=temperature,
             top_k=max(int(setting("top_k", 0)), 0),
             top_p=setting("top_p", 1),
             min_p=setting("min_p", 0),
-            stop_token_ids=(*options.stop_token_ids, *(() if options.ignore_eos else ends)),
-            min_new_tokens=options.min_new_tokens,
+            stop_token_ids=tuple(stop_token_ids),
+            min_new_tokens=fields.min_new_tokens,
             repetition_penalty=setting("repetition_penalty", 1),
-            frequency_penalty=options.frequency_penalty,
-            presence_penalty=options.presence_penalty,
+            frequency_penalty=fields.frequency_penalty,
+            presence_penalty=fields.presence_penalty,
             bias_tokens=tuple(biases),
             bias_values=tuple(biases.values()),
-            logprobs=ask.logprobs,
-            max_guesses=63 if options.max_draft_tokens is None else min(options.max_draft_tokens, 63),
+            logprobs=-1 if options.top_logprobs is None else options.top_logprobs,
+            max_draft_tokens=max_draft_tokens,
         )
 
 
 def _choice(request: Request, seed: int, index: int) -> Request:
-    """Choice i is the answer that seed + i gives alone. Only the first scores the prompt."""
-    sampling = dataclasses.replace(request.sampling, seed=(seed + index + 2**63) % 2**64 - 2**63)
-    return dataclasses.replace(request, sampling=sampling, echo_from=0 if index else request.echo_from)
+    """Choice i is what seed + i gives alone. Only the first computes the prompt's logprobs."""
+    signed_seed = (seed + index + 2**63) % 2**64 - 2**63
+    sampling = dataclasses.replace(request.sampling, seed=signed_seed)
+    echo_from = request.echo_from if index == 0 else 0
+    return dataclasses.replace(request, sampling=sampling, echo_from=echo_from)

@@ -1,76 +1,48 @@
-"""Sends a reply, whole or as server-sent events, and stops the work when the client hangs up."""
+"""Sends a response, as one JSON body or as server-sent events, and stops generating when the client hangs up."""
 
 import asyncio
 import json
-import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pdspec.api.live_request import Reply
-from pdspec.core.errors import (
-    DeadlineError,
-    GenerationError,
-    OverloadedError,
-    OwnDeadlineError,
-    RequestError,
-    UnavailableError,
-)
+from pdspec.api.errors import describe_error
+from pdspec.api.live_request import LiveRequest
 
-log = logging.getLogger(__name__)
+# Of a stream, before others have a turn: sending to a fast reader never waits.
+_BYTES_AT_ONCE = 32 << 10
+# A client that neither reads nor hangs up is cut off this long after its deadline.
+_GRACE_SECONDS = 5
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
 
-_STATUSES = {
-    OwnDeadlineError: 408,
-    OverloadedError: 429,
-    GenerationError: 500,
-    UnavailableError: 503,
-    DeadlineError: 504,
-}
-_BYTES_AT_ONCE = 32 << 10  # of a stream, before others have a turn: sending to a fast reader never waits
+# It writes ASCII only, as streams need: some clients split lines at U+2028 and U+0085 too.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def error_body(status: int, message: str, field: str | None = None) -> dict[str, Any]:
-    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
-    return {
-        "error": {"message": message, "type": kind if status < 500 else "server_error", "param": field, "code": status}
-    }
+class LiveResponse(Response):
+    """Closes its request however the sending ends."""
 
-
-INTERNAL_ERROR = error_body(500, "an internal error; the server's log has the cause")
-
-
-def describe_error(error: Exception) -> dict[str, Any]:
-    if isinstance(error, RequestError):
-        return error_body(400, str(error), error.field)
-    for kind, status in _STATUSES.items():
-        if isinstance(error, kind):
-            return error_body(status, str(error))
-    log.error("A request failed", exc_info=error)
-    return INTERNAL_ERROR
-
-
-def error_response(body: dict[str, Any]) -> Response:
-    status = body["error"]["code"]
-    return Response(_encode(body), status, {"Retry-After": "1"} if status in (429, 503) else None, "application/json")
-
-
-class ReplyResponse(Response):
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, live: LiveRequest) -> None:
         super().__init__()
-        self._reply = reply
+        self._live = live
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = asyncio.create_task(self._send(scope, receive, send))
-        hang_up = asyncio.create_task(_hang_up(receive))
-        scope["request_id"] = self._reply.id
+        hang_up = asyncio.create_task(_await_hang_up(receive))
+        scope["request_id"] = self._live.id
         try:
-            # A client that neither reads nor hangs up is cut off once its deadline has passed.
-            await asyncio.wait([sending, hang_up], timeout=self._reply.seconds + 5, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(
+                [sending, hang_up],
+                timeout=self._live.seconds_allowed + _GRACE_SECONDS,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
         finally:
-            self._reply.close()
+            self._live.close()
             hang_up.cancel()
             sending.cancel()
         if sending.done():
@@ -80,29 +52,30 @@ class ReplyResponse(Response):
         raise NotImplementedError
 
 
-class WholeResponse(ReplyResponse):
+class JsonResponse(LiveResponse):
     """The body, or any of its fields, may be an iterator. That becomes a list, and other streams go on meanwhile."""
 
-    def __init__(self, reply: Reply, body: Callable[[], Any]) -> None:
-        super().__init__(reply)
-        self._body = body
+    def __init__(self, live: LiveRequest, make_body: Callable[[], Any]) -> None:
+        super().__init__(live)
+        self._make_body = make_body
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async for _ in self._reply.changes():
+        async for _ in self._live.changes():
             pass
-        await Response(await _encode_whole(self._body()), media_type="application/json")(scope, receive, send)
+        body = await _encode_body(self._make_body())
+        await Response(body, media_type="application/json")(scope, receive, send)
 
 
-class StreamResponse(ReplyResponse):
-    def __init__(self, reply: Reply, events: AsyncIterator[Any]) -> None:
-        super().__init__(reply)
+class StreamResponse(LiveResponse):
+    def __init__(self, live: LiveRequest, events: AsyncIterator[Any]) -> None:
+        super().__init__(live)
         self._events = events
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._reply.started()
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        ending, send_body = b"", scope["send_body"]
+        await self._live.started()
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        send_body = scope["send_body"]
+        error_frame = b""
         unbroken_bytes = 0
         try:
             async for event in self._events:
@@ -112,19 +85,20 @@ class StreamResponse(ReplyResponse):
                 if unbroken_bytes > _BYTES_AT_ONCE:
                     unbroken_bytes = 0
                     await asyncio.sleep(0)
-        except Exception as error:  # the status has gone, so the stream itself must say so
-            ending = _frame(describe_error(error))
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+        except Exception as error:
+            # The status has gone, so the stream itself must say so.
+            error_frame = _frame(describe_error(error))
+        await send({"type": "http.response.body", "body": error_frame + b"data: [DONE]\n\n"})
 
 
-async def _encode_whole(body: Any) -> str:
-    if isinstance(body, dict):
-        fields = [f"{_encode(name)}:{await _encode_list(value)}" for name, value in body.items()]
-        return "{" + ",".join(fields) + "}"
-    return await _encode_list(body)
+async def _encode_body(body: Any) -> str:
+    if not isinstance(body, dict):
+        return await _encode_value(body)
+    fields = [f"{_encode(name)}:{await _encode_value(value)}" for name, value in body.items()]
+    return "{" + ",".join(fields) + "}"
 
 
-async def _encode_list(value: Any) -> str:
+async def _encode_value(value: Any) -> str:
     if not isinstance(value, Iterator):
         return _encode(value)
     items: list[str] = []
@@ -136,10 +110,9 @@ async def _encode_list(value: Any) -> str:
 
 
 def _frame(event: Any) -> bytes:
-    # ASCII only: some clients split lines at U+2028 and U+0085 too.
     return f"data: {_encode(event)}\n\n".encode()
 
 
-async def _hang_up(receive: Receive) -> None:
+async def _await_hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -22,19 +22,22 @@ def is_name(url: str) -> bool:
 
 
 async def follow(named: Member, registry: Registry) -> None:
-    parts, known = urlsplit(named.url), set[str]()
+    parts = urlsplit(named.url)
+    previous_urls: set[str] = set()
     port = parts.port or (443 if parts.scheme == "https" else 80)
     while True:
         try:
             found = await asyncio.to_thread(socket.getaddrinfo, parts.hostname, port, 0, socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:  # the members stay: a name server's failure is not theirs
+        except (OSError, UnicodeError) as error:
+            # The members stay: a name server's failure is not theirs.
             registry.note(named.url, f"its name does not resolve ({error})")
         else:
             registry.note(named.url, None)
-            urls = {f"{parts.scheme}://{address(str(entry[4][0]), port)}" for entry in found}
+            hosts = {str(socket_address[0]) for *_, socket_address in found}
+            urls = {f"{parts.scheme}://{address(host, port)}" for host in hosts}
             for url in urls:
                 registry.add(dataclasses.replace(named, url=url, tls_name=parts.hostname))
-            for url in known - urls:
+            for url in previous_urls - urls:
                 registry.remove(url)
-            known = urls
+            previous_urls = urls
         await asyncio.sleep(_REFRESH_SECONDS)

@@ -1,51 +1,67 @@
-"""The balancer's part in a hand-over. core/messages.py shows the exchange."""
+"""The balancer's part in a KV transfer. core/messages.py shows the sequence of messages."""
 
 import asyncio
 
-from pdspec.balancer.attempt import Exchange, WorkerLostError
-from pdspec.balancer.request_state import TRANSFERRING, Journey
-from pdspec.balancer.worker_client import Link
+from pdspec.balancer.attempt import Attempt, WorkerLostError
+from pdspec.balancer.request_state import RequestState, Stage
+from pdspec.balancer.worker_client import WorkerClient
 from pdspec.core import messages as m
 
+_RENEWALS_IN_A_LEASE = 3
 
-async def hand_over(journey: Journey, exchange: Exchange, prefill: Link, decode: Link) -> m.Pulled | None:
+
+async def transfer_kv(
+    state: RequestState,
+    attempt: Attempt,
+    prefill: WorkerClient,
+    decode: WorkerClient,
+) -> m.Pulled | None:
     """From prefill's start until decode has been told to go on. None if the first token was also the last."""
-    first_token, renewing, lease_seconds = -1, None, 0.0
+    first_token = -1  # as KvTransfer has it until the last run of pages
+    lease_seconds = 0.0
+    renewing: asyncio.Task[None] | None = None
     try:
-        while not isinstance(event := await exchange.expect(m.Tokens, m.Leased, m.Pulled), m.Pulled):
+        while True:
+            event = await attempt.expect(m.Tokens, m.Leased, m.Pulled)
+            if isinstance(event, m.Pulled):
+                break
             if isinstance(event, m.Leased):
-                handoff = m.Handoff(prefill.info.endpoint, event.first_page, event.pages, first_token)
-                decode.send(m.Pull(exchange.id, handoff))
+                kv_transfer = m.KvTransfer(prefill.info.endpoint, event.first_page, event.pages, first_token)
+                decode.send(m.Pull(attempt.id, kv_transfer))
                 lease_seconds = event.seconds
-                renewing = renewing or asyncio.create_task(_renew(exchange.id, prefill, lease_seconds))
+                if not renewing:
+                    renewing = asyncio.create_task(_renew(attempt.id, prefill, lease_seconds))
             elif isinstance(event, m.Tokens):
-                exchange.join(prefill, load=0)
-                if not journey.commit(event, then=TRANSFERRING):
+                attempt.join(prefill, load=0)  # it has nothing left to compute
+                if not state.commit(event, next_stage=Stage.TRANSFERRING):
                     return None
                 first_token = event.tokens[0]
     finally:
         if renewing:
             renewing.cancel()
-    decode.send(m.Confirm(exchange.id, await _end_lease(exchange, prefill, lease_seconds)))
-    exchange.leave(prefill)
+    intact = await _end_lease(attempt, prefill, lease_seconds)
+    decode.send(m.Confirm(attempt.id, intact))
+    attempt.leave(prefill)
     return event
 
 
-async def _renew(id: str, prefill: Link, seconds: float) -> None:
-    while True:  # decode has its own deadline, and answers either way
-        await asyncio.sleep(seconds / 3)
+async def _renew(id: str, prefill: WorkerClient, lease_seconds: float) -> None:
+    """Needs no limit: decode has its own deadline, and sends Pulled either way."""
+    while True:
+        await asyncio.sleep(lease_seconds / _RENEWALS_IN_A_LEASE)
         prefill.send(m.Renew(id))
 
 
-async def _end_lease(exchange: Exchange, prefill: Link, seconds: float) -> bool:
+async def _end_lease(attempt: Attempt, prefill: WorkerClient, lease_seconds: float) -> bool:
     """Whether prefill vouches that the pages were this request's until after they were read."""
-    prefill.send(m.EndLease(exchange.id))
+    prefill.send(m.EndLease(attempt.id))
     try:
-        async with asyncio.timeout(seconds):
-            return (await exchange.expect(m.LeaseEnded)).intact
+        async with asyncio.timeout(lease_seconds):
+            ended = await attempt.expect(m.LeaseEnded)
     except TimeoutError:
         return False
     except WorkerLostError as error:
-        if error.link is not prefill:
+        if error.client is not prefill:
             raise
         return False
+    return ended.intact

@@ -1,16 +1,16 @@
-"""The life of an answer: placement, the choice to split, and fail-over."""
+"""The life of a request: placement, the decision to split, and fail-over."""
 
 import asyncio
 import logging
 import time
 
-from pdspec.balancer.attempt import Exchange, QueueFullError, WorkerLostError
-from pdspec.balancer.kv_transfer import hand_over
+from pdspec.balancer.attempt import Attempt, QueueFullError, WorkerLostError
+from pdspec.balancer.kv_transfer import transfer_kv
 from pdspec.balancer.metrics import Metrics
 from pdspec.balancer.placement import POLICIES
 from pdspec.balancer.registry import Group, ModelKey, Registry
-from pdspec.balancer.request_state import DECODING, PREFILLING, QUEUED, Journey
-from pdspec.balancer.worker_client import Link
+from pdspec.balancer.request_state import RequestState, Stage
+from pdspec.balancer.worker_client import WorkerClient
 from pdspec.core import messages as m
 from pdspec.core.config import BalancerConfig
 from pdspec.core.errors import OverloadedError, RequestError, UnavailableError
@@ -19,7 +19,8 @@ from pdspec.core.worker import COLOCATED, DRAINING
 
 log = logging.getLogger(__name__)
 
-_MOSTLY = 0.8  # of a prompt, cached on decode, for decode to compute the rest itself
+# Of a prompt, that must be cached on decode for decode to compute the rest itself.
+_MIN_CACHED_SHARE = 0.8
 _POLL_SECONDS = 0.05
 
 
@@ -39,174 +40,230 @@ class Dispatcher:
         self._policy = POLICIES[config.policy]()
 
     def choose_group(self) -> Group:
-        """During an upgrade there are two models. The one that is whole and least loaded takes the next request."""
+        """During an upgrade there are two models. Of those that have both roles, the least loaded is chosen."""
 
-        def rank(group: Group) -> tuple[bool, int]:
-            whole = any(self.registry.is_whole(link) for link in group.decode)
-            return not whole, min(link.load for link in group.decode)
+        def cost(group: Group) -> tuple[bool, int]:
+            lacks_prefill = not any(map(self.registry.has_all_roles, group.decode))
+            return lacks_prefill, min(client.load for client in group.decode)
 
-        return min(self.registry.groups(), key=rank)
+        return min(self.registry.groups(), key=cost)
 
-    async def serve(self, model: ModelKey, journey: Journey) -> None:
-        """Runs until the answer ends or its sink declines. Cancelling it frees the request on every worker."""
-        deaths = 0
-        full: set[Link] = set()  # the workers that have refused it since it last waited for room
-        refusal = ""
-        window = journey.window
+    async def serve(self, model: ModelKey, state: RequestState) -> None:
+        """Runs until the request ends or its `on_tokens` declines. Cancelling it frees the request on every worker."""
         try:
-            if journey.family:
-                await journey.family.turn.acquire()
-                journey.leading = True
-            if window:
-                await window.enter(journey.index, journey.request.prompt_len)
-            while True:
-                try:
-                    with Exchange(journey.id) as exchange:
-                        return await self._attempt(await self._await_group(model), journey, exchange, full)
-                except _NoPrefillError:
-                    continue
-                except QueueFullError as error:
-                    full.add(error.link)
-                    refusal = str(error)
-                    journey.enter(QUEUED)
-                except _AllFullError:
-                    if not window or not await window.await_room(journey.index, journey.request.prompt_len):
-                        raise OverloadedError(refusal) from None
-                    full.clear()
-                except WorkerLostError as error:
-                    deaths += error.link.state != DRAINING
-                    if deaths > self.config.max_retries:  # it may be this very request that kills them
-                        raise UnavailableError(f"{error}; {deaths} have now died under this request") from error
-                    log.warning("Request %s moves on, as %s while it was %s", journey.id, error, journey.stage)
-                    self.metrics.failovers.labels(journey.stage).inc()
-                    journey.moves += 1
-                    journey.enter(QUEUED)
+            await state.await_turn()
+            await self._attempt_until_done(model, state)
         finally:
-            journey.enter(journey.stage)
-            journey.ended = True
-            journey.settle(None)
-            if window:
-                window.leave(journey.index)
+            state.end()
+
+    async def _attempt_until_done(self, model: ModelKey, state: RequestState) -> None:
+        deaths = 0
+        full: set[WorkerClient] = set()  # the workers that have refused it since it last waited for room
+        refusal = ""
+        while True:
+            group = await self._await_group(model)
+            try:
+                with Attempt(state.id) as attempt:
+                    await self._attempt(group, state, attempt, full)
+                return
+            except _NoPrefillError:
+                continue
+            except QueueFullError as error:
+                full.add(error.client)
+                refusal = str(error)
+                state.enter(Stage.QUEUED)
+            except _AllFullError:
+                if not await state.await_room():
+                    raise OverloadedError(refusal) from None
+                full.clear()
+            except WorkerLostError as error:
+                if error.client.state != DRAINING:
+                    deaths += 1
+                if deaths > self.config.max_retries:
+                    # It may be this very request that kills them.
+                    problem = f"{error}; {deaths} have now died under this request"
+                    raise UnavailableError(problem) from error
+                log.warning("Request %s moves on, as %s while it was %s", state.id, error, state.stage)
+                self.metrics.failovers.labels(state.stage).inc()
+                state.failovers += 1
+                state.enter(Stage.QUEUED)
 
     async def _await_group(self, model: ModelKey) -> Group:
+        registry = self.registry
         deadline = time.monotonic() + self.config.failover_seconds
-        while not (group := self.registry.group(model) or self.registry.group(model, last_resort=True)):
+        while True:
+            if group := registry.group(model) or registry.group(model, last_resort=True):
+                return group
             if time.monotonic() > deadline:
-                raise UnavailableError(
-                    "no worker of this request's model is left; " + "; ".join(self.registry.problems())
-                )
+                problems = "; ".join(registry.problems())
+                raise UnavailableError(f"no worker of this request's model is left; {problems}")
             await asyncio.sleep(_POLL_SECONDS)
-        return group
 
-    async def _attempt(self, group: Group, journey: Journey, exchange: Exchange, full: set[Link]) -> None:
-        request = journey.remainder()
-        home = journey.family.home if journey.family else None
-        if home and home.usable and home not in full:
-            journey.settle(home)
-            return await self._whole(home, "sibling", journey, exchange, m.Generate(exchange.id, request))
+    async def _attempt(self, group: Group, state: RequestState, attempt: Attempt, full: set[WorkerClient]) -> None:
+        request = state.remainder()
+        generate = m.Generate(attempt.id, request)
+        holder = state.samples.worker if state.samples else None
+        if holder and holder.usable and holder not in full:
+            state.release_next_sample(holder)
+            await self._run_on_one(holder, "sibling", state, attempt, generate)
+            return
 
-        keys = journey.prefix_keys()
-        able = _able(group.decode, request, request.max_len, journey)
-        decode = self._policy(self._with_room(able, full), keys)
-        if not (partners := self._partners(decode, request, journey, full)):
+        keys = state.prefix_keys()
+        candidates = _large_enough(group.decode, request, request.max_len, state)
+        decode = self._policy(self._with_room(candidates, full), keys)
+        partners = self._partners(decode, request, state, full)
+        if not partners:
             route = "colocated" if decode.info.role == COLOCATED else "no_prefill"
             decode.prefixes.add(keys)
-            return await self._whole(decode, route, journey, exchange, m.Generate(exchange.id, request))
-        if request.max_len <= len(request.tokens) + 1:  # there will be nothing to decode
-            (prefill := self._policy(partners, keys)).prefixes.add(keys)
-            return await self._whole(prefill, "prefill_only", journey, exchange, m.Prefill(exchange.id, request))
+            await self._run_on_one(decode, route, state, attempt, generate)
+        elif request.max_len <= len(request.tokens) + 1:  # there will be nothing to decode
+            prefill = self._policy(partners, keys)
+            prefill.prefixes.add(keys)
+            await self._run_on_one(prefill, "prefill_only", state, attempt, m.Prefill(attempt.id, request))
+        else:
+            await self._reserve_and_run(decode, request, keys, state, attempt, full)
 
-        # Decode's pages come first, always, so that no two requests each hold one side and wait for the other.
-        exchange.join(decode, len(request.tokens))
-        journey.workers = [decode.url]
+    async def _reserve_and_run(
+        self,
+        decode: WorkerClient,
+        request: Request,
+        keys: list[int],
+        state: RequestState,
+        attempt: Attempt,
+        full: set[WorkerClient],
+    ) -> None:
+        """Decode's pages come first, always, so that no two requests each hold one side and wait for the other."""
+        num_tokens = len(request.tokens)
+        attempt.join(decode, num_tokens)
+        state.workers = [decode.url]
         decode.prefixes.add(keys)
-        decode.send(m.Reserve(exchange.id, request))
-        cached = (await exchange.expect(m.Reserved)).cached_tokens
-        partners = self._partners(decode, request, journey, full)
-        missing = len(request.tokens) - cached
+        decode.send(m.Reserve(attempt.id, request))
+        reserved = await attempt.expect(m.Reserved)
+
+        # The prefill workers may have changed during the wait.
+        partners = self._partners(decode, request, state, full)
         if not partners and not self.config.prefill_fallback:
             raise _NoPrefillError
-        local = 0 < self.config.local_prefill_tokens >= missing and cached >= _MOSTLY * len(request.tokens)
-        if local or not partners:
-            return await self._whole(
-                decode, "cached" if local else "no_prefill", journey, exchange, m.Compute(exchange.id)
-            )
+        if self._is_mostly_cached(num_tokens, reserved.cached_tokens):
+            await self._run_on_one(decode, "cached", state, attempt, m.Compute(attempt.id))
+            return
+        if not partners:
+            await self._run_on_one(decode, "no_prefill", state, attempt, m.Compute(attempt.id))
+            return
 
         prefill = self._policy(partners, keys)
-        exchange.join(prefill, len(request.tokens) - prefill.prefixes.cached_tokens(keys))
+        attempt.join(prefill, num_tokens - prefill.prefixes.cached_tokens(keys))
         prefill.prefixes.add(keys)
-        self._begin("split", journey, [prefill, decode])
-        prefill.send(m.Prefill(exchange.id, request))
-        if pulled := await hand_over(journey, exchange, prefill, decode):
-            if pulled.error:
-                self.registry.pairs.doubt(prefill, decode, f"a transfer failed: {pulled.error}")
-            journey.enter(DECODING)
-            journey.settle(decode)
-            await _relay(decode, journey, exchange)
+        self._begin("split", state, [prefill, decode])
+        prefill.send(m.Prefill(attempt.id, request))
+        pulled = await transfer_kv(state, attempt, prefill, decode)
+        if not pulled:
+            return
+        if pulled.error:
+            self.registry.pairs.doubt(prefill, decode, f"a transfer failed: {pulled.error}")
+        state.enter(Stage.DECODING)
+        state.release_next_sample(decode)
+        await _relay(decode, state, attempt)
 
-    async def _whole(self, link: Link, route: str, journey: Journey, exchange: Exchange, command: m.Command) -> None:
+    async def _run_on_one(
+        self,
+        client: WorkerClient,
+        route: str,
+        state: RequestState,
+        attempt: Attempt,
+        command: m.Command,
+    ) -> None:
         """Has one worker do all that is left."""
-        exchange.join(link, len(journey.request.tokens) + len(journey.tokens))
-        self._begin(route, journey, [link])
-        link.send(command)
-        more = journey.commit(await exchange.expect(m.Tokens))
-        journey.settle(None if isinstance(command, m.Prefill) else link)
-        if more:
-            await _relay(link, journey, exchange)
+        attempt.join(client, len(state.request.tokens) + len(state.tokens))
+        self._begin(route, state, [client])
+        client.send(command)
+        wants_more = state.commit(await attempt.expect(m.Tokens))
+        # Other choices of the prompt cannot decode on a prefill worker.
+        state.release_next_sample(None if isinstance(command, m.Prefill) else client)
+        if wants_more:
+            await _relay(client, state, attempt)
 
-    def _begin(self, route: str, journey: Journey, links: list[Link]) -> None:
+    def _begin(self, route: str, state: RequestState, clients: list[WorkerClient]) -> None:
         self.metrics.placements.labels(route).inc()
-        journey.workers = [link.url for link in links]
-        journey.enter(PREFILLING)
+        state.workers = [client.url for client in clients]
+        state.enter(Stage.PREFILLING)
 
-    def _with_room(self, links: list[Link], full: set[Link]) -> list[Link]:
+    def _is_mostly_cached(self, num_tokens: int, num_cached: int) -> bool:
+        most_uncached = self.config.local_prefill_tokens
+        if most_uncached == 0 or num_tokens - num_cached > most_uncached:
+            return False
+        return num_cached >= _MIN_CACHED_SHARE * num_tokens
+
+    def _with_room(self, clients: list[WorkerClient], full: set[WorkerClient]) -> list[WorkerClient]:
         """The workers that decode, less those that are full and those whose prefill workers all are."""
         if not full:
-            return links
+            return clients
 
-        def has_room(link: Link) -> bool:
-            partners = self.registry.pairs.partners(link)
-            return link not in full and not (partners and full.issuperset(partners))
+        def has_room(client: WorkerClient) -> bool:
+            partners = self.registry.pairs.partners(client)
+            prefill_is_full = bool(partners) and full.issuperset(partners)
+            return client not in full and not prefill_is_full
 
-        if roomy := list(filter(has_room, links)):
-            return roomy
-        raise _AllFullError
+        with_room = list(filter(has_room, clients))
+        if not with_room:
+            raise _AllFullError
+        return with_room
 
-    def _partners(self, decode: Link, request: Request, journey: Journey, full: set[Link]) -> list[Link]:
+    def _partners(
+        self,
+        decode: WorkerClient,
+        request: Request,
+        state: RequestState,
+        full: set[WorkerClient],
+    ) -> list[WorkerClient]:
+        """The prefill workers that could compute the prompt for `decode`. If none, it computes its own."""
         partners = self.registry.pairs.partners(decode)
-        if journey.tokens:  # it has grown since it was accepted, and must not be refused now
-            return [link for link in partners if _holds(link, request, len(request.tokens)) and link not in full]
         if not partners:
             return []
-        if roomy := [link for link in _able(partners, request, len(request.tokens), journey) if link not in full]:
-            return roomy
-        raise _AllFullError
+        num_tokens = len(request.tokens)
+        if state.tokens:
+            # It has grown since it was accepted, and must not be refused now.
+            partners = [client for client in partners if _can_hold(client, request, num_tokens)]
+            return [client for client in partners if client not in full]
+        partners = _large_enough(partners, request, num_tokens, state)
+        with_room = [client for client in partners if client not in full]
+        if not with_room:
+            raise _AllFullError
+        return with_room
 
 
-async def _relay(link: Link, journey: Journey, exchange: Exchange) -> None:
-    def take(step: m.Tokens) -> bool:
-        exchange.add_load(link, len(step.tokens))
-        return journey.commit(step)
-
-    await exchange.relay(take)
-    link.prefixes.add(journey.prefix_keys())
-
-
-def _holds(link: Link, request: Request, tokens: int) -> bool:
-    return link.info.pool_tokens >= tokens and link.info.context_length >= request.max_len
+async def flush(client: WorkerClient) -> None:
+    with Attempt("flush") as attempt:
+        attempt.join(client)
+        client.send(m.Flush(attempt.id))
+        client.prefixes.clear()
+        await attempt.expect(m.Flushed)
 
 
-def _able(links: list[Link], request: Request, tokens: int, journey: Journey) -> list[Link]:
-    if able := [link for link in links if _holds(link, request, tokens)]:
+async def _relay(client: WorkerClient, state: RequestState, attempt: Attempt) -> None:
+    def on_tokens(step: m.Tokens) -> bool:
+        attempt.add_load(client, len(step.tokens))
+        return state.commit(step)
+
+    await attempt.relay(on_tokens)
+    client.prefixes.add(state.prefix_keys())
+
+
+def _can_hold(client: WorkerClient, request: Request, num_tokens: int) -> bool:
+    return client.info.pool_tokens >= num_tokens and client.info.context_length >= request.max_len
+
+
+def _large_enough(
+    clients: list[WorkerClient],
+    request: Request,
+    num_tokens: int,
+    state: RequestState,
+) -> list[WorkerClient]:
+    """At least one worker, or else an error."""
+    if able := [client for client in clients if _can_hold(client, request, num_tokens)]:
         return able
-    largest = max(min(link.info.pool_tokens, link.info.context_length) for link in links)
-    problem = f"needs {tokens} tokens, but no {links[0].info.role} worker holds over {largest}"
-    raise UnavailableError(f"the request {problem}") if journey.moves else RequestError("prompt", problem)
-
-
-async def flush(link: Link) -> None:
-    with Exchange("flush") as exchange:
-        exchange.join(link)
-        link.send(m.Flush(exchange.id))
-        link.prefixes.clear()
-        await exchange.expect(m.Flushed)
+    largest = max(client.max_len for client in clients)
+    problem = f"needs {num_tokens} tokens, but no {clients[0].info.role} worker holds over {largest}"
+    if state.failovers:
+        raise UnavailableError(f"the request {problem}")
+    raise RequestError("prompt", problem)

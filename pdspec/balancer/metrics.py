@@ -2,14 +2,15 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from pdspec.balancer.request_state import STAGES
+from pdspec.balancer.request_state import Stage
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 600)
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"pdspec_{name}", meaning, labels, registry=registry)
@@ -17,17 +18,20 @@ class Metrics:
         def histogram(name: str, meaning: str, *labels: str) -> Histogram:
             return Histogram(f"pdspec_{name}_seconds", meaning, labels, registry=registry, buckets=_SECONDS)
 
-        self.answers = counter("answers", "Answers that have ended", "outcome")
-        self.output_tokens = counter("output_tokens", "Tokens of answers that have ended")
+        # The released names call one choice of a request an answer.
+        self.choices = counter("answers", "Choices that have ended", "outcome")
+        self.output_tokens = counter("output_tokens", "Tokens of choices that have ended")
         self.placements = counter("placements", "Attempts, by how their prompt was computed", "route")
-        self.failovers = counter("failovers", "Answers that moved on from a lost worker", "stage")
-        self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
-        self.per_token = histogram("time_per_token", "An answer's mean time for each token after its first")
+        self.failovers = counter("failovers", "Choices that moved on from a lost worker", "stage")
+        self.time_to_first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
+        self.time_per_token = histogram("time_per_token", "A choice's mean time for each token after its first")
         self.latency = histogram("answer", "From a request's arrival to its last token")
-        self.stages = histogram("stage", "An answer's time in each stage", "stage")
-        self.waiting = Gauge("pdspec_waiting_answers", "Answers with no token yet", registry=registry)
+        self.stages = histogram("stage", "A choice's time in each stage", "stage")
+        self.waiting = Gauge("pdspec_waiting_answers", "Choices with no token yet", registry=registry)
         self.workers = Gauge("pdspec_workers", "Workers that take requests", ["role"], registry=registry)
-        for outcome in ("stop", "length", "abort", "error", "rejected"):  # so that rates start from zero
-            self.answers.labels(outcome)
-        for stage in STAGES:
+
+        # So that rates start from zero.
+        for reason in ("stop", "length", "abort", "error", "rejected"):
+            self.choices.labels(reason)
+        for stage in Stage:
             self.failovers.labels(stage)

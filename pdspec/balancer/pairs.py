@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+from typing import NamedTuple
 
-from pdspec.balancer.attempt import Exchange
-from pdspec.balancer.worker_client import Link
+from pdspec.balancer.attempt import Attempt
+from pdspec.balancer.worker_client import WorkerClient
 from pdspec.core import messages as m
 from pdspec.core.errors import PdspecError
 from pdspec.core.worker import DECODE, PREFILL
@@ -14,7 +15,10 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 _UNTRIED = "their first transfer is under way"
 
-_Pair = tuple[Link, Link]
+
+class _Pair(NamedTuple):
+    prefill: WorkerClient
+    decode: WorkerClient
 
 
 class Pairs:
@@ -22,9 +26,12 @@ class Pairs:
         self._problems: dict[_Pair, str] = {}  # empty for a pair that works
         self._canaries: dict[_Pair, asyncio.Task[None]] = {}
 
-    def partners(self, decode: Link) -> list[Link]:
+    def partners(self, decode: WorkerClient) -> list[WorkerClient]:
+        """The prefill workers that can take a prompt for this worker now."""
         return [
-            pair[0] for pair, problem in self._problems.items() if pair[1] is decode and not problem and pair[0].usable
+            pair.prefill
+            for pair, problem in self._problems.items()
+            if pair.decode is decode and not problem and pair.prefill.usable
         ]
 
     @property
@@ -34,26 +41,32 @@ class Pairs:
     def problems(self) -> list[str]:
         return [_describe(pair, problem) for pair, problem in self._problems.items() if problem]
 
-    def add(self, link: Link, others: list[Link]) -> None:
-        for prefill, decode in (pair for other in others for pair in ((link, other), (other, link))):
-            if (prefill.info.role, decode.info.role) != (PREFILL, DECODE):
-                continue
-            if differences := prefill.info.fingerprint.differences(decode.info.fingerprint):
-                self._note((prefill, decode), ", ".join(differences))
-            else:
-                self.doubt(prefill, decode, _UNTRIED)
+    def add(self, client: WorkerClient, others: list[WorkerClient]) -> None:
+        for other in others:
+            roles = (client.info.role, other.info.role)
+            if roles == (PREFILL, DECODE):
+                self._add_pair(client, other)
+            elif roles == (DECODE, PREFILL):
+                self._add_pair(other, client)
 
-    def remove(self, link: Link) -> None:
-        for pair in [pair for pair in self._problems if link in pair]:
+    def remove(self, client: WorkerClient) -> None:
+        for pair in [pair for pair in self._problems if client in pair]:
             del self._problems[pair]
             if canary := self._canaries.pop(pair, None):
                 canary.cancel()
 
-    def doubt(self, prefill: Link, decode: Link, problem: str) -> None:
+    def doubt(self, prefill: WorkerClient, decode: WorkerClient, problem: str) -> None:
         """Sets a pair aside until it passes a canary transfer."""
-        if (pair := (prefill, decode)) not in self._canaries and not prefill.lost and not decode.lost:
+        pair = _Pair(prefill, decode)
+        if pair not in self._canaries and not prefill.lost and not decode.lost:
             self._problems[pair] = problem
             self._canaries[pair] = asyncio.create_task(self._try(pair))
+
+    def _add_pair(self, prefill: WorkerClient, decode: WorkerClient) -> None:
+        if differences := prefill.info.fingerprint.differences(decode.info.fingerprint):
+            self._note(_Pair(prefill, decode), ", ".join(differences))
+        else:
+            self.doubt(prefill, decode, _UNTRIED)
 
     async def _try(self, pair: _Pair) -> None:
         while problem := await _canary(*pair):
@@ -68,15 +81,16 @@ class Pairs:
         self._problems[pair] = problem
 
 
-async def _canary(prefill: Link, decode: Link) -> str:
-    with Exchange("canary") as exchange:
-        exchange.join(decode)
-        decode.send(m.Probe(exchange.id, prefill.info.endpoint))
+async def _canary(prefill: WorkerClient, decode: WorkerClient) -> str:
+    """What went wrong with a small transfer, or nothing."""
+    with Attempt("canary") as attempt:
+        attempt.join(decode)
+        decode.send(m.Probe(attempt.id, prefill.info.endpoint))
         try:
-            return (await exchange.expect(m.Pulled)).error
+            return (await attempt.expect(m.Pulled)).error
         except PdspecError as error:
             return str(error)
 
 
 def _describe(pair: _Pair, problem: str) -> str:
-    return f"prefill {pair[0].url} and decode {pair[1].url} are not paired: {problem}"
+    return f"prefill {pair.prefill.url} and decode {pair.decode.url} are not paired: {problem}"

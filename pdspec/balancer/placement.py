@@ -5,44 +5,62 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from pdspec.balancer.worker_client import Link
+from pdspec.balancer.worker_client import WorkerClient
 from pdspec.core.worker import PREFILL
 
 # Given the workers, and the request's prefix keys.
-Policy = Callable[[Sequence[Link], Sequence[int]], Link]
+Policy = Callable[[Sequence[WorkerClient], Sequence[int]], WorkerClient]
 
 # To decode, a cached token spares a prefill and a transfer, while a token of load only makes steps a little longer.
 _DECODE_CACHE_WEIGHT = 8
-_IMBALANCE, _SLACK_TOKENS = 2, 4096
+# A worker with more than this many times the least load, plus the slack, is passed over.
+_IMBALANCE = 2
+_SLACK_TOKENS = 4096
 
 
 def _cache_aware() -> Policy:
     """The least load, counting a cached prefix as load that the request will not bring."""
 
-    def cost(link: Link, keys: Sequence[int]) -> tuple[int, float]:
-        weight = 1 if link.info.role == PREFILL else _DECODE_CACHE_WEIGHT
-        return link.load - weight * link.prefixes.cached_tokens(keys), random.random()
+    def cost(client: WorkerClient, keys: Sequence[int]) -> tuple[int, float]:
+        weight = 1 if client.info.role == PREFILL else _DECODE_CACHE_WEIGHT
+        saving = weight * client.prefixes.cached_tokens(keys)
+        tie_break = random.random()
+        return client.load - saving, tie_break
 
-    def choose(links: Sequence[Link], keys: Sequence[int]) -> Link:
-        # Every prompt may share one system message, and that must not draw them all to one worker.
-        least = min(link.load for link in links)
-        fair = [link for link in links if link.load <= _IMBALANCE * least + _SLACK_TOKENS]
-        return min(fair, key=lambda link: cost(link, keys))
+    def choose(clients: Sequence[WorkerClient], keys: Sequence[int]) -> WorkerClient:
+        # Every prompt may share one system message, and that must not send them all to one worker.
+        least = min(client.load for client in clients)
+        fair = [client for client in clients if client.load <= _IMBALANCE * least + _SLACK_TOKENS]
+        return min(fair, key=lambda client: cost(client, keys))
 
     return choose
 
 
 def _round_robin() -> Policy:
     turns: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
-    return lambda links, keys: links[next(turns[links[0].info.role]) % len(links)]
+
+    def choose(clients: Sequence[WorkerClient], keys: Sequence[int]) -> WorkerClient:
+        turn = next(turns[clients[0].info.role])
+        return clients[turn % len(clients)]
+
+    return choose
 
 
 def _power_of_two() -> Policy:
-    return lambda links, keys: min(random.sample(links, min(2, len(links))), key=lambda link: link.load)
+    def choose(clients: Sequence[WorkerClient], keys: Sequence[int]) -> WorkerClient:
+        sampled = random.sample(clients, min(2, len(clients)))
+        return min(sampled, key=lambda client: client.load)
+
+    return choose
 
 
 def _random() -> Policy:
-    return lambda links, keys: random.choice(links)
+    return lambda clients, keys: random.choice(clients)
 
 
-POLICIES = {"cache_aware": _cache_aware, "round_robin": _round_robin, "power_of_two": _power_of_two, "random": _random}
+POLICIES = {
+    "cache_aware": _cache_aware,
+    "round_robin": _round_robin,
+    "power_of_two": _power_of_two,
+    "random": _random,
+}

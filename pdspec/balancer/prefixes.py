@@ -1,26 +1,30 @@
-"""The balancer's guess at what a worker has cached, from what it has sent there. A wrong guess costs only time."""
+"""An estimate of what a worker has cached, from what this balancer has sent there. An error costs only time."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
-_BLOCK = 32  # tokens
+_BLOCK_TOKENS = 32
 
 
-def block_keys(tokens: tuple[int, ...], salt: str, known: Sequence[int] = ()) -> list[int]:
-    """`known` are the keys of a prefix of the tokens, which is not hashed again."""
-    keys = [hash(salt), *known]
-    for start in range(len(known) * _BLOCK, len(tokens) - _BLOCK + 1, _BLOCK):
-        keys.append(hash((keys[-1], tokens[start : start + _BLOCK])))
+def block_keys(tokens: tuple[int, ...], salt: str, prefix_keys: Sequence[int] = ()) -> list[int]:
+    """`prefix_keys` are the keys of a prefix of the tokens, which is not hashed again."""
+    keys = [hash(salt), *prefix_keys]
+    for block in range(len(prefix_keys), len(tokens) // _BLOCK_TOKENS):
+        start = block * _BLOCK_TOKENS
+        keys.append(hash((keys[-1], tokens[start : start + _BLOCK_TOKENS])))
     return keys[1:]
 
 
 class PrefixIndex:
     def __init__(self, pool_tokens: int) -> None:
-        self._capacity = pool_tokens // _BLOCK
+        self._capacity = pool_tokens // _BLOCK_TOKENS
         self._keys: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     def cached_tokens(self, keys: Sequence[int]) -> int:
-        return _BLOCK * next((index for index, key in enumerate(keys) if key not in self._keys), len(keys))
+        for index, key in enumerate(keys):
+            if key not in self._keys:
+                return index * _BLOCK_TOKENS
+        return len(keys) * _BLOCK_TOKENS
 
     def add(self, keys: Sequence[int]) -> None:
         for key in reversed(keys):  # so that a prefix outlives what follows it, as in the worker

@@ -18,55 +18,62 @@ from pdspec.core.worker import SERVING, Change, TextAssets, WorkerInfo, WorkerSt
 from pdspec.rpc import convert, worker_pb2, worker_pb2_grpc
 from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address, batches
 
-Inbox = Callable[["Link", m.Event | None], None]  # None: the worker is lost
+Inbox = Callable[["WorkerClient", m.Event | None], None]  # None: the worker is lost
 
 _CALL_SECONDS = 10
+_STATS_SECONDS = 2
 
 
-class Link:
+class WorkerClient:
     info: WorkerInfo
     prefixes: PrefixIndex
 
     def __init__(self, url: str, channel: grpc.aio.Channel, token: str | None) -> None:
         self.url = url
         self.state = SERVING
-        self.retired = False  # by this balancer, which keeps the link only until its requests are done
+        self.retired = False  # by this balancer, which stays connected only until its requests are done
         self.lost = False
-        self.load = 0  # of this balancer's requests there: tokens to compute for prefill, tokens of pages for decode
+        # Of this balancer's requests there: tokens to compute for prefill, tokens of pages for decode.
+        self.load = 0
         self.inboxes: dict[str, Inbox] = {}
         self._stub: Any = worker_pb2_grpc.WorkerStub(channel)  # type: ignore[no-untyped-call]
-        self._headers: list[tuple[str, str | bytes]] = [(TOKEN_HEADER, token.encode())] if token else []
+        self._headers: list[tuple[str, str | bytes]] = []
+        if token:
+            self._headers.append((TOKEN_HEADER, token.encode()))
         self._outbox: asyncio.Queue[m.Command | None] = asyncio.Queue()
         self._calls: set[asyncio.Future[Any]] = set()
 
     @classmethod
     @contextlib.asynccontextmanager
     async def connect(
-        cls, url: str, host: str, port: int, security: Security, tls_name: str | None
-    ) -> AsyncIterator["Link"]:
+        cls,
+        url: str,
+        host: str,
+        port: int,
+        security: Security,
+        tls_name: str | None,
+    ) -> AsyncIterator["WorkerClient"]:
         """With a `tls_name`, the worker must show a certificate for it."""
-        options: list[tuple[str, Any]] = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
-        if tls_name:
-            roots = grpc.ssl_channel_credentials(Path(security.authority).read_bytes() if security.authority else None)
-            channel = grpc.aio.secure_channel(
-                address(host, port), roots, [*options, ("grpc.ssl_target_name_override", tls_name)]
-            )
-        else:
-            channel = grpc.aio.insecure_channel(address(host, port), options)
-        async with channel:
-            link = cls(url, channel, security.token)
+        async with _open_channel(address(host, port), security, tls_name) as channel:
+            client = cls(url, channel, security.token)
             try:
-                await link._open(urlsplit(url).hostname or host)
-                yield link
+                await client._open(urlsplit(url).hostname or host)
+                yield client
             finally:
-                link.close()
-                # Closing the channel cancels its calls. A change of role ends the session before its own reply comes.
-                if link._calls:
-                    await asyncio.wait(link._calls)
+                client.close()
+                # Closing the channel cancels its calls.
+                # A change of role ends the session before its own response comes.
+                if client._calls:
+                    await asyncio.wait(client._calls)
 
     @property
     def usable(self) -> bool:
         return self.state == SERVING and not self.retired and not self.lost
+
+    @property
+    def max_len(self) -> int:
+        """The most tokens, prompt and output together, that a request may have here."""
+        return min(self.info.context_length, self.info.pool_tokens)
 
     async def relay(self) -> None:
         """Delivers the worker's events until the session ends."""
@@ -77,10 +84,12 @@ class Link:
         self._outbox.put_nowait(command)
 
     async def text_assets(self) -> TextAssets:
-        return convert.from_message(TextAssets, await self._call(self._stub.GetTextAssets))
+        message = await self._call(self._stub.GetTextAssets)
+        return convert.from_message(TextAssets, message)
 
     async def stats(self) -> WorkerStats:
-        return convert.from_message(WorkerStats, await self._call(self._stub.GetStats, seconds=2))
+        message = await self._call(self._stub.GetStats, seconds=_STATS_SECONDS)
+        return convert.from_message(WorkerStats, message)
 
     async def configure(self, change: Change) -> None:
         await self._call(self._stub.Configure, convert.to_message(change))
@@ -122,9 +131,24 @@ class Link:
     async def _open(self, host: str) -> None:
         info = convert.from_message(WorkerInfo, await self._call(self._stub.Describe))
         if info.endpoint.host in ("0.0.0.0", "::"):
-            info = dataclasses.replace(info, endpoint=dataclasses.replace(info.endpoint, host=host))
-        self.info, self.prefixes = info, PrefixIndex(info.pool_tokens)
+            endpoint = dataclasses.replace(info.endpoint, host=host)
+            info = dataclasses.replace(info, endpoint=endpoint)
+        self.info = info
+        self.prefixes = PrefixIndex(info.pool_tokens)
+
         commands = (convert.commands.pack(batch) async for batch in batches(self._outbox))
-        self._session = self._stub.Session(commands, metadata=[*self._headers, (BOOT_ID_HEADER, info.endpoint.boot_id)])
-        if (first := await asyncio.wait_for(self._session.read(), _CALL_SECONDS)) is not grpc.aio.EOF:
+        headers = [*self._headers, (BOOT_ID_HEADER, info.endpoint.boot_id)]
+        self._session = self._stub.Session(commands, metadata=headers)
+        # A session opens with the worker's state.
+        first = await asyncio.wait_for(self._session.read(), _CALL_SECONDS)
+        if first is not grpc.aio.EOF:
             self._deliver(first)
+
+
+def _open_channel(target: str, security: Security, tls_name: str | None) -> grpc.aio.Channel:
+    options: list[tuple[str, Any]] = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+    if not tls_name:
+        return grpc.aio.insecure_channel(target, options)
+    options.append(("grpc.ssl_target_name_override", tls_name))
+    roots = Path(security.authority).read_bytes() if security.authority else None
+    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(roots), options)

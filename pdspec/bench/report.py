@@ -12,30 +12,45 @@ from pdspec.bench.prompts import last_number
 Figures = dict[str, Any]
 
 
-def summarise(results: Sequence[Result], seconds: float, first_limit_ms: float, each_limit_ms: float) -> Figures:
+def summarise(results: Sequence[Result], seconds: float, ttft_limit_ms: float, tpot_limit_ms: float) -> Figures:
     """A figure that cannot be had is None. Goodput counts the requests that met both limits."""
     done = [result for result in results if not result.error]
-    spoken = [result for result in done if result.arrivals]
-    first = [1e3 * (r.arrivals[0] - r.sent) for r in spoken]
-    each = [1e3 * (r.arrivals[-1] - r.arrivals[0]) / max(r.tokens - 1, 1) for r in spoken]
-    gaps = [1e3 * (later - earlier) for r in spoken for earlier, later in pairwise(r.arrivals)]
-    stepped, graded = [r for r in done if r.steps], [r for r in results if r.prompt.answer is not None]
+    with_text = [result for result in done if result.chunk_times]
+
+    ttfts_ms = []  # time to first token
+    tpots_ms = []  # time per output token, after the first
+    gaps_ms = []  # between chunks
+    decode_seconds = 0.0
+    good = 0
+    for result in with_text:
+        times = result.chunk_times
+        decoding = times[-1] - times[0]
+        ttft_ms = 1e3 * (times[0] - result.sent)
+        tpot_ms = 1e3 * decoding / max(result.tokens - 1, 1)
+        ttfts_ms.append(ttft_ms)
+        tpots_ms.append(tpot_ms)
+        gaps_ms += [1e3 * (later - earlier) for earlier, later in pairwise(times)]
+        decode_seconds += decoding
+        if ttft_ms <= ttft_limit_ms and tpot_ms <= tpot_limit_ms:
+            good += 1
+
+    decode_tokens = sum(result.tokens - 1 for result in with_text)
+    timed_prompt_tokens = sum(result.prompt_tokens for result in with_text)
+    prompt_tokens = sum(result.prompt_tokens for result in done)
+    cached_tokens = sum(result.cached_tokens for result in done)
     return {
         "requests": len(results),
         "failed": len(results) - len(done),
-        "output_tok_s": sum(r.tokens for r in done) / seconds,
-        "goodput_req_s": sum(a <= first_limit_ms and b <= each_limit_ms for a, b in zip(first, each, strict=True))
-        / seconds,
-        "decode_tok_s_per_request": _ratio(
-            sum(r.tokens - 1 for r in spoken), sum(r.arrivals[-1] - r.arrivals[0] for r in spoken)
-        ),
-        "prompt_tok_s_per_request": _ratio(1e3 * sum(r.prompt_tokens for r in spoken), sum(first)),
-        **{f"ttft_p{p}_ms": _percentile(first, p) for p in (50, 99)},
-        **{f"tpot_p{p}_ms": _percentile(each, p) for p in (50, 99)},
-        **{f"gap_p{p}_ms": _percentile(gaps, p) for p in (50, 90, 99)},
-        "cached_share": _ratio(sum(r.cached_tokens for r in done), sum(r.prompt_tokens for r in done)),
-        "tokens_a_step": _ratio(sum(r.tokens - 1 for r in stepped), sum(r.steps or 0 for r in stepped)),
-        "accuracy": _ratio(sum(last_number(r.text) == r.prompt.answer for r in graded), len(graded)),
+        "output_tok_s": sum(result.tokens for result in done) / seconds,
+        "goodput_req_s": good / seconds,
+        "decode_tok_s_per_request": _ratio(decode_tokens, decode_seconds),
+        "prompt_tok_s_per_request": _ratio(1e3 * timed_prompt_tokens, sum(ttfts_ms)),
+        **{f"ttft_p{p}_ms": _percentile(ttfts_ms, p) for p in (50, 99)},
+        **{f"tpot_p{p}_ms": _percentile(tpots_ms, p) for p in (50, 99)},
+        **{f"gap_p{p}_ms": _percentile(gaps_ms, p) for p in (50, 90, 99)},
+        "cached_share": _ratio(cached_tokens, prompt_tokens),
+        "tokens_a_step": _acceptance_length(done),
+        "accuracy": _accuracy(results),
     }
 
 
@@ -43,8 +58,11 @@ def table(runs: Sequence[Figures]) -> str:
     """One column for each run."""
     names = [name for name in runs[0] if any(run[name] is not None for run in runs)]
     cells = [[name, *(_format(run[name]) for run in runs)] for name in names]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+    name_width, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = []
+    for name, *values in cells:
+        lines.append("  ".join([name.ljust(name_width), *map(str.rjust, values, widths)]))
+    return "\n".join(lines)
 
 
 def plot(runs: Sequence[Figures], path: Path) -> None:
@@ -52,16 +70,35 @@ def plot(runs: Sequence[Figures], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((10, 4), layout="constrained")
-    panels = {"tpot_p50_ms": "median time per token (ms)", "ttft_p50_ms": "median time to first token (ms)"}
+    panels = {
+        "tpot_p50_ms": "median time per token (ms)",
+        "ttft_p50_ms": "median time to first token (ms)",
+    }
     for axes, (name, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for endpoint in dict.fromkeys(run["endpoint"] for run in runs):
             own = [run for run in runs if run["endpoint"] == endpoint and run[name] is not None]
-            axes.plot([run["output_tok_s"] for run in own], [run[name] for run in own], "o-", label=endpoint)
+            throughputs = [run["output_tok_s"] for run in own]
+            latencies = [run[name] for run in own]
+            axes.plot(throughputs, latencies, "o-", label=endpoint)
             for run in own:
-                axes.annotate(run["load"], (run["output_tok_s"], run[name]), (4, 4), textcoords="offset points", size=8)
+                point = (run["output_tok_s"], run[name])
+                axes.annotate(run["load"], point, (4, 4), textcoords="offset points", size=8)
         axes.set(xlabel="output tokens a second", ylabel=label, xlim=(0, None), ylim=(0, None))
         axes.legend()
     figure.savefig(path)
+
+
+def _acceptance_length(results: Sequence[Result]) -> float | None:
+    counted = [result for result in results if result.steps]
+    tokens = sum(result.tokens - 1 for result in counted)
+    steps = sum(result.steps or 0 for result in counted)
+    return _ratio(tokens, steps)
+
+
+def _accuracy(results: Sequence[Result]) -> float | None:
+    graded = [result for result in results if result.prompt.answer is not None]
+    correct = [result for result in graded if last_number(result.text) == result.prompt.answer]
+    return _ratio(len(correct), len(graded))
 
 
 def _ratio(over: float, under: float) -> float | None:
@@ -69,8 +106,14 @@ def _ratio(over: float, under: float) -> float | None:
 
 
 def _percentile(values: Sequence[float], percent: int) -> float | None:
-    return sorted(values)[math.ceil(len(values) * percent / 100) - 1] if values else None
+    if not values:
+        return None
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
 def _format(value: object) -> str:
-    return "-" if value is None else f"{value:.{2 if value < 100 else 0}f}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.2f}" if value < 100 else f"{value:.0f}"

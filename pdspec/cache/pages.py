@@ -1,11 +1,11 @@
-"""Who holds each page, and the prefix cache. One page id names both the target's and the draft's KV."""
+"""Who holds each page, and the prefix cache."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from pdspec.core.step import SINK_PAGE
+from pdspec.core.step import PADDING_PAGE
 
 
 def root_key(*names: str) -> bytes:
@@ -17,16 +17,23 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
 
 
-class PagePool:
-    """Each page is free, held (by requests, leases or transfers), or cached: unheld, but kept for its contents.
+def table_key(key: bytes, table: int) -> bytes:
+    """The key of one page table's page for the tokens that `key` names."""
+    if not table:
+        return key
+    return key + bytes([table])
 
-    Only full, committed pages are given keys, and nobody writes to those, so sharing needs no copies.
+
+class PagePool:
+    """Each page is free, held (by requests, leases or transfers), or cached for its contents.
+
+    Only full, committed pages get keys, and nobody writes to those, so sharing needs no copies.
     """
 
     def __init__(self, total: int) -> None:
         self.total = total
         self.draftless: set[int] = set()  # published pages that a standalone draft model has not read
-        self._free = list(range(SINK_PAGE + total, SINK_PAGE, -1))
+        self._free = list(range(PADDING_PAGE + total, PADDING_PAGE, -1))
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_by_key: dict[bytes, int] = {}
@@ -57,7 +64,8 @@ class PagePool:
     def acquire(self, count: int, keys: Iterable[bytes] = (), spare: int = 0) -> tuple[list[int], int] | None:
         """Holds `count` pages, or none if that would leave under `spare` available.
 
-        The first come from the cache for as long as it has `keys`. Returns the pages, and how many those are.
+        The first come from the cache for as long as it has `keys`. Returns the pages, and how many
+        came from the cache.
         """
         pages = []
         for key in keys:
@@ -65,12 +73,14 @@ class PagePool:
                 break
             pages.append(self._page_by_key[key])
         hits = len(pages)
-        if count - hits + spare > self.available - sum(page in self._cached for page in pages):
+        unheld_hits = sum(page in self._cached for page in pages)
+        if count - hits + spare > self.available - unheld_hits:
             return None
         self.hold(pages)
         for _ in range(count - hits):
-            pages.append(self._free.pop() if self._free else self._evict())
-            self._holders[pages[-1]] = 1
+            page = self._free.pop() if self._free else self._evict()
+            self._holders[page] = 1
+            pages.append(page)
         return pages, hits
 
     def hold(self, pages: Iterable[int]) -> None:

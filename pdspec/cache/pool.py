@@ -1,7 +1,6 @@
 """The memory behind the pages."""
 
 import logging
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from pdspec.core.config import MemoryConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Rank
-from pdspec.device.memory import map_bytes
+from pdspec.device.memory import free_bytes, map_bytes
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +20,13 @@ _REMEDY = (
 )
 
 
-def count_pages(memory: MemoryConfig, page_bytes: int, page_size: int, device: torch.device, working: int = 0) -> int:
-    """`working` is the bytes that a GPU's largest steps need beside the weights and the pool."""
+def count_pages(
+    memory: MemoryConfig, page_bytes: int, page_size: int, device: torch.device, working: int = 0, tables: int = 1
+) -> int:
+    """`working` is the bytes that a GPU's largest steps need beside the weights and the pool.
+
+    A token takes a slot in each of the model's page `tables`.
+    """
     if device.type == "cuda":
         free, allowed = _gpu_memory(memory, device)
         spare = free - max(working + _GPU_SLACK, _GPU_HEADROOM)
@@ -34,7 +38,7 @@ def count_pages(memory: MemoryConfig, page_bytes: int, page_size: int, device: t
         state += f", and the largest steps need {working / 1e9:.1f} GB of that"
 
     if memory.max_tokens is not None:
-        pages = memory.max_tokens // page_size
+        pages = memory.max_tokens // page_size * tables
         if pages < 1:
             raise ConfigError(f"--max-total-tokens ({memory.max_tokens}) is under --page-size ({page_size})")
         if pages * page_bytes > free - working:
@@ -42,9 +46,9 @@ def count_pages(memory: MemoryConfig, page_bytes: int, page_size: int, device: t
             raise ConfigError(f"--max-total-tokens {memory.max_tokens} needs {needed:.1f} GB, but {state}")
         return pages
 
-    if allowed < page_bytes:
+    if allowed < tables * page_bytes:
         raise ConfigError(f"--mem-fraction-static {memory.fraction:g} leaves no room for KV: {state}")
-    if spare < page_bytes:
+    if spare < tables * page_bytes:
         raise ConfigError(f"there is no room for KV: {state}. {_REMEDY}")
     if spare < allowed:
         log.warning(
@@ -55,10 +59,11 @@ def count_pages(memory: MemoryConfig, page_bytes: int, page_size: int, device: t
 
 
 def allocate(pages: int, page_bytes: int, device: torch.device) -> Tensor:
-    """uint8 [pages + 1, page_bytes], zeroed. The extra page is the sink."""
+    """uint8 [pages + 1, page_bytes], zeroed. The extra one is the padding page."""
     size = (pages + 1) * page_bytes
-    data = map_bytes(size) if device.type == "cpu" else torch.zeros(size, dtype=torch.uint8, device=device)
-    return data.view(pages + 1, page_bytes)
+    if device.type == "cpu":
+        return map_bytes(size).view(pages + 1, page_bytes)
+    return torch.zeros(size, dtype=torch.uint8, device=device).view(pages + 1, page_bytes)
 
 
 def views(pool: Tensor, layout: PageLayout, rank: Rank) -> list[Tensor]:
@@ -80,12 +85,5 @@ def _gpu_memory(memory: MemoryConfig, device: torch.device) -> tuple[int, int]:
 
 def _host_memory(memory: MemoryConfig) -> tuple[int, int]:
     """What the host has free, or what a container's limit leaves, and what the pool may take of that."""
-    import psutil
-
-    free = int(psutil.virtual_memory().available)
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - int(psutil.Process().memory_info().rss))
-    except (OSError, ValueError):
-        pass
+    free = free_bytes(torch.device("cpu"))
     return free, int(free * memory.fraction)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import COLOCATED
 
-MASK_BITS = 64  # a row's tree mask is one machine word
+MASK_BITS = 64  # a token's tree mask is one machine word
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +30,19 @@ class BatchTable:
             match = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\|(\d+)\s*", entry)
             if not match:
                 raise ValueError(f"{entry!r} is not of the form FIRST-LAST|VALUE")
-            first, last, value = int(match[1]), int(match[2] or match[1]), int(match[3])
+            first = int(match[1])
+            last = int(match[2] or match[1])
+            value = int(match[3])
             if first > last or any(first <= high and low <= last for low, high, _ in ranges):
                 raise ValueError(f"the range in {entry!r} is empty or overlaps another")
             ranges.append((first, last, value))
         return cls(tuple(ranges))
 
     def get(self, batch_size: int, default: int) -> int:
-        return next((value for first, last, value in self.ranges if first <= batch_size <= last), default)
+        for first, last, value in self.ranges:
+            if first <= batch_size <= last:
+                return value
+        return default
 
     @property
     def values(self) -> list[int]:
@@ -88,7 +93,7 @@ class NgramConfig:
 
 @dataclass(frozen=True, slots=True)
 class TreeShape:
-    """A model drafter's tree: `steps` deep, following the `topk` best nodes of each level, cut to the best `nodes`."""
+    """A draft model's tree: `steps` deep, growing each level's `topk` best, cut to the best `nodes`."""
 
     steps: int
     topk: int
@@ -108,12 +113,15 @@ class TreeShape:
         return self.topk * (self.steps - 1)
 
     @property
-    def guesses(self) -> int:
-        return self.guesses_at(self.steps)
+    def num_draft_tokens(self) -> int:
+        return self.num_draft_tokens_at(self.steps)
 
-    def guesses_at(self, depth: int) -> int:
+    def num_draft_tokens_at(self, depth: int) -> int:
         """In a tree that is grown only `depth` deep."""
-        return min(self.nodes - 1, self.topk + self.topk**2 * (depth - 1)) if depth else 0
+        if not depth:
+            return 0
+        candidates = self.topk + self.topk**2 * (depth - 1)
+        return min(self.nodes - 1, candidates)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,11 +140,17 @@ class SpeculationConfig:
 
     @property
     def max_nodes(self) -> int:
-        return max(1 + self.draft.tree.guesses if self.draft else 1, self.ngram.max_nodes if self.ngram else 1)
+        """Of any drafter's tree, counting its root."""
+        nodes = 1
+        if self.draft:
+            nodes += self.draft.tree.num_draft_tokens
+        if self.ngram:
+            nodes = max(nodes, self.ngram.max_nodes)
+        return nodes
 
     @property
     def lookahead(self) -> int:
-        """The slots past a step's last verified row that its drafter may write."""
+        """The slots past a step's last verified token that its drafter may write."""
         return 1 + self.draft.tree.scratch_slots if self.draft else 0
 
 
@@ -145,14 +159,14 @@ class SchedulerConfig:
     page_size: int = 16
     max_running: int = 128
     max_queued: int | None = None
-    chunk_rows: int = 512  # prompt rows in one step
+    chunk_size: int = 512  # prompt tokens in one step
     prefix_cache: bool = True
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryConfig:
-    # On CPU, the KV pool's share of what is free once the weights are loaded; on a GPU, the share of its whole memory
-    # for weights and pool together.
+    # On CPU, the KV pool's share of what is free once the weights are loaded.
+    # On a GPU, the share of its total memory for weights and pool together.
     fraction: float = 0.25
     max_tokens: int | None = None
 
@@ -199,18 +213,18 @@ class EngineConfig:
 @dataclass(frozen=True, slots=True)
 class BalancerConfig:
     policy: str = "cache_aware"
-    max_retries: int = 2  # how many workers may die under one answer
-    failover_seconds: float = 30.0  # that an answer under way waits for a worker
+    max_retries: int = 2  # how many workers may die under one request
+    failover_seconds: float = 30.0  # that a response under way waits for a worker
     prefill_fallback: bool = True  # whether decode computes prompts while no prefill worker can
     local_prefill_tokens: int = 256  # the most that decode computes of a prompt that it has mostly cached
-    max_waiting: int = 1024  # answers with no token yet
+    max_waiting: int = 1024  # requests with no token yet
     request_seconds: float = 3600.0
 
 
 @dataclass(frozen=True, slots=True)
 class Security:
-    api_key: str | None = field(default=None, repr=False)  # what clients show
-    cluster_token: str | None = field(default=None, repr=False)  # what balancers and operators show
+    api_key: str | None = field(default=None, repr=False)  # what clients send
+    cluster_token: str | None = field(default=None, repr=False)  # what balancers and operators send
     certificate: str | None = None  # this and the next two are PEM files
     private_key: str | None = None
     authority: str | None = None

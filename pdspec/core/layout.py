@@ -1,4 +1,4 @@
-"""How a network's heads are dealt to tensor-parallel ranks, and so where each head's KV lies in each rank's page."""
+"""How heads are dealt to tensor-parallel ranks, and so where each head's KV lies in a rank's page."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Rank(NamedTuple):
         return range(total * self.number // self.size, total * (self.number + 1) // self.size)
 
     def padded_share(self, total: int) -> range:
-        """This rank's run where all are padded to one length, for an all-gather. The last may be short, or empty."""
+        """This rank's run where all are padded to one length. The last may be short, or empty."""
         each = -(-total // self.size)
         return range(min(each * self.number, total), min(each * (self.number + 1), total))
 
@@ -28,8 +28,12 @@ class Rank(NamedTuple):
         return range(share.start, max(share.stop, share.start + 1))
 
     def query_heads(self, total: int, kv_total: int) -> range:
-        """Those that read this rank's KV heads; copies of a KV head divide its queries. Empty with too many ranks."""
-        group, own = total // kv_total, self.kv_heads(kv_total)
+        """Those that read this rank's KV heads. Empty with too many ranks.
+
+        The copies of a KV head divide its queries among them.
+        """
+        group = total // kv_total
+        own = self.kv_heads(kv_total)
         holders = [number for number in range(self.size) if Rank(number, self.size).kv_heads(kv_total) == own]
         share = Rank(holders.index(self.number), len(holders)).share(group * len(own))
         return range(group * own.start + share.start, group * own.start + share.stop)
@@ -49,7 +53,7 @@ class Part:
 
     name: str
     dtype: str
-    heads: int  # over all ranks; a part with one head is whole on every rank
+    heads: int  # over all ranks; a part with one head is on every rank
     shape: tuple[int, ...]
 
     @property
@@ -69,7 +73,8 @@ class PageLayout:
     def offsets(self, rank: Rank) -> list[int]:
         """Where each part starts, and where the page ends."""
         sizes = (len(rank.kv_heads(part.heads)) * part.head_bytes for part in self.parts)
-        return list(accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+        aligned = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
+        return list(accumulate(aligned, initial=0))
 
     def page_bytes(self, rank: Rank) -> int:
         return self.offsets(rank)[-1]

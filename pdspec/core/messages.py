@@ -14,7 +14,7 @@ A split request, as the balancer drives it:
 
 from dataclasses import dataclass
 
-from pdspec.core.request import Request, Score
+from pdspec.core.request import Logprob, Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +28,14 @@ class Endpoint:
 
 
 @dataclass(frozen=True, slots=True)
-class Handoff:
+class KvTransfer:
     """A run of a prompt's finished pages. The runs come in order, and the last one brings the first token."""
 
     source: Endpoint
-    first_page: int  # an index among the request's pages
-    pages: tuple[int, ...]  # the source's ids
+    first_page: int  # counted from the start of the prompt
+    # The source's ids: for each page of tokens, one from each page table. The padding page stands
+    # for one that does not move, as it lies before its table's window.
+    pages: tuple[int, ...]
     first_token: int = -1
 
 
@@ -70,7 +72,7 @@ class Compute:
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """Read a peer's sink page, to show that the pair can move pages. The answer is Pulled."""
+    """Read a peer's padding page, to show that the pair can move pages. Pulled follows."""
 
     id: str
     source: Endpoint
@@ -79,7 +81,7 @@ class Probe:
 @dataclass(frozen=True, slots=True)
 class Pull:
     id: str
-    handoff: Handoff
+    kv_transfer: KvTransfer
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,12 +120,12 @@ class Tokens:
 
     id: str
     tokens: tuple[int, ...]
-    guesses: int  # how many were verified
+    num_draft_tokens: int  # how many were verified
     cached_tokens: int
     finished: bool
     queued_seconds: float = 0.0
-    scores: tuple[Score, ...] = ()
-    echoed: tuple[Score, ...] = ()  # of the prompt, with the first step
+    token_logprobs: tuple[Logprob, ...] = ()
+    echoed: tuple[Logprob, ...] = ()  # of the prompt, with the first step
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-MOST_ALTERNATIVES = 20  # of top_logprobs
+MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,33 +16,37 @@ class Sampling:
     min_p: float = 0.0
     seed: int = 0  # a signed 64-bit number
     stop_token_ids: tuple[int, ...] = ()
-    min_new_tokens: int = 0  # before which no stop token is drawn
-    repetition_penalty: float = 1.0  # for tokens of the prompt or the answer
-    frequency_penalty: float = 0.0  # this and the next are for tokens of the answer
+    min_new_tokens: int = 0  # before which no stop token is sampled
+    repetition_penalty: float = 1.0  # for tokens of the prompt or the response
+    frequency_penalty: float = 0.0  # this and the next are for tokens of the response
     presence_penalty: float = 0.0
     bias_tokens: tuple[int, ...] = ()
     bias_values: tuple[float, ...] = ()
     grammar: str = ""  # in llguidance's form
-    logprobs: int = -1  # how many alternatives to give beside each token's logprob; -1 for no logprobs
-    max_guesses: int = 63  # in one step; 0 turns speculation off
+    logprobs: int = -1  # how many top logprobs to give beside each token's own; -1 for no logprobs
+    max_draft_tokens: int = 63  # in one step; 0 turns speculation off
 
     @property
     def penalised(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty or self.bias_tokens)
+        """Whether it has any penalty, or a logit bias."""
+        has_penalty = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        return bool(has_penalty or self.bias_tokens)
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Known tokens, of which the first `prompt_len` are the prompt and the rest were generated earlier."""
+    """The first `prompt_len` of `tokens` are the prompt, and the rest were generated earlier."""
 
     tokens: tuple[int, ...]
     prompt_len: int
     sampling: Sampling
     echo_from: int = 0  # the first position of the prompt whose logprob is wanted; 0 for none
     cache_salt: str = ""  # requests share pages and n-grams only with those of the same salt
-    family: str = ""  # names the choices of one prompt, which share its pages even without a prefix cache
+    # Names the parallel samples of one prompt, which share its pages even without a prefix cache.
+    parallel_samples_id: str = ""
     trace: str = ""  # a W3C traceparent
-    client: str = ""  # names whose load this is part of: clients that wait take turns, and the largest is refused first
+    # Whose load this is part of. Clients that wait take turns, and the largest is refused first.
+    client: str = ""
 
     @property
     def max_len(self) -> int:
@@ -50,7 +54,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Score:
+class Logprob:
     """A token's logprob and the likeliest tokens at its position, from the model's own logits."""
 
     logprob: float

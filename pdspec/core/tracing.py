@@ -25,7 +25,8 @@ def export_to(endpoint: str, service: str) -> None:
     except ImportError:
         raise ConfigError("--otlp-traces-endpoint needs an extra: pip install 'pdspec[tracing]'") from None
     provider = TracerProvider(resource=Resource.create({"service.name": service}))
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint), schedule_delay_millis=1000))
+    exporter = OTLPSpanExporter(endpoint)
+    provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=1000))
     _tracer = provider.get_tracer("pdspec")
 
 
@@ -34,7 +35,8 @@ def start(name: str, parent: str, request_id: str) -> Span:
         return _OFF
     from opentelemetry import propagate, trace
 
-    span = _tracer.start_span(name, propagate.extract({"traceparent": parent}), attributes={"request.id": request_id})
+    context = propagate.extract({"traceparent": parent})
+    span = _tracer.start_span(name, context, attributes={"request.id": request_id})
     headers: dict[str, str] = {}
     propagate.inject(headers, trace.set_span_in_context(span))
     return Span(headers.get("traceparent", ""), span.end)

@@ -1,19 +1,30 @@
 """What a worker says about itself."""
 
 from dataclasses import dataclass, fields
+from typing import ClassVar
 
 from pdspec.core.messages import Endpoint
 
 PROTOCOL_VERSION = 1
 STEP_SECONDS = tuple(0.001 * 2**power for power in range(14))
 
-COLOCATED, PREFILL, DECODE = "null", "prefill", "decode"  # the values of --disaggregation-mode
-SERVING, CORDONED, DRAINING = "serving", "cordoned", "draining"  # only a serving worker is given new requests
+# The values of --disaggregation-mode.
+COLOCATED = "null"
+PREFILL = "prefill"
+DECODE = "decode"
+
+# A worker's states. Only a serving worker is given new requests.
+SERVING = "serving"
+CORDONED = "cordoned"
+DRAINING = "draining"
 
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """What two workers must share for one's pages to mean the same to the other. Paths and tree shapes need not."""
+    """What two workers must share for one's pages to mean the same to the other. Paths and tree shapes need not.
+
+    `config`, `tokenizer` and `draft_weights` come from core/identity.py.
+    """
 
     protocol: int
     dtype: str
@@ -28,7 +39,7 @@ class Fingerprint:
 
     @property
     def model(self) -> tuple[str, ...]:
-        """What decides the answers. A request may move between workers that share this, and no others."""
+        """What decides the responses. A request may move between workers that share this, and no others."""
         return self.dtype, self.config, self.weights, self.tokenizer
 
     def differences(self, other: "Fingerprint") -> list[str]:
@@ -49,7 +60,8 @@ class WorkerInfo:
     tokenizer_path: str
     vocab_size: int
     context_length: int
-    pool_tokens: int
+    pool_tokens: int  # no longer request fits; where windows free their pages, more than the pool has slots for
+    pool_pages: int = 0  # 0 from an older worker, which has a page for each `page_size` of its tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +74,15 @@ class TextAssets:
     eos_token_ids: tuple[int, ...]
     sampling_defaults_json: str
     tool_format: str = ""  # empty: as the template suggests
+
+    IDENTITY: ClassVar[tuple[str, ...]] = (
+        "tokenizer_json",
+        "chat_template",
+        "special_tokens_json",
+        "eos_token_ids",
+        "sampling_defaults_json",
+        "tool_format",
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +98,7 @@ class Change:
 class Acceptance:
     drafter: str
     depth: int
-    reached: int  # steps whose path was accepted up to the depth before, and that verified a guess there
+    reached: int  # steps whose path was accepted up to the depth before, and that verified a draft token there
     accepted: int
 
 

@@ -28,7 +28,9 @@ class Download:
     def __init__(self, tensor: Tensor) -> None:
         self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
         self._host.copy_(tensor, non_blocking=True)
-        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        self._done = None
+        if tensor.is_cuda:
+            self._done = torch.cuda.current_stream(tensor.device).record_event()
 
     def wait(self) -> Tensor:
         if self._done:

@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import math
 import mmap
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _CHUNK = 256 << 20
+_CACHE_LINE = 64
 
 
 def map_bytes(size: int) -> Tensor:
@@ -30,6 +32,21 @@ def sparse_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tenso
     return torch.frombuffer(region, dtype=dtype).view(shape)
 
 
+def free_bytes(device: torch.device) -> int:
+    """On CPU, what the host has free, or what a container's limit leaves if that is less."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+
+    import psutil  # a GPU host need not have it
+
+    free = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - int(psutil.Process().memory_info().rss))
+    return free
+
+
 def release_freed_memory() -> None:
     """Loading frees hundreds of megabytes of temporaries, which glibc would otherwise keep resident."""
     with contextlib.suppress(AttributeError):
@@ -43,8 +60,9 @@ class Arena:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
-        padded = -(-size // 64) * 64
+        padded = -(-size // _CACHE_LINE) * _CACHE_LINE
         if padded > len(self._rest):
             self._rest = map_bytes(max(padded, _CHUNK))
-        taken, self._rest = self._rest[:size], self._rest[padded:]
+        taken = self._rest[:size]
+        self._rest = self._rest[padded:]
         return taken

@@ -1,1 +1,1 @@
-"""Tensor parallelism, which stays below the scheduler: rank 0 is the engine, and the others repeat its plans."""
+"""Tensor parallelism: collectives, and the channel over which rank 0 has the others repeat its steps."""

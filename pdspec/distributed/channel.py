@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from pdspec.core import config, request
-from pdspec.core import step as plan
+from pdspec.core import config, request, step
 from pdspec.core.messages import Endpoint
 
 
@@ -53,11 +52,12 @@ class ReadEnded:
     error: str | None
 
 
-Message = Start | Started | Failed | plan.Plan | plan.Masks | ReadPages | ReadEnded
+Message = Start | Started | Failed | step.SchedulerOutput | step.Masks | ReadPages | ReadEnded
 
+# By name, every dataclass that a message may hold.
 _RECORDS = {
     name: value
-    for names in (vars(config), vars(plan), vars(request), globals())
+    for names in (vars(config), vars(step), vars(request), globals())
     for name, value in list(names.items())
     if isinstance(value, type) and dataclasses.is_dataclass(value)
 }
@@ -98,7 +98,8 @@ def _flatten(raw: list[bytes], value: Any) -> dict[str, Any]:
     if isinstance(value, np.ndarray):
         raw.append(value.astype(np.int64, copy=False).tobytes())
         return {"array": value.shape}
-    return {type(value).__name__: [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]}
+    fields = [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
+    return {type(value).__name__: fields}
 
 
 def _restore(stream: io.BufferedReader, flat: dict[str, Any]) -> Any:
@@ -106,10 +107,12 @@ def _restore(stream: io.BufferedReader, flat: dict[str, Any]) -> Any:
     if name == "bytes":
         return _read(stream, fields)
     if name == "array":
-        return np.frombuffer(_read(stream, 8 * math.prod(fields)), np.int64).reshape(fields)
-    record = _RECORDS[name](*(tuple(field) if isinstance(field, list) else field for field in fields))
-    if isinstance(record, plan.Plan):
-        record.phase = plan.Phase(record.phase)
+        data = _read(stream, 8 * math.prod(fields))
+        return np.frombuffer(data, np.int64).reshape(fields)
+    arguments = [tuple(field) if isinstance(field, list) else field for field in fields]
+    record = _RECORDS[name](*arguments)
+    if isinstance(record, step.SchedulerOutput):
+        record.phase = step.Phase(record.phase)
     return record
 
 

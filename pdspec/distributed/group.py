@@ -1,4 +1,4 @@
-"""The tensor-parallel ranks of one worker, and the collectives between them. Each does nothing for a lone rank."""
+"""The tensor-parallel ranks of one worker, and their collectives, which do nothing for a lone rank."""
 
 import logging
 from dataclasses import dataclass
@@ -15,26 +15,27 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-# Ranks load at different speeds. A dead one is noticed at once by other means, and a hung step by the watchdog.
-_PATIENCE = timedelta(hours=1)
+# Ranks load at different speeds. Rank 0 notices a dead one at once, and the watchdog a hung step.
+_TIMEOUT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
 class Group:
     rank: Rank = Rank()  # noqa: RUF009
-    all_reduce: symmetric.AllReduce | None = None  # for the tensors that it takes; the process group sums the rest
+    custom_all_reduce: symmetric.AllReduce | None = None  # for the tensors that it takes
     fallbacks: tuple[str, ...] = ()  # the names of what failed its check, and runs another way
 
     @classmethod
     def join(cls, rank: Rank, device: torch.device, meeting_file: str) -> "Group":
         if rank.size > 1:
+            on_gpu = device.type == "cuda"
             distributed.init_process_group(
-                "nccl" if device.type == "cuda" else "gloo",
+                "nccl" if on_gpu else "gloo",
                 store=distributed.FileStore(meeting_file, rank.size),  # type: ignore[attr-defined]
                 rank=rank.number,
                 world_size=rank.size,
-                timeout=_PATIENCE,
-                device_id=device if device.type == "cuda" else None,
+                timeout=_TIMEOUT,
+                device_id=device if on_gpu else None,
             )
         return cls(rank)
 
@@ -53,21 +54,35 @@ class Group:
         log.info("All-reduces of up to %d MiB use symmetric memory", symmetric.MAX_BYTES >> 20)
         return Group(self.rank, all_reduce)
 
-    def sum(self, x: Tensor) -> Tensor:
-        """In place."""
-        if self.all_reduce and self.all_reduce.takes(x):
-            self.all_reduce(x)
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums `x` over the ranks, in place. On CPU an element's sum does not depend on the batch around it."""
+        if self.custom_all_reduce and self.custom_all_reduce.takes(x):
+            self.custom_all_reduce(x)
+        elif self.rank.size > 2 and x.is_cpu:
+            self._add_in_rank_order(x)
         elif self.rank.size > 1:
             distributed.all_reduce(x)
         return x
 
-    def gather(self, x: Tensor, columns: int) -> Tensor:
-        """The first `columns` of all ranks' `x` side by side."""
+    def _add_in_rank_order(self, x: Tensor) -> None:
+        """gloo orders an element's terms by its place in the buffer, and the order changes the rounding.
+
+        Two ranks need none of this, since a + b is b + a exactly.
+        """
+        terms = x.new_empty(self.rank.size, *x.shape)
+        distributed.all_gather_into_tensor(terms.view(-1), x.flatten())
+        torch.add(terms[0], terms[1], out=x)
+        for term in terms[2:]:
+            x.add_(term)
+
+    def all_gather(self, x: Tensor, columns: int) -> Tensor:
+        """All ranks' `x`, each [tokens, shard], side by side and cut to [tokens, columns]."""
         if self.rank.size == 1:
             return x
-        stacked = x.new_empty(self.rank.size, *x.shape)
+        stacked = x.new_empty(self.rank.size, *x.shape)  # [ranks, tokens, shard]
         distributed.all_gather_into_tensor(stacked.flatten(0, 1), x)
-        return stacked.transpose(0, 1).flatten(1)[:, :columns].contiguous()
+        side_by_side = stacked.transpose(0, 1).flatten(1)  # [tokens, ranks * shard]
+        return side_by_side[:, :columns].contiguous()
 
     def gather_objects(self, own: _T) -> list[_T]:
         """Each rank's `own`, in rank order. It waits for the device, so it is for start-up."""
@@ -77,22 +92,25 @@ class Group:
         distributed.all_gather_object(gathered, own)
         return gathered
 
-    def agree(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's `x`. Ranks that chose different tokens, even once, would go on to mix different sequences."""
         if self.rank.size > 1:
-            distributed.broadcast(x := x.contiguous(), 0)
+            x = x.contiguous()
+            distributed.broadcast(x, 0)
         return x
 
-    def fence(self, device: torch.device) -> None:
+    def barrier(self, device: torch.device) -> None:
         """What follows on this rank's device comes after all that went before on every rank's."""
         if self.rank.size > 1:
             distributed.all_reduce(torch.zeros(1, device=device))
 
     def least(self, value: int, device: torch.device) -> int:
+        """The minimum of all ranks' `value`."""
         if self.rank.size == 1:
             return value
-        distributed.all_reduce(held := torch.tensor([value], device=device), distributed.ReduceOp.MIN)
-        return int(held)
+        minimum = torch.tensor([value], device=device)
+        distributed.all_reduce(minimum, distributed.ReduceOp.MIN)
+        return int(minimum)
 
 
 ALONE = Group()

@@ -1,7 +1,7 @@
 """An all-reduce through PyTorch's symmetric memory, where each GPU reads its peers' buffers over NVLink.
 
-For the small tensors of a decode step it has less latency than NCCL, and a CUDA graph can hold it. It is used only
-after it has given NCCL's sums on every rank, both eagerly and from a graph.
+For the small tensors of a decode step it has less latency than NCCL, and a CUDA graph can hold it.
+It is used only after it has given NCCL's sums on every rank, both eagerly and from a graph.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, distributed
 
 MAX_BYTES = 8 << 20  # 512 tokens of a 70B model. Larger sums are bound by bandwidth, which NCCL uses well.
-_ONE_SHOT_BYTES = 256 << 10  # up to here each rank sums everything; above, it sums a share and reads the rest
+# Up to here each rank sums everything. Above, it sums a share and reads the rest.
+_ONE_SHOT_BYTES = 256 << 10
 _ALIGNMENT = 16
 
 # PyTorch has kernels for these alone.
@@ -39,7 +40,7 @@ class AllReduce:
         self._group_name = group_name
 
     def takes(self, x: Tensor) -> bool:
-        """Ranks run the same code on the same shapes, so they all get the same answer."""
+        """Ranks run the same code on the same shapes, so they all decide alike."""
         aligned = x.is_contiguous() and x.storage_offset() == 0 and x.nbytes % _ALIGNMENT == 0
         return aligned and x.dtype in _DTYPES and 0 < x.nbytes <= MAX_BYTES
 
@@ -56,7 +57,8 @@ class AllReduce:
 
 def open_all_reduce(device: torch.device) -> AllReduce:
     """All ranks call this together."""
-    if (ranks := distributed.get_world_size()) not in _WORLD_SIZES:
+    ranks = distributed.get_world_size()
+    if ranks not in _WORLD_SIZES:
         raise UnsupportedError(f"symmetric memory has no kernel for {ranks} ranks")
     assert distributed.group.WORLD
     group_name = distributed.group.WORLD.group_name
@@ -102,8 +104,9 @@ def _on_all_ranks(action: Callable[[], _T], error_type: type[Exception]) -> _T:
         problem = f"on rank {distributed.get_rank()}, {first_line or type(error).__name__}"
     problems: list[Any] = [None] * distributed.get_world_size()
     distributed.all_gather_object(problems, problem)
-    if first := next(filter(None, problems), None):
-        raise error_type(first)
+    for reported in problems:
+        if reported:
+            raise error_type(reported)
     return result
 
 
@@ -127,6 +130,7 @@ def _connect(buffer: Tensor, group_name: Any) -> None:
 
 def _capture(function: Callable[[], None]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's watchdog thread polls events meanwhile
+    # Thread-local, since NCCL's watchdog thread polls events meanwhile.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         function()
     return graph.replay

@@ -15,29 +15,36 @@ from pathlib import Path
 
 from pdspec.core.config import EngineConfig
 from pdspec.core.request import Sampling
-from pdspec.core.step import PageGrant, Phase, Plan, Seating, Tree, Work
+from pdspec.core.step import NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
 from pdspec.core.worker import COLOCATED
 from pdspec.runner.load import Loaded
 from pdspec.spec.cost import CostModel, Curve
-from pdspec.spec.cost_shapes import BatchShape, Limits, rows_to_measure, shape_of
+from pdspec.spec.cost_shapes import BatchShape, Limits, shape_of, sizes_to_measure
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_LONG_STEP = 0.25  # seconds. By then time grows in proportion to rows, and measuring more only delays the start
+# Seconds. By then time grows in proportion to tokens, and measuring more only delays the start.
+_LONG_STEP = 0.25
 _LONG_CONTEXT = 1024
 _PAGES_USED = 128
+_RATES = ("per_request", "per_key", "per_pair")
+_ROUGH_GPU = 128, 0.01  # the tokens at which the curve turns upwards, and the seconds before that
+_ROUGH_CPU = 4, 0.05
 
 
 def seed_costs(config: EngineConfig, loaded: Loaded) -> CostModel:
-    graphs = sorted({(s.rows, s.requests) for s in loaded.runner.graphs.shapes if s.phase is Phase.DECODE})
-    networks = loaded.target.config, loaded.draft and (loaded.draft.head or loaded.draft.config), loaded.dtype
-    settings = config.role == COLOCATED, config.threads, config.device.tp_size, config.scheduler, graphs
-    trees = config.speculation.max_nodes, config.speculation.draft and config.speculation.draft.tree
-    key = hashlib.sha256(repr((networks, loaded.machine, settings, trees)).encode()).hexdigest()
-    file = Path(config.cache_dir, f"costs-{key[:16]}.json") if config.cache_dir else None
-    if not (costs := _read(file, key) if file else None):
-        began, costs = time.monotonic(), _measure(config, loaded, [rows for rows, _ in graphs])
+    decode_shapes = [shape for shape in loaded.runner.graphs.shapes if shape.phase is Phase.DECODE]
+    graphs = sorted({(shape.num_tokens, shape.requests) for shape in decode_shapes})
+    key = _cache_key(config, loaded, graphs)
+    file = None
+    costs = None
+    if config.cache_dir:
+        file = Path(config.cache_dir, f"costs-{key[:16]}.json")
+        costs = _read(file, key)
+    if not costs:
+        began = time.monotonic()
+        costs = _measure(config, loaded, [num_tokens for num_tokens, _ in graphs])
         log.info("Measured step costs in %.1f s", time.monotonic() - began)
         if file:
             _write(file, key, costs)
@@ -45,68 +52,90 @@ def seed_costs(config: EngineConfig, loaded: Loaded) -> CostModel:
 
 
 def rough_costs(device: str) -> CostModel:
-    """Bound by reading the weights up to some number of rows, and by arithmetic beyond; a draft a tenth the size."""
-    ridge, seconds = (128, 0.01) if device == "cuda" else (4, 0.05)
-    rows = [2**power for power in range(12)]
-    verify = [seconds * (1 + (n / ridge) ** 3) ** (1 / 3) for n in rows]
-    return CostModel(Curve(rows, verify), Curve(rows, [each / 10 for each in verify]))
+    """Bound by reading the weights up to some number of tokens, and by arithmetic beyond.
+
+    The draft model is a tenth of the target's size.
+    """
+    ridge, seconds = _ROUGH_GPU if device == "cuda" else _ROUGH_CPU
+    num_tokens = [2**power for power in range(12)]
+    verify = [seconds * (1 + (n / ridge) ** 3) ** (1 / 3) for n in num_tokens]
+    return CostModel(Curve(num_tokens, verify), Curve(num_tokens, [each / 10 for each in verify]))
+
+
+def _cache_key(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int]]) -> str:
+    networks = loaded.target.config, loaded.draft and loaded.draft.identity, loaded.dtype
+    settings = config.role == COLOCATED, config.threads, config.device.tp_size, config.scheduler, graphs
+    trees = config.speculation.max_nodes, config.speculation.draft and config.speculation.draft.tree
+    return hashlib.sha256(repr((networks, loaded.machine, settings, trees)).encode()).hexdigest()
 
 
 def _measure(config: EngineConfig, loaded: Loaded, captured: list[int]) -> CostModel:
-    scheduler, draft = config.scheduler, config.speculation.draft
-    longest = min(loaded.context_length, (len(loaded.pool) - 1) * scheduler.page_size) - 1
-    prompt_rows = min(scheduler.chunk_rows, longest) if config.role == COLOCATED else 0
-    limits = Limits(scheduler.max_running, config.speculation.max_nodes, prompt_rows, longest)
+    scheduler = config.scheduler
+    pool_tokens = (len(loaded.pool) - 1) // loaded.sizes.tables.count * scheduler.page_size
+    longest = min(loaded.context_length, pool_tokens) - 1
+    num_prompt_tokens = min(scheduler.chunk_size, longest) if config.role == COLOCATED else 0
+    limits = Limits(scheduler.max_running, config.speculation.max_nodes, num_prompt_tokens, longest)
     timer = _Timer(loaded, scheduler.page_size)
 
-    def verify(rows: int) -> float:
-        shape = shape_of(rows, limits)
+    def verify(num_tokens: int) -> float:
+        shape = shape_of(num_tokens, limits)
         assert shape
         return timer.once(shape)
 
-    costs = CostModel(_curve(rows_to_measure(limits, captured), verify))
-    if draft:
-        steps, topk = draft.tree.steps, draft.tree.topk
+    costs = CostModel(_curve(sizes_to_measure(limits, captured), verify))
+    if draft := config.speculation.draft:
+        steps = draft.tree.steps
+        topk = draft.tree.topk
 
-        def one_pass(rows: int) -> float:
-            shape = BatchShape([1] * (rows // topk), [])
+        def one_pass(num_tokens: int) -> float:
+            shape = BatchShape([1] * (num_tokens // topk), [])
             return max(timer.extra(shape, shape, depth=steps), 1e-6) / steps
 
-        sizes = [topk * n for n in (1, 2, 8, 32, 128) if n <= limits.seats]
+        sizes = [topk * n for n in (1, 2, 8, 32, 128) if n <= limits.max_requests]
         costs.draft = _rising(_until_long(sizes, one_pass, _LONG_STEP / 8))
-    few, rows = min(limits.seats, 4), min(limits.width, 4)
-    narrow, wide = BatchShape([1] * few, []), BatchShape([rows] * few, [])
-    context = max(min(_LONG_CONTEXT, longest // few), 1)
+
+    few = min(limits.max_requests, 4)
+    nodes = min(limits.max_nodes, 4)
+    narrow = BatchShape([1] * few, [])
+    wide = BatchShape([nodes] * few, [])
     costs.per_request = timer.extra(shape_of(few, limits) or narrow, narrow) / few
-    one, many = (timer.extra(shape, shape, context) / (few * context) for shape in (narrow, wide))
-    costs.per_pair = max(many - one, 0) / max(rows - 1, 1)
-    costs.per_key = max(one - costs.per_pair, 0)
+
+    context = max(min(_LONG_CONTEXT, longest // few), 1)
+    narrow_per_key = timer.extra(narrow, narrow, context) / (few * context)
+    wide_per_key = timer.extra(wide, wide, context) / (few * context)
+    costs.per_pair = max(wide_per_key - narrow_per_key, 0) / max(nodes - 1, 1)
+    costs.per_key = max(narrow_per_key - costs.per_pair, 0)
     return costs
 
 
 def _curve(sizes: list[int], once: Callable[[int], float]) -> Curve:
-    """The sizes take turns. Timed one after another, a slow spell of the machine would pass for a step in the curve."""
+    """The sizes take turns. Otherwise a slow spell of the machine would pass for a step in the curve."""
 
-    def unless_long(rows: int) -> float:
-        return seconds if (seconds := once(rows)) <= _LONG_STEP else min(seconds, once(rows))
+    def twice_if_long(num_tokens: int) -> float:
+        seconds = once(num_tokens)
+        if seconds > _LONG_STEP:
+            return min(seconds, once(num_tokens))
+        return seconds
 
-    best = _until_long(sizes, unless_long, _LONG_STEP)
+    best = _until_long(sizes, twice_if_long, _LONG_STEP)
     for longest in (_LONG_STEP, _LONG_STEP / 2):
-        best |= {rows: min(seconds, once(rows)) for rows, seconds in best.items() if seconds <= longest}
+        for num_tokens, seconds in best.items():
+            if seconds <= longest:
+                best[num_tokens] = min(seconds, once(num_tokens))
     return _rising(best)
 
 
 def _until_long(sizes: list[int], measure: Callable[[int], float], enough: float) -> dict[int, float]:
     seconds = {}
-    for rows in sizes:
-        seconds[rows] = measure(rows)
-        if seconds[rows] > enough and rows >= 16:
+    for num_tokens in sizes:
+        seconds[num_tokens] = measure(num_tokens)
+        if seconds[num_tokens] > enough and num_tokens >= 16:
             break
     return seconds
 
 
 def _rising(seconds: dict[int, float]) -> Curve:
-    """Noise only ever adds time, and more rows are never faster."""
+    """Noise only ever adds time, and more tokens are never faster."""
     return Curve(list(seconds), list(accumulate(reversed(seconds.values()), min))[::-1])
 
 
@@ -114,49 +143,61 @@ class _Timer:
     """Runs made-up requests on pages that nobody holds yet."""
 
     def __init__(self, loaded: Loaded, page_size: int) -> None:
-        self._runner, self._page_size = loaded.runner, page_size
-        self._pages = min(len(loaded.pool) - 1, _PAGES_USED)
-        self._lead = int(bool(loaded.draft and not loaded.draft.head))
+        self._runner = loaded.runner
+        self._page_size = page_size
+        self._tables = loaded.sizes.tables.count
+        self._pages = min(len(loaded.pool) - 1, _PAGES_USED * self._tables)
+        self._draft_slots_ahead = loaded.sizes.draft_slots_ahead
 
     def extra(self, base: BatchShape, shape: BatchShape, context: int = 0, depth: int = 0) -> float:
-        """What a step takes beyond `base`. The two are timed in pairs, as the machine's speed drifts by more."""
-        return max(statistics.median(self.once(shape, context, depth) - self.once(base) for _ in range(3)), 0)
+        """What a step takes beyond `base`. They are timed in pairs, as the machine's speed drifts."""
+        differences = [self.once(shape, context, depth) - self.once(base) for _ in range(3)]
+        return max(statistics.median(differences), 0)
 
     def once(self, shape: BatchShape, context: int = 0, depth: int = 0) -> float:
-        absorbs, work = bool(depth or not self._lead), []
-        for seat, rows in enumerate(shape.decodes):
-            tree = Tree(list(range(rows - 1)), [0] * (rows - 1)) if rows > 1 else None
-            work.append(Work(seat, 1, rows - 1, drafts=depth, tree=tree, absorbs=absorbs))
-        work += [Work(seat, rows, absorbs=absorbs) for seat, rows in enumerate(shape.chunks, len(work))]
-        seatings = [Seating(w.seat, (), context, Sampling(1), absorbed=context + self._lead) for w in work]
-        grants = [PageGrant(w.seat, 0, self._some_pages(w.seat, context + w.known + w.guesses)) for w in work]
-        self._runner.seat(Plan.of(seatings, grants))
-        plan = Plan.of(work=work, phase=Phase.PROMPT if shape.chunks else Phase.DECODE, depth=depth)
+        entries = self._entries(shape, depth)
+        draft_computed = context + self._draft_slots_ahead
+        new_requests = []
+        grants = []
+        for entry in entries:
+            new_requests.append(NewRequest(entry.req_index, (), context, Sampling(1), draft_computed=draft_computed))
+            slots = context + entry.num_scheduled_tokens + entry.num_draft_tokens
+            grants.append(PageGrant(entry.req_index, 0, self._some_pages(entry.req_index, slots)))
+        self._runner.add_requests(SchedulerOutput.of(new_requests, grants))
+
+        phase = Phase.PROMPT if shape.chunks else Phase.DECODE
+        scheduler_output = SchedulerOutput.of(entries=entries, phase=phase, depth=depth)
         began = time.perf_counter()
-        self._runner.launch(plan).land()
+        self._runner.launch(scheduler_output).wait()
         return time.perf_counter() - began
 
-    def _some_pages(self, seat: int, slots: int) -> list[int]:
-        return [1 + (seat + page) % self._pages for page in range(-(-slots // self._page_size))]
+    def _entries(self, shape: BatchShape, depth: int) -> list[SchedulerEntry]:
+        draft_extends = bool(depth or not self._draft_slots_ahead)
+        entries = []
+        for req_index, nodes in enumerate(shape.decodes):
+            count = nodes - 1
+            tree = Tree(list(range(count)), [0] * count) if count else None
+            entry = SchedulerEntry(req_index, 1, count, next_tree_size=depth, tree=tree, draft_extends=draft_extends)
+            entries.append(entry)
+        for req_index, num_tokens in enumerate(shape.chunks, len(entries)):
+            entries.append(SchedulerEntry(req_index, num_tokens, draft_extends=draft_extends))
+        return entries
+
+    def _some_pages(self, req_index: int, slots: int) -> list[int]:
+        count = -(-slots // self._page_size) * self._tables
+        first = req_index * self._tables
+        return [1 + (first + page) % self._pages for page in range(count)]
 
 
 def _read(file: Path, key: str) -> CostModel | None:
     try:
         saved = json.loads(file.read_bytes())
-        verify, draft = (Curve(saved[name]["rows"], saved[name]["seconds"]) for name in ("verify", "draft"))
-        rates = [saved[name] for name in ("per_request", "per_key", "per_pair")]
-        sound = all(
-            curve.rows == sorted(set(curve.rows))
-            and len(curve.rows) == len(curve.seconds)
-            and all(0 < value < math.inf for value in (*curve.rows, *curve.seconds))
-            for curve in (verify, draft)
-        )
-        if (
-            sound
-            and verify.rows
-            and all(0 <= rate < 1 for rate in rates)
-            and (saved["format"], saved["key"]) == (FORMAT, key)
-        ):
+        verify = Curve(saved["verify"]["rows"], saved["verify"]["seconds"])
+        draft = Curve(saved["draft"]["rows"], saved["draft"]["seconds"])
+        rates = [saved[name] for name in _RATES]
+        current = saved["format"] == FORMAT and saved["key"] == key
+        sound = _is_sound(verify) and _is_sound(draft) and all(0 <= rate < 1 for rate in rates)
+        if current and sound and verify.num_tokens:
             return CostModel(verify, draft, *rates)
     except FileNotFoundError:
         return None
@@ -166,9 +207,18 @@ def _read(file: Path, key: str) -> CostModel | None:
     return None
 
 
+def _is_sound(curve: Curve) -> bool:
+    return (
+        curve.num_tokens == sorted(set(curve.num_tokens))
+        and len(curve.num_tokens) == len(curve.seconds)
+        and all(0 < value < math.inf for value in (*curve.num_tokens, *curve.seconds))
+    )
+
+
 def _write(file: Path, key: str, costs: CostModel) -> None:
-    fields = dataclasses.asdict(costs)
-    kept = {name: fields[name] for name in ("verify", "draft", "per_request", "per_key", "per_pair")}
+    kept: dict[str, object] = {name: getattr(costs, name) for name in _RATES}
+    for name, curve in (("verify", costs.verify), ("draft", costs.draft)):
+        kept[name] = {"rows": curve.num_tokens, "seconds": curve.seconds}
     with contextlib.suppress(OSError):  # a read-only home costs only the time to measure again
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(f".{os.getpid()}")

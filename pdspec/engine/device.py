@@ -10,7 +10,7 @@ from pdspec.core.layout import Rank
 from pdspec.distributed.group import Group
 from pdspec.kernels.interface import Kernels
 
-_LEAST_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
+_MIN_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
 
 
 def open_kernels(config: EngineConfig, rank: Rank = Rank(), meeting_file: str = "") -> Kernels:  # noqa: B008
@@ -18,15 +18,19 @@ def open_kernels(config: EngineConfig, rank: Rank = Rank(), meeting_file: str = 
         check_gpus(config)
         from pdspec.kernels.triton import TritonKernels
 
-        torch.cuda.set_device(device := torch.device("cuda", config.device.first_gpu + rank.number))
+        device = torch.device("cuda", config.device.first_gpu + rank.number)
+        torch.cuda.set_device(device)
         group = Group.join(rank, device, meeting_file)
-        return TritonKernels(device, group.with_symmetric_memory(device) if config.device.custom_all_reduce else group)
+        if config.device.custom_all_reduce:
+            group = group.with_symmetric_memory(device)
+        return TritonKernels(device, group)
 
     from pdspec.kernels.native import NativeKernels
 
-    # Torch's own threads would spin against the kernels' threads, and are left only small index arithmetic.
+    # Torch's own threads would spin against the kernels', and only do small index arithmetic.
     torch.set_num_threads(1)
-    return NativeKernels(max(1, config.threads // rank.size), group=Group.join(rank, torch.device("cpu"), meeting_file))
+    group = Group.join(rank, torch.device("cpu"), meeting_file)
+    return NativeKernels(max(1, config.threads // rank.size), group=group)
 
 
 def check_gpus(config: EngineConfig) -> None:
@@ -35,7 +39,9 @@ def check_gpus(config: EngineConfig) -> None:
     # The count comes from NVML, which sees GPUs that too old a driver does not let CUDA use.
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:
-        build = f"PyTorch {torch.__version__}" + ("" if torch.version.cuda else ", a build without CUDA,")
+        build = f"PyTorch {torch.__version__}"
+        if not torch.version.cuda:
+            build += ", a build without CUDA,"
         remedy = driver_problem(driver_version()) or "--device cpu needs none"
         raise ConfigError(f"--device cuda: {build} sees no GPU; {remedy}")
     if first + ranks > count:
@@ -60,14 +66,16 @@ def driver_version() -> str:
 
 def driver_need() -> str:
     """That of this PyTorch's CUDA, or else of CUDA 13, which pdspec's image and NIXL's package use."""
-    cuda = _cuda_major() if _cuda_major() in _LEAST_DRIVER else "13"
-    return f"CUDA {cuda} needs driver {_LEAST_DRIVER[cuda]} or later"
+    cuda = _cuda_major()
+    if cuda not in _MIN_DRIVER:
+        cuda = "13"
+    return f"CUDA {cuda} needs driver {_MIN_DRIVER[cuda]} or later"
 
 
 def driver_problem(version: str) -> str:
     """Empty unless the driver is known to be too old for this PyTorch."""
     branch = version.partition(".")[0]
-    if not branch.isdigit() or int(branch) >= _LEAST_DRIVER.get(_cuda_major(), 0):
+    if not branch.isdigit() or int(branch) >= _MIN_DRIVER.get(_cuda_major(), 0):
         return ""
     return f"{driver_need()}, and this is {version}: upgrade it, or install a PyTorch for an older CUDA"
 

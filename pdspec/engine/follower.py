@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 from pdspec.core.errors import PdspecError
 from pdspec.core.layout import Rank
-from pdspec.core.step import Masks, Plan
+from pdspec.core.step import Masks, SchedulerOutput
 from pdspec.core.worker import COLOCATED
 from pdspec.distributed.channel import Channel, Failed, Message, ReadEnded, ReadPages, Start, Started, encode
 from pdspec.engine.device import open_kernels
 from pdspec.runner.load import load_runner
-from pdspec.transfer.reader import Puller, Read
+from pdspec.transfer.reader import KvReader, Read
 from pdspec.transfer.select import open_transport
 from pdspec.transfer.sharded import ShardedTransport
 
@@ -22,9 +22,9 @@ from pdspec.transfer.sharded import ShardedTransport
 class _Follower:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
+        self._scheduler_outputs: queue.SimpleQueue[SchedulerOutput] = queue.SimpleQueue()
         self._masks: queue.SimpleQueue[Masks] = queue.SimpleQueue()
-        self._puller: Puller | None = None
+        self._reader: KvReader | None = None
 
     def run(self) -> None:
         messages = self._channel.receive()
@@ -32,29 +32,33 @@ class _Follower:
         assert isinstance(start, Start)
         threading.Thread(target=self._listen, args=[messages], daemon=True).start()
 
-        config, rank, metadata = start.config, Rank(start.rank, start.config.device.tp_size), b""
+        config = start.config
+        rank = Rank(start.rank, config.device.tp_size)
+        metadata = b""
         loaded = load_runner(config, open_kernels(config, rank, start.meeting_file))
         if config.role != COLOCATED:
             transport = open_transport(config.transfer, loaded.pool, start.boot_id)
-            metadata, sharded = transport.metadata, ShardedTransport(transport, loaded.layout, rank)
-            self._puller = Puller(sharded, lambda read: self._channel.send(encode(ReadEnded(read.id, read.error))))
+            metadata = transport.metadata
+            sharded = ShardedTransport(transport, loaded.layout, rank)
+            self._reader = KvReader(sharded, lambda read: self._channel.send(encode(ReadEnded(read.id, read.error))))
         self._channel.send(encode(Started(metadata)))
         while True:
-            plan = self._plans.get()
-            if len(plan.work.seats):
-                begun = loaded.runner.begin(plan)
-                loaded.runner.finish(begun, self._masks.get() if plan.work.masked.any() else None)
+            scheduler_output = self._scheduler_outputs.get()
+            if len(scheduler_output.entries.req_indices):
+                begun = loaded.runner.begin(scheduler_output)
+                masks = self._masks.get() if scheduler_output.entries.masked.any() else None
+                loaded.runner.finish(begun, masks)
             else:
-                loaded.runner.seat(plan)
+                loaded.runner.add_requests(scheduler_output)
 
     def _listen(self, messages: Iterator[Message]) -> None:
         for message in messages:
-            if isinstance(message, Plan):
-                self._plans.put(message)
+            if isinstance(message, SchedulerOutput):
+                self._scheduler_outputs.put(message)
             elif isinstance(message, Masks):
                 self._masks.put(message)
-            elif isinstance(message, ReadPages) and self._puller:
-                self._puller.start(Read(message.id, message.source, message.remote, message.local))
+            elif isinstance(message, ReadPages) and self._reader:
+                self._reader.start(Read(message.id, message.source, message.remote, message.local))
         os._exit(0)  # rank 0 has gone, and the main thread may be waiting for it in a collective
 
 

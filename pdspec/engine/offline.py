@@ -9,10 +9,11 @@ from pdspec.engine.engine import Engine
 
 
 def generate(engine: Engine, requests: Iterable[tuple[str, Request]], at_once: int = 64) -> Iterator[m.Tokens]:
-    """Each step of each request. The requests are drawn as they are needed."""
+    """Each step of each request. The requests are taken as they are needed."""
     events: list[m.Event] = []
     engine.on_events = events.extend
-    waiting, live = iter(requests), 0
+    waiting = iter(requests)
+    live = 0
     while True:
         while live < at_once and (entry := next(waiting, None)):
             engine.submit(m.Generate(*entry))
@@ -26,6 +27,7 @@ def generate(engine: Engine, requests: Iterable[tuple[str, Request]], at_once: i
             if isinstance(event, m.Failed):
                 raise GenerationError(event.problem)
             if isinstance(event, m.Tokens):
-                live -= event.finished
+                if event.finished:
+                    live -= 1
                 yield event
         events.clear()

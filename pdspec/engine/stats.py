@@ -3,13 +3,13 @@
 import bisect
 from dataclasses import dataclass, field
 
-from pdspec.core.step import Phase, Plan
+from pdspec.core.step import Phase, SchedulerOutput
 from pdspec.core.worker import STEP_SECONDS
 from pdspec.scheduling.steps import Committed
 
 
 @dataclass(slots=True)
-class Tally:
+class EngineStats:
     """Each field is that of core.worker.WorkerStats."""
 
     decode_steps: int = 0
@@ -22,14 +22,15 @@ class Tally:
     step_counts: list[int] = field(default_factory=lambda: [0] * (len(STEP_SECONDS) + 1))
     step_seconds: float = 0.0
 
-    def step(self, plan: Plan, committed: Committed, seconds: float) -> None:
+    def step(self, scheduler_output: SchedulerOutput, committed: Committed, seconds: float) -> None:
         self.step_counts[bisect.bisect_left(STEP_SECONDS, seconds)] += 1
         self.step_seconds += seconds
-        work = plan.work
-        decoded = work.samples * (committed.live & ~committed.first)
+        entries = scheduler_output.entries
+        # [requests]: 1 for each that got tokens other than its first on this worker.
+        decoded = entries.samples * (committed.live & ~committed.first)
         self.decode_steps += int(decoded.sum())
         self.decode_tokens += int(committed.counts @ decoded)
-        self.verified_guesses += int(work.guesses @ decoded)
-        if plan.phase is Phase.DECODE:
-            self.draft_depth = plan.depth if work.drafts[0] else 0
-            self.guesses_per_request = int(work.guesses.sum()) / len(work.guesses)
+        self.verified_guesses += int(entries.num_draft_tokens @ decoded)
+        if scheduler_output.phase is Phase.DECODE:
+            self.draft_depth = scheduler_output.depth if entries.next_tree_size[0] else 0
+            self.guesses_per_request = int(entries.num_draft_tokens.sum()) / len(entries.num_draft_tokens)

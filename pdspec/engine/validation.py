@@ -5,12 +5,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pdspec.core.errors import RequestError
-from pdspec.core.request import MOST_ALTERNATIVES, Request
+from pdspec.core.request import MAX_TOP_LOGPROBS, Request
 from pdspec.core.worker import TextAssets, WorkerInfo
 from pdspec.sampling.constraint import Constraint, Grammars
 from pdspec.scheduling.sequence import Route, Sequence
 
-_THREADS = 16  # so that a few slow grammars hold up no others, and a flood of them does not take every core
+# So that a few slow grammars hold up no others, and a flood of them does not take every core.
+_THREADS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +36,10 @@ class Compiler:
 
 def check(request: Request, route: Route, info: WorkerInfo) -> None:
     """The balancer has checked all this for its users. Kernels trust their indices, so it is checked again."""
-    tokens, sampling = request.tokens, request.sampling
+    tokens = request.tokens
+    sampling = request.sampling
     if route is not Route.LOCAL and not info.endpoint.metadata:
-        raise RequestError("route", "a colocated worker takes no part in hand-overs")
+        raise RequestError("route", "a colocated worker takes no part in KV transfers")
     if not 0 < request.prompt_len <= len(tokens) <= request.max_len:
         raise RequestError("tokens", "must be a prompt, then at most max_new_tokens more")
     ids = (*tokens, *sampling.bias_tokens, *sampling.stop_token_ids)
@@ -45,8 +47,9 @@ def check(request: Request, route: Route, info: WorkerInfo) -> None:
         raise RequestError("tokens", f"ids must be from 0 to {info.vocab_size - 1}")
     if len(sampling.bias_tokens) != len(sampling.bias_values):
         raise RequestError("logit_bias", "needs one value for each token")
-    if not (0 if request.echo_from else -1) <= sampling.logprobs <= MOST_ALTERNATIVES:
-        raise RequestError("logprobs", f"must be from 0 to {MOST_ALTERNATIVES}")
+    fewest_logprobs = 0 if request.echo_from else -1
+    if not fewest_logprobs <= sampling.logprobs <= MAX_TOP_LOGPROBS:
+        raise RequestError("logprobs", f"must be from 0 to {MAX_TOP_LOGPROBS}")
     needed = len(tokens) if route is Route.OUTBOUND else request.max_len
     if request.max_len > info.context_length or needed > info.pool_tokens:
         raise RequestError("tokens", f"{request.max_len} is more than this worker's context or KV pool holds")

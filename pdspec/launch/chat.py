@@ -22,54 +22,80 @@ def run(args: Namespace, argv: list[str]) -> None:
     print(_dim(f"Chatting with {args.url}. /clear forgets the conversation, and Ctrl-D leaves."))
     with contextlib.suppress(EOFError):
         while True:
-            if (line := input("> " * sys.stdin.isatty()).strip()) == "/clear":
+            line = input("> " if sys.stdin.isatty() else "").strip()
+            if line == "/clear":
                 history = list(opening)
-            elif line and (answer := _answer(args, [*history, {"role": "user", "content": line}])) is not None:
-                history += [{"role": "user", "content": line}, {"role": "assistant", "content": answer}]
+            elif line:
+                messages = [*history, {"role": "user", "content": line}]
+                content = _print_response(args, messages)
+                if content is not None:
+                    history = [*messages, {"role": "assistant", "content": content}]
 
 
-def _answer(args: Namespace, messages: list[dict[str, str]]) -> str | None:
-    body = {"messages": messages, "temperature": args.temperature, "max_tokens": args.max_tokens}
-    answer, times, usage, report = "", [time.monotonic()], dict[str, Any](), dict[str, Any]()
+def _print_response(args: Namespace, messages: list[dict[str, str]]) -> str | None:
+    """Returns its content, or None after an error."""
+    body = {
+        "messages": messages,
+        "temperature": args.temperature,
+        "max_tokens": args.max_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    content = ""
+    times = [time.monotonic()]  # of the request, and then of each delta
+    usage: dict[str, Any] = {}
+    speculation: dict[str, Any] = {}
     try:
-        for event in _events(args, body | {"stream": True, "stream_options": {"include_usage": True}}):
+        for event in _events(args, body):
             if "error" in event:
                 print(f"\n{event['error']['message']}", file=sys.stderr)
                 return None
-            usage, report = event.get("usage") or usage, event.get("pdspec", [report])[0]
-            for delta in (choice["delta"] for choice in event["choices"]):
-                text = delta.get("content") or ""
-                print(_dim(_printable(delta.get("reasoning_content", ""))) + _printable(text), end="", flush=True)
-                answer += text
+            usage = event.get("usage") or usage
+            if "pdspec" in event:
+                speculation = event["pdspec"][0]
+            for choice in event["choices"]:
+                reasoning = choice["delta"].get("reasoning_content", "")
+                text = choice["delta"].get("content") or ""
+                print(_dim(_printable(reasoning)) + _printable(text), end="", flush=True)
+                content += text
                 times.append(time.monotonic())
     except KeyboardInterrupt:
         print(_dim(" [stopped]"))
-        return answer
-    tokens = usage.get("completion_tokens", 0)
-    figures = [f"{tokens} tokens", f"first after {times[min(1, len(times) - 1)] - times[0]:.2f} s"]
-    if len(times) > 2:
-        figures.append(f"then {(tokens - 1) / (times[-1] - times[1]):.1f} a second")
-    if report:
-        figures.append(
-            f"{report['spec_accept_length']:.2f} a step, {report['spec_accept_rate']:.0%} of guesses accepted"
-        )
-    print("\n" + _dim(f"[{', '.join(figures)}]"))
-    return answer
+        return content
+    print("\n" + _dim(_figures(usage.get("completion_tokens", 0), times, speculation)))
+    return content
+
+
+def _figures(tokens: int, times: list[float], speculation: dict[str, Any]) -> str:
+    sent_at, *delta_times = times
+    first_token_at = delta_times[0] if delta_times else sent_at
+    figures = [f"{tokens} tokens", f"first after {first_token_at - sent_at:.2f} s"]
+    if len(delta_times) > 1:
+        speed = (tokens - 1) / (delta_times[-1] - first_token_at)
+        figures.append(f"then {speed:.1f} a second")
+    if speculation:
+        figures.append(f"{speculation['spec_accept_length']:.2f} a step")
+        figures.append(f"{speculation['spec_accept_rate']:.0%} of draft tokens accepted")
+    return f"[{', '.join(figures)}]"
 
 
 def _events(args: Namespace, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    headers = {"Content-Type": "application/json"} | (
-        {"Authorization": f"Bearer {key}"} if (key := api_key(args)) else {}
-    )
+    url = f"{args.url.rstrip('/')}/v1/chat/completions"
+    headers = {"Content-Type": "application/json"}
+    if key := api_key(args):
+        headers["Authorization"] = f"Bearer {key}"
     try:
-        request = urllib.request.Request(
-            f"{args.url.rstrip('/')}/v1/chat/completions", json.dumps(body).encode(), headers
-        )
+        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request) as response:
-            yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
     except urllib.error.HTTPError as error:
         text = error.read().decode(errors="replace")
-        yield json.loads(text) if text.startswith('{"error"') else {"error": {"message": f"{error.code}: {text}"}}
+        if text.startswith('{"error"'):
+            yield json.loads(text)
+        else:
+            yield {"error": {"message": f"{error.code}: {text}"}}
     except (OSError, ValueError) as error:
         raise PdspecError(f"cannot reach {args.url}: {getattr(error, 'reason', error)}") from error
 

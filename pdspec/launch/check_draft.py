@@ -17,7 +17,7 @@ def run(args: Namespace, argv: list[str]) -> None:
     print(report)
     if report.rates[0] < args.min_acceptance:
         raise PdspecError(
-            f"acceptance is poor: {report.rates[0]:.0%} of first guesses, against --min-acceptance "
-            f"{args.min_acceptance:.0%}. The draft may be for another target, other feature layers or other kinds "
-            "of prompt (try yours with --data)."
+            f"acceptance is poor: {report.rates[0]:.0%} of first draft tokens, against "
+            f"--min-acceptance {args.min_acceptance:.0%}. The draft may be for another target, "
+            "other auxiliary layers or other kinds of prompt (try yours with --data)."
         )

@@ -16,20 +16,13 @@ class Child:
     def __init__(self, flags: list[str], environment: Mapping[str, str], host: str = "127.0.0.1") -> None:
         with bind(host, 0) as sock:
             self.url = url_of(sock)
+            command = [sys.executable, "-P", "-m", "pdspec", "serve", *flags]
+            command += [f"--host={host}", f"--supervised-socket={sock.fileno()}"]
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "pdspec",
-                    "serve",
-                    *flags,
-                    f"--host={host}",
-                    f"--supervised-socket={sock.fileno()}",
-                ],
+                command,
                 stdin=subprocess.PIPE,
                 pass_fds=[sock.fileno()],
-                process_group=0,  # Ctrl-C reaches only this process, which stops the workers after their streams
+                process_group=0,  # Ctrl-C reaches only the parent, which drains the workers first
                 env={**os.environ, **environment, "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
             )
 
@@ -42,12 +35,13 @@ class Child:
 
     def lower_priority(self, niceness: int) -> None:
         pid = self._process.pid
-        threads = [int(task.name) for task in Path(f"/proc/{pid}/task").glob("*")]  # on Linux each has its own
+        # On Linux each thread has its own priority.
+        threads = [int(task.name) for task in Path(f"/proc/{pid}/task").glob("*")]
         for thread in threads or [pid]:
             with contextlib.suppress(OSError):  # it has ended
                 os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, 0) + niceness)
 
-    def ask_to_stop(self) -> None:
+    def terminate(self) -> None:
         self._process.terminate()
 
     def stop(self, seconds: float) -> None:

@@ -29,7 +29,9 @@ _COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    command, *argv = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        argv = sys.argv[1:]
+    command, *argv = argv or ["--help"]
     if command == "--version":
         print(f"pdspec {__version__}")
         return 0
@@ -49,9 +51,9 @@ def main(argv: list[str] | None = None) -> int:
         if problems:
             raise ConfigError("; ".join(problems))
         args = parser.parse_args(argv)
-        role = getattr(args, "disaggregation_mode", "balancer" if command in ("up", "lb") else COLOCATED)
-        _prepare_process(command if role == COLOCATED else role, args)
-        importlib.import_module(f"pdspec.launch.{command.replace('-', '_')}").run(args, argv)
+        _prepare_process(_process_name(command, args), args)
+        module = importlib.import_module(f"pdspec.launch.{command.replace('-', '_')}")
+        module.run(args, argv)
     except PdspecError as error:
         print(f"pdspec: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
@@ -60,13 +62,25 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
+def _process_name(command: str, args: Namespace) -> str:
+    """For logs and traces."""
+    role: str | None = getattr(args, "disaggregation_mode", None)
+    if role is None and command in ("up", "lb"):
+        return "balancer"
+    if role is None or role == COLOCATED:
+        return command
+    return role
+
+
 def _prepare_process(name: str, args: Namespace) -> None:
-    gc.set_threshold(20_000)  # imports make many lasting objects, and tokens many brief ones; few of either form cycles
+    # Imports make many lasting objects, and tokens many brief ones. Few of either form cycles.
+    gc.set_threshold(20_000)
     logs.configure(name, args.log_level, args.log_format)
     if endpoint := getattr(args, "otlp_traces_endpoint", None):
         tracing.export_to(endpoint, f"pdspec-{name}")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children only ever exec
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # each stream is a descriptor, and the default can be 256
+    # Each connection is a descriptor, and the default limit can be 256.
+    with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -11,7 +11,7 @@ from pdspec.core.errors import ConfigError
 
 
 class _Loader(yaml.BaseLoader):
-    """Leaves every scalar as text, for its flag to parse, so that a key of 007 or a revision of 1e10 survives."""
+    """Leaves scalars as text for their flags to parse, so a key of 007 or a revision of 1e10 survives."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [str(key.value).replace("_", "-") for key, _ in node.value]
@@ -25,7 +25,7 @@ _NULLS = ("", "null", "~")
 
 
 def expand_config(parser: argparse.ArgumentParser, argv: list[str], problems: list[str]) -> list[str]:
-    """`argv` with the file's flags in place of --config, but for those that it gives itself. Adds to `problems`."""
+    """`argv` with the file's flags in place of --config; its own flags win. Adds to `problems`."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config", nargs="?", const="")
     found, argv = finder.parse_known_args(argv)
@@ -36,9 +36,10 @@ def expand_config(parser: argparse.ArgumentParser, argv: list[str], problems: li
     flags = []
     for key, value in _read(Path(found.config)).items():
         flag = "--" + key.lstrip("-").replace("_", "-")
+        is_null = isinstance(value, str) and value.lower() in _NULLS
         if flag not in actions or flag in ("--config", "--help"):
             problems.append(f"{found.config}: {key} is not a flag of {parser.prog}")
-        elif actions[flag] not in given and not (isinstance(value, str) and value.lower() in _NULLS):
+        elif actions[flag] not in given and not is_null:
             flags += _as_words(flag, actions[flag], value)
     return flags + argv
 
@@ -55,11 +56,24 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _as_words(flag: str, action: argparse.Action, value: Any) -> list[str]:
     if action.nargs == 0:
-        if (on := _BOOLEANS.get(str(value).lower())) is None:
-            raise ConfigError(f"--config: {flag[2:]} must be true or false, not {value!r}")
-        return [flag] if on else [other for other in action.option_strings if other != flag and "--no-" in other + flag]
+        return _switch_words(flag, action, value)
     if action.nargs == "+":
-        return [flag, *(map(str, value) if isinstance(value, list) else str(value).split())]
+        if isinstance(value, list):
+            return [flag, *map(str, value)]
+        return [flag, *str(value).split()]
     if isinstance(value, list):
         value = ",".join(map(str, value))
-    return [f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"]
+    elif isinstance(value, dict):
+        value = json.dumps(value)
+    return [f"{flag}={value}"]
+
+
+def _switch_words(flag: str, action: argparse.Action, value: Any) -> list[str]:
+    on = _BOOLEANS.get(str(value).lower())
+    if on is None:
+        raise ConfigError(f"--config: {flag[2:]} must be true or false, not {value!r}")
+    if on:
+        return [flag]
+    if isinstance(action, argparse.BooleanOptionalAction):  # --x and --no-x: false means the other
+        return [other for other in action.option_strings if other != flag]
+    return []

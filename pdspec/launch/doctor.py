@@ -32,19 +32,21 @@ class _Route(NamedTuple):
     name: str
     backend: str
     settings: dict[str, str]  # over those that a worker on loopback has
-    must_be_fast: bool  # false for a way that workers take only when told to, or for want of RDMA
+    must_be_fast: bool  # false for one that workers take only when told to, or for want of RDMA
 
 
 def run(args: Namespace, argv: list[str]) -> None:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     ports = rdma_ports()
     fixes = []
-    if args.log_level == "info":  # how a made-up model loads is of no interest, but the check's warnings are
+    if args.log_level == "info":  # hides how the stand-in model loads, but not the check's warnings
         logging.getLogger("pdspec").setLevel(logging.WARNING)
     for findings in (_devices(), _driver(), _kernels(device), _network(ports, device), _transfers(ports, device)):
         for finding in findings:
-            print(f"{'FIX' if finding.fix else 'ok':4}{finding.subject:22}{finding.state}", flush=True)
-            fixes += [f"- {finding.subject}: {finding.fix}"] * bool(finding.fix)
+            verdict = "FIX" if finding.fix else "ok"
+            print(f"{verdict:4}{finding.subject:22}{finding.state}", flush=True)
+            if finding.fix:
+                fixes.append(f"- {finding.subject}: {finding.fix}")
     if fixes:
         raise PdspecError("\n".join(["to fix:", *fixes]))
     print("Nothing to fix.")
@@ -53,18 +55,18 @@ def run(args: Namespace, argv: list[str]) -> None:
 def _devices() -> Iterator[Finding]:
     free = psutil.virtual_memory().available / 1e9
     yield Finding("CPU", f"{describe(torch.device('cpu'))}, {usable_cores()} usable cores, {free:.0f} GB free")
-    yield Finding(
-        "PyTorch", f"{torch.__version__}, for {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'CPU only'}"
-    )
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU only"
+    yield Finding("PyTorch", f"{torch.__version__}, for {build}")
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        fix = "pdspec needs compute capability 8.0" * (gpu.major < 8)
-        yield Finding(f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB", fix)
+        state = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB"
+        fix = "pdspec needs compute capability 8.0" if gpu.major < 8 else ""
+        yield Finding(f"GPU {index}", state, fix)
     if not torch.cuda.is_available():
-        unusable = visible_gpus() or (shutil.which("nvidia-smi") and not torch.version.cuda)
-        yield Finding(
-            "GPU", "PyTorch sees none", "install a CUDA build of PyTorch that the driver supports" * bool(unusable)
-        )
+        fix = ""
+        if visible_gpus() or (shutil.which("nvidia-smi") and not torch.version.cuda):
+            fix = "install a CUDA build of PyTorch that the driver supports"
+        yield Finding("GPU", "PyTorch sees none", fix)
 
 
 def _driver() -> Iterator[Finding]:
@@ -97,15 +99,13 @@ def _network(ports: dict[str, str], device: torch.device) -> Iterator[Finding]:
     if not ports:
         yield Finding("RDMA", "no devices, so KV crosses between machines over TCP")
         return
-    yield Finding(
-        "RDMA",
-        ", ".join(f"{port} {state}" for port, state in ports.items()),
-        "no port is up; check the link" * ("ACTIVE" not in ports.values()),
-    )
-    if (locked := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) != resource.RLIM_INFINITY:
-        yield Finding(
-            "Locked memory", f"{locked >> 20} MiB", "RDMA pins the whole KV pool: raise it with `ulimit -l unlimited`"
-        )
+    states = ", ".join(f"{port} {state}" for port, state in ports.items())
+    fix = "" if "ACTIVE" in ports.values() else "no port is up; check the link"
+    yield Finding("RDMA", states, fix)
+    lockable_bytes, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if lockable_bytes != resource.RLIM_INFINITY:
+        fix = "RDMA pins all of the KV pool: raise it with `ulimit -l unlimited`"
+        yield Finding("Locked memory", f"{lockable_bytes >> 20} MiB", fix)
     if device.type == "cuda" and not Path("/sys/module/nvidia_peermem").exists():
         yield Finding("GPUDirect", "nvidia-peermem is not loaded, so UCX needs the driver's dma-buf support")
 
@@ -117,13 +117,15 @@ def _transfers(ports: dict[str, str], device: torch.device) -> Iterator[Finding]
     if importlib.util.find_spec("nixl_cu13"):
         routes = [*_ucx_routes(ports, device), *routes]
     else:
-        yield Finding("UCX", "NIXL is not installed", "pip install nixl-cu13" * bool(ports))
+        yield Finding("UCX", "NIXL is not installed", "pip install nixl-cu13" if ports else "")
     for route in routes:
         try:
             measured = measure_link(route.backend, device, route.settings, source)
         except PdspecError as error:
-            fix = "run again with UCX_LOG_LEVEL=info; in a container, check /dev/shm and /dev/infiniband"
-            yield Finding(route.name, str(error), fix if route.backend == "nixl" else "check that loopback is up")
+            fix = "check that loopback is up"
+            if route.backend == "nixl":
+                fix = "run again with UCX_LOG_LEVEL=info; in a container, check /dev/shm and /dev/infiniband"
+            yield Finding(route.name, str(error), fix)
             continue
         state = f"{measured.bytes_per_second / 1e9:.1f} GB/s, {measured.link}"
         yield Finding(route.name, state, measured.fix if route.must_be_fast else "")

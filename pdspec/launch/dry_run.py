@@ -19,17 +19,23 @@ def dry_run(parser: Parser, argv: list[str], problems: list[str]) -> int:
             parser.parse_args(words)
             accepted += words
         except ConfigError as error:
-            problems.append(
-                f"{words[0].partition('=')[0]}: {'no such flag' if 'does not take' in str(error) else error}"
-            )
+            flag = words[0].partition("=")[0]
+            reason = "no such flag" if "does not take" in str(error) else str(error)
+            problems.append(f"{flag}: {reason}")
     args = parser.parse_args(accepted)
-    problems += [f"{action.option_strings[0]}: is needed" for action in required if getattr(args, action.dest) is None]
+    for action in required:
+        if getattr(args, action.dest) is None:
+            problems.append(f"{action.option_strings[0]}: is needed")
     try:
         _check_together(args)
     except ConfigError as error:
         problems.append(str(error))
-    print(*(f"refused: {problem}" for problem in problems) if problems else ["Every flag is accepted."], sep="\n")
-    return 2 if problems else 0
+    if not problems:
+        print("Every flag is accepted.")
+        return 0
+    for problem in problems:
+        print(f"refused: {problem}")
+    return 2
 
 
 def _by_flag(argv: list[str]) -> list[list[str]]:
@@ -44,7 +50,8 @@ def _by_flag(argv: list[str]) -> list[list[str]]:
 def _check_together(args: Namespace) -> None:
     """Reads no model and touches no device, so it can run anywhere."""
     if hasattr(args, "model_path"):
-        settings.note_idle_flags(args, settings.engine_config(args, getattr(args, "disaggregation_mode", DECODE)))
+        role = getattr(args, "disaggregation_mode", DECODE)
+        settings.note_idle_flags(args, settings.engine_config(args, role))
     elif isinstance(getattr(args, "decode", None), list):
         from pdspec.launch.lb import worker_urls
 

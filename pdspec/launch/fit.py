@@ -6,16 +6,17 @@ from collections.abc import Sequence
 
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError
-from pdspec.core.layout import Rank
+from pdspec.core.footprint import Footprint
+from pdspec.launch.footprints import read_footprints
 from pdspec.launch.machine import GpuMemory, gpu_memory
-from pdspec.runner.footprint import Footprint, read_footprint
 
 log = logging.getLogger(__name__)
 
 # A worker's memory beside its weights and pool. Nothing is refused unless it fails even with the least.
-_LEAST_OVERHEAD = 512 << 20
+_MIN_OVERHEAD = 512 << 20
 _USUAL_OVERHEAD = 1536 << 20
-_USEFUL_TOKENS = 4096  # a split that leaves a worker less KV than this, and less than one context, is of no use
+# A split that leaves a worker less KV than this, and less than one context, is of no use.
+_USEFUL_TOKENS = 4096
 
 
 class _Gpu:
@@ -46,7 +47,7 @@ class _Gpu:
         return max(0, left - weights) // self.footprint.token_bytes
 
     def can_start(self, workers: int) -> bool:
-        return self.tokens(workers, _LEAST_OVERHEAD) >= self._config.scheduler.page_size
+        return self.tokens(workers, _MIN_OVERHEAD) >= self._config.scheduler.page_size
 
     def suits(self, workers: int) -> bool:
         useful = self._config.memory.max_tokens or min(_USEFUL_TOKENS, self.footprint.context_length)
@@ -63,7 +64,8 @@ class _Gpu:
             needs += f", and room for KV, within --mem-fraction-static {fraction:g}"
             needs += f" ({self.memory.total * fraction / 1e9:.1f} GB)"
         state = f"GPU {self.number} has {self.memory.free / 1e9:.1f} GB free of {self.memory.total / 1e9:.1f}"
-        return f"{state}, and {'a worker needs' if workers == 1 else f'each of {workers} workers needs'} {needs}"
+        who = "a worker" if workers == 1 else f"each of {workers} workers"
+        return f"{state}, and {who} needs {needs}"
 
 
 def check_worker_fits(config: EngineConfig) -> None:
@@ -72,9 +74,9 @@ def check_worker_fits(config: EngineConfig) -> None:
 
 
 def keeps_split(config: EngineConfig, first_gpus: Sequence[int], divide: bool) -> bool:
-    """`first_gpus` has each worker's. False where one prefill and one decode worker must become a colocated one.
+    """False where one prefill and one decode worker must become a colocated one.
 
-    Any other cluster that cannot fit is refused.
+    `first_gpus` has each worker's first GPU. Any other cluster that cannot fit is refused.
     """
     counts = Counter(first_gpus)
     gpus = {first: _gpus(config, first, divide) for first in counts}
@@ -82,7 +84,8 @@ def keeps_split(config: EngineConfig, first_gpus: Sequence[int], divide: bool) -
         _check_alone(own)
     shared = {first: workers for first, workers in counts.items() if workers > 1}
     for first, workers in shared.items():
-        if len(first_gpus) == 2 and (tight := [gpu for gpu in gpus[first] if not gpu.suits(workers)]):
+        tight = [gpu for gpu in gpus[first] if not gpu.suits(workers)]
+        if tight and len(first_gpus) == 2:
             log.warning(
                 "Running one colocated worker, as `pdspec serve` does, since two copies of the model do not fit: %s",
                 tight[0].describe(workers),
@@ -99,15 +102,13 @@ def keeps_split(config: EngineConfig, first_gpus: Sequence[int], divide: bool) -
 
 
 def _gpus(config: EngineConfig, first: int, divide: bool) -> list[_Gpu]:
-    """Those of the worker whose rank 0 is on `first`. Empty where their memory is not known."""
+    """Those of the worker whose rank 0 is on `first`. Empty where their memory is unknown."""
     size = config.device.tp_size
     memories = gpu_memory()[first : first + size]
     if len(memories) < size:
         return []
-    return [
-        _Gpu(first + number, memory, read_footprint(config, Rank(number, size)), config, divide)
-        for number, memory in enumerate(memories)
-    ]
+    footprints = read_footprints(config)
+    return [_Gpu(first + rank, memories[rank], footprints[rank], config, divide) for rank in range(size)]
 
 
 def _check_alone(gpus: list[_Gpu]) -> None:
@@ -130,5 +131,7 @@ def _warn_of_sharing(config: EngineConfig, first: int, workers: int, gpus: list[
     log.warning(
         "%d workers share %s, so each loads the model and they take turns. "
         "`pdspec serve` runs one colocated worker there, with more room for KV%s",
-        *(workers, names, pools),
+        workers,
+        names,
+        pools,
     )

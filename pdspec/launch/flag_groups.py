@@ -1,15 +1,18 @@
 """The groups of flags that commands share, under SGLang's names wherever it has one."""
 
 import argparse
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from pdspec.core.config import BalancerConfig, BatchTable, NgramConfig, SchedulerConfig, TransferConfig
 from pdspec.core.errors import ConfigError
+from pdspec.text.tools.registry import FORMATS
 
 DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
-TOOL_FORMATS = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes", "llama3": "llama3", "mistral": "mistral"}
+
+DEFAULT_HELP = "(default: %(default)s)"
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,8 +25,8 @@ class Parser(argparse.ArgumentParser):
 
 def add_server(parser: Parser, default_port: int) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="(default: %(default)s)")
-    add("--port", type=port, default=default_port, help="(default: %(default)s)")
+    add("--host", default="127.0.0.1", help=DEFAULT_HELP)
+    add("--port", type=port, default=default_port, help=DEFAULT_HELP)
     add("--api-key", help="guards every route but the probes (default: $PDSPEC_API_KEY)")
     add("--cluster-token", help="guards gRPC, KV and /admin (default: $PDSPEC_CLUSTER_TOKEN, or the API key)")
     add("--ssl-certfile", metavar="FILE", help="serve HTTP and gRPC over TLS")
@@ -36,7 +39,7 @@ def add_server(parser: Parser, default_port: int) -> None:
         default=BalancerConfig().request_seconds,
         help="seconds (default: %(default)g)",
     )
-    add("--drain-timeout", type=number(float, 0), default=30, help="seconds for streams after SIGTERM (default: 30)")
+    add("--drain-timeout", type=number(float, 0), default=30, help="seconds for responses after SIGTERM (default: 30)")
     add("--otlp-traces-endpoint", metavar="URL", help="as in http://collector:4318/v1/traces")
     add("--random-seed", type=int, help="makes the seeds of unseeded requests repeatable")
     add("--enable-metrics", action="store_true", help="always so")
@@ -47,24 +50,21 @@ PLACEMENT = ("policy", "max_retries", "failover_timeout", "prefill_fallback", "l
 
 
 def add_placement(parser: Parser) -> None:
-    add, config, shown = (
-        parser.add_argument_group("placement and fail-over").add_argument,
-        BalancerConfig(),
-        "(default: %(default)s)",
-    )
+    add = parser.add_argument_group("placement and fail-over").add_argument
+    config = BalancerConfig()
     policies = ["cache_aware", "round_robin", "power_of_two", "random"]
-    add("--policy", type=lambda text: text.replace("-", "_"), choices=policies, default=config.policy, help=shown)
+    add("--policy", type=_underscored, choices=policies, default=config.policy, help=DEFAULT_HELP)
     add(
         "--max-retries",
         type=number(int, 0),
         default=config.max_retries,
-        help=f"deaths that an answer outlives {shown}",
+        help=f"worker deaths that a request outlives {DEFAULT_HELP}",
     )
     add(
         "--failover-timeout",
         type=number(float, 0),
         default=config.failover_seconds,
-        help=f"seconds to wait for a worker {shown}",
+        help=f"seconds to wait for a worker {DEFAULT_HELP}",
     )
     add(
         "--prefill-fallback",
@@ -76,7 +76,7 @@ def add_placement(parser: Parser) -> None:
         "--local-prefill-tokens",
         type=number(int, 0),
         default=config.local_prefill_tokens,
-        help=f"decode computes up to this many of a prompt that it has mostly cached; 0 for never {shown}",
+        help=f"decode computes up to this many of a prompt that it has mostly cached; 0 for never {DEFAULT_HELP}",
     )
 
 
@@ -117,7 +117,7 @@ def add_model(parser: Parser, model: str | None) -> None:
     add("--context-length", type=count, help="(default: the model's)")
     add("--served-model-name")
     add("--chat-template", metavar="FILE", help="a Jinja file")
-    add("--tool-call-parser", choices=list(TOOL_FORMATS), help="(default: from the chat template)")
+    add("--tool-call-parser", choices=list(FORMATS), help="(default: from the chat template)")
     add("--reasoning-parser", choices=["qwen3", "deepseek-r1"], help="no effect: <think> is always parsed")
     add("--load-format", choices=["auto", "safetensors", "dummy"], default="auto")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: cuda where there is a GPU)")
@@ -136,11 +136,11 @@ def add_memory(parser: Parser) -> None:
         help="of a GPU, for weights and KV (default: 0.85); of free host memory, for KV (0.25)",
     )
     add("--max-total-tokens", type=count, help="the KV pool's size, instead of a fraction")
-    add("--page-size", type=number(int, 1, 4096), default=scheduler.page_size, help="(default: %(default)s)")
-    add("--max-running-requests", type=count, default=scheduler.max_running, help="(default: %(default)s)")
+    add("--page-size", type=number(int, 1, 4096), default=scheduler.page_size, help=DEFAULT_HELP)
+    add("--max-running-requests", type=count, default=scheduler.max_running, help=DEFAULT_HELP)
     add("--chunked-prefill-size", type=_chunk, help="-1 for none (default: 2048 on a GPU, 512 on CPU)")
     add("--disable-radix-cache", action="store_true", help="no prefix cache")
-    add("--disable-overlap-schedule", action="store_true", help="read each step before planning the next")
+    add("--disable-overlap-schedule", action="store_true", help="read each step before scheduling the next")
     add("--cuda-graph-max-bs", "--cuda-graph-max-bs-decode", type=count, help="the largest batch to capture")
     add("--cuda-graph-bs", type=count, nargs="+", help="the batch sizes to capture")
     add("--disable-cuda-graph", action="store_true")
@@ -165,32 +165,40 @@ def add_speculation(parser: Parser) -> None:
     add("num-steps", type=count, help="the depth of a draft model's tree")
     add("eagle-topk", type=count, help="the nodes that it follows at each depth")
     add("num-draft-tokens", type=_count_or_table, help="a tree's nodes, with the root; for NGRAM, also as 0-1|10,2-3|6")
-    add("token-map", metavar="FILE", help="the target's token ids that an EAGLE-1 or 2 head may guess")
+    add("token-map", metavar="FILE", help="the target's token ids that an EAGLE-1 or 2 head may draft")
     group.add_argument(
         "--speculative-adaptive",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="verify only the guesses that are likely to pay",
+        help="verify only the draft tokens that are likely to pay",
     )
-    ngram, shown = NgramConfig(), "(default: %(default)s)"
+    ngram = NgramConfig()
     add("ngram-min-match-window-size", type=_count_or_table, help=f"also by batch size (default: {ngram.min_window})")
-    add("ngram-max-match-window-size", type=count, default=ngram.max_window, help=shown)
-    add("ngram-min-bfs-breadth", type=number(int, 1, 64), default=ngram.min_breadth, help=shown)
-    add("ngram-max-bfs-breadth", type=number(int, 1, 64), default=ngram.max_breadth, help=shown)
-    add("ngram-match-type", type=str.upper, choices=["BFS", "PROB"], default=ngram.match_type, metavar=None, help=shown)
-    add("ngram-branch-length", "ngram-max-trie-depth", type=number(int, 2, 256), default=ngram.depth, help=shown)
-    add("ngram-capacity", type=count, default=ngram.capacity, help=shown)
+    add("ngram-max-match-window-size", type=count, default=ngram.max_window, help=DEFAULT_HELP)
+    add("ngram-min-bfs-breadth", type=number(int, 1, 64), default=ngram.min_breadth, help=DEFAULT_HELP)
+    add("ngram-max-bfs-breadth", type=number(int, 1, 64), default=ngram.max_breadth, help=DEFAULT_HELP)
+    add(
+        "ngram-match-type",
+        type=str.upper,
+        choices=["BFS", "PROB"],
+        default=ngram.match_type,
+        metavar=None,
+        help=DEFAULT_HELP,
+    )
+    add("ngram-branch-length", "ngram-max-trie-depth", type=number(int, 2, 256), default=ngram.depth, help=DEFAULT_HELP)
+    add("ngram-capacity", type=count, default=ngram.capacity, help=DEFAULT_HELP)
 
 
 def number(kind: Callable[[str], Any], least: float, most: float = math.inf) -> Callable[[str], Any]:
+    noun = "whole number" if kind is int else "number"
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+
     def parse(text: str) -> Any:
-        try:
-            if least <= (value := kind(text)) <= most:
+        with contextlib.suppress(ValueError):
+            value = kind(text)
+            if least <= value <= most:
                 return value
-        except ValueError:
-            pass
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {bounds}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {bounds}")
 
     return parse
 
@@ -198,6 +206,10 @@ def number(kind: Callable[[str], Any], least: float, most: float = math.inf) -> 
 count = number(int, 1)
 seconds = number(float, 0.001, 1e9)
 port = number(int, 0, 65535)
+
+
+def _underscored(text: str) -> str:
+    return text.replace("-", "_")
 
 
 def _chunk(text: str) -> int:

@@ -22,13 +22,15 @@ _LAST_WORDS_SECONDS = 1  # after a drain, for the streams that it cut short to s
 
 def bind(host: str, port: int) -> socket.socket:
     """Binds without listening: a taken port fails before any model loads, and clients are refused until it serves."""
-    sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    ip_version = socket.AF_INET6 if ":" in host else socket.AF_INET
+    sock = socket.socket(ip_version, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         sock.bind((host, port))
     except OSError as error:
         sock.close()
-        raise ConfigError(f"cannot listen on {address(host, port)}: {error.strerror}; choose another --port") from error
+        problem = f"cannot listen on {address(host, port)}: {error.strerror}"
+        raise ConfigError(f"{problem}; choose another --port") from error
     return sock
 
 
@@ -38,7 +40,8 @@ def reachable_host(host: str) -> str:
 
 def url_of(sock: socket.socket, security: Security | None = None) -> str:
     host, port = sock.getsockname()[:2]
-    return f"http{'s' * bool(security and security.certificate)}://{address(reachable_host(host), port)}"
+    scheme = "https" if security and security.certificate else "http"
+    return f"{scheme}://{address(reachable_host(host), port)}"
 
 
 class _Server(uvicorn.Server):
@@ -56,7 +59,7 @@ async def serve_http(
 ) -> None:
     """Serves, with `companions` running beside it. If one of them raises, so does this.
 
-    The first signal starts `drain`, during which probes are still answered. A second one cuts that short.
+    The first signal starts `drain`, during which probes are still served. A second one cuts that short.
     """
     config = uvicorn.Config(
         app,
@@ -69,10 +72,12 @@ async def serve_http(
         ssl_certfile=security.certificate,
         ssl_keyfile=security.private_key,
     )
-    server, signalled = _Server(config), asyncio.Event()
+    server = _Server(config)
+    signalled = asyncio.Event()
 
     def on_signal() -> None:
-        server.should_exit |= signalled.is_set()
+        if signalled.is_set():
+            server.should_exit = True
         signalled.set()
 
     async def drain_when_signalled() -> None:
@@ -82,11 +87,14 @@ async def serve_http(
         server.should_exit = True
 
     def stop_on_error(task: asyncio.Task[None]) -> None:
-        server.should_exit |= not task.cancelled() and task.exception() is not None
+        if not task.cancelled() and task.exception() is not None:
+            server.should_exit = True
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # it is ignored under nohup
+        signals.append(signal.SIGHUP)
+    for number in signals:
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     tasks = [asyncio.create_task(companion) for companion in (*companions, drain_when_signalled())]
     for task in tasks:
         task.add_done_callback(stop_on_error)

@@ -1,5 +1,6 @@
 """`pdspec lb`: the balancer."""
 
+import functools
 import gc
 import logging
 import socket
@@ -10,7 +11,7 @@ from typing import Any
 import uvloop
 
 from pdspec.api.app import create_app
-from pdspec.api.live_request import Frontend
+from pdspec.api.frontend import Frontend
 from pdspec.balancer import discovery
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry, check_url
@@ -24,17 +25,20 @@ log = logging.getLogger(__name__)
 
 
 def run(args: Namespace, argv: list[str]) -> None:
-    prefill, decode = worker_urls(args.prefill, "--prefill"), worker_urls(args.decode, "--decode")
+    prefill = worker_urls(args.prefill, "--prefill")
+    decode = worker_urls(args.decode, "--decode")
     if both := set(prefill) & set(decode):
         raise ConfigError(f"{both.pop()} is given as both --prefill and --decode")
     security = security_config(args)
     if not decode and not security.token:
         raise ConfigError("give --decode, or else a --cluster-token with which to add workers later")
     members = [Member(url, PREFILL) for url in prefill] + [Member(url, DECODE) for url in decode]
-    registry = Registry([m for m in members if not discovery.is_name(m.url)], security, args.prefill_fallback)
+    named = [member for member in members if discovery.is_name(member.url)]
+    fixed = [member for member in members if member not in named]
+    registry = Registry(fixed, security, args.prefill_fallback)
     sock = bind(args.host, args.port)
     log.info("Balancing at %s", url_of(sock, security))
-    followers = (discovery.follow(member, registry) for member in members if discovery.is_name(member.url))
+    followers = [discovery.follow(member, registry) for member in named]
     balance(args, registry, security, sock, *followers, owns_workers=False)
 
 
@@ -48,15 +52,17 @@ def balance(
 ) -> None:
     frontend = Frontend(Dispatcher(registry, balancer_config(args)), args.random_seed)
     app = create_app(frontend, security, owns_workers=owns_workers)
+    drain = functools.partial(frontend.drain, args.drain_timeout)
     gc.freeze()
-    uvloop.run(serve_http(app, sock, security, lambda: frontend.drain(args.drain_timeout), registry.run(), *companions))
+    uvloop.run(serve_http(app, sock, security, drain, registry.run(), *companions))
 
 
 def worker_urls(values: list[str], flag: str) -> list[str]:
     """SGLang's router puts a bootstrap port, or `none`, after a prefill URL. Workers say their own ports here."""
     urls: list[str] = []
     for value in values:
-        if urls and flag == "--prefill" and (value.isdigit() or value.lower() == "none"):
+        is_bootstrap_port = value.isdigit() or value.lower() == "none"
+        if urls and flag == "--prefill" and is_bootstrap_port:
             continue
         if not check_url(value):
             raise ConfigError(f"{flag} takes URLs such as http://127.0.0.1:30000, not {value!r}")

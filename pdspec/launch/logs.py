@@ -18,14 +18,18 @@ class _Json(logging.Formatter):
         }
         if request := getattr(record, "request", None):
             entry["request_id"] = request.partition("#")[0]  # a worker's ids name the attempt too
-        if trace := self.formatException(record.exc_info) if record.exc_info else record.stack_info:
-            entry["traceback"] = trace
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        elif record.stack_info:
+            entry["traceback"] = record.stack_info
         return json.dumps(entry)
 
 
 def configure(process: str, level: str, form: str) -> None:
     handler = logging.StreamHandler()
-    text = logging.Formatter(f"%(asctime)s {process} %(levelname)s %(message)s", "%H:%M:%S")
-    handler.setFormatter(_Json(process) if form == "json" else text)
+    if form == "json":
+        handler.setFormatter(_Json(process))
+    else:
+        handler.setFormatter(logging.Formatter(f"%(asctime)s {process} %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("pdspec").setLevel(level.upper())

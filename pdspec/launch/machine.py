@@ -22,13 +22,14 @@ def visible_gpus() -> int:
         return 0
     listing = _nvidia_smi("-L")
     present = sum(line.startswith("GPU ") for line in listing.splitlines())
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
         return present
     return min(present, sum(name.strip() not in ("", "-1") for name in chosen.split(",")))
 
 
 def gpu_memory() -> list[GpuMemory]:
-    """Of each visible GPU, in CUDA's order. Empty where nvidia-smi cannot tell, as under MIG or with unified memory."""
+    """Of each visible GPU, in CUDA's order. Empty under MIG or unified memory, or without nvidia-smi."""
     listing = _nvidia_smi(
         "--query-gpu=index,uuid,name,mig.mode.current,memory.total,memory.free", "--format=csv,noheader,nounits"
     )
@@ -39,7 +40,9 @@ def gpu_memory() -> list[GpuMemory]:
         for line in listing.splitlines():
             index, uuid, model, mig, total, free = (field.strip() for field in line.split(","))
             if mig != "Enabled":
-                by_index[index] = by_uuid[uuid] = GpuMemory(int(total) << 20, int(free) << 20)
+                memory = GpuMemory(int(total) << 20, int(free) << 20)
+                by_index[index] = memory
+                by_uuid[uuid] = memory
             models.add(model)
     except ValueError:
         return []
@@ -47,15 +50,19 @@ def gpu_memory() -> list[GpuMemory]:
         by_index = {}  # CUDA numbers the fastest first, and nvidia-smi goes by the bus
 
     names = [str(index) for index in range(len(listing.splitlines()))]
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is not None:
         names = [name.strip() for name in chosen.split(",")]
-    known = by_index | by_uuid
-    return [known[name] for name in names] if known.keys() >= set(names) else []
+    by_name = by_index | by_uuid
+    if not all(name in by_name for name in names):
+        return []
+    return [by_name[name] for name in names]
 
 
 def _nvidia_smi(*flags: str) -> str:
+    command = ["nvidia-smi", *flags]
     try:
-        return subprocess.run(["nvidia-smi", *flags], capture_output=True, text=True, timeout=30, check=True).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return ""
 

@@ -18,7 +18,7 @@ except ImportError:
 log = logging.getLogger(__name__)
 
 
-class _Keeper:
+class _WorkerActor:
     """An actor that runs one worker on its node. Ray shows it only the GPUs of its placement group."""
 
     def start(self, flags: list[str], environment: Mapping[str, str]) -> str:
@@ -28,8 +28,8 @@ class _Keeper:
     def wait(self) -> int:
         return self._child.wait()
 
-    def ask_to_stop(self) -> None:
-        self._child.ask_to_stop()
+    def terminate(self) -> None:
+        self._child.terminate()
 
 
 class RayWorker:
@@ -38,17 +38,16 @@ class RayWorker:
     def __init__(self, flags: list[str], environment: Mapping[str, str], needs: dict[str, int]) -> None:
         # One bundle: a worker's ranks share a node, as their collectives need its fast links.
         self._group = ray.util.placement_group([dict(needs)])
-        self._actor: Any = (
-            ray.remote(_Keeper)
-            .options(
-                num_cpus=needs["CPU"],
-                num_gpus=needs.get("GPU", 0),
-                max_concurrency=2,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group),
-            )
-            .remote()
+        actor_class = ray.remote(_WorkerActor).options(
+            num_cpus=needs["CPU"],
+            num_gpus=needs.get("GPU", 0),
+            max_concurrency=2,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group),
         )
-        self.url, self._awaited = "", self._actor.start.remote(flags, dict(environment))
+        self._actor: Any = actor_class.remote()
+        self.url = ""
+        # The worker's URL, and once that has come, its exit status.
+        self._awaited = self._actor.start.remote(flags, dict(environment))
 
     def status(self) -> int | None:
         if not ray.wait([self._awaited], timeout=0)[0]:
@@ -60,15 +59,16 @@ class RayWorker:
             return 1
         if self.url:
             return int(result)
-        self.url, self._awaited = result, self._actor.wait.remote()
+        self.url = result
+        self._awaited = self._actor.wait.remote()
         return None
 
-    def ask_to_stop(self) -> None:
-        self._actor.ask_to_stop.remote()
+    def terminate(self) -> None:
+        self._actor.terminate.remote()
 
     def stop(self, seconds: float) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
-            ray.wait([self._awaited], timeout=seconds * bool(self.url))
+            ray.wait([self._awaited], timeout=seconds if self.url else 0)
             ray.kill(self._actor)
             ray.util.remove_placement_group(self._group)
 
@@ -84,16 +84,20 @@ def connect(address: str) -> bool:
 
 def share_cluster(config: EngineConfig, threads: int | None, workers: int) -> tuple[dict[str, int], list[str]]:
     """What each worker needs of Ray, and the flags that keep it within that."""
-    resources, ranks = ray.cluster_resources(), config.device.tp_size
+    resources = ray.cluster_resources()
+    ranks = config.device.tp_size
     if config.device.kind == "cuda":
-        needs, flags = {"CPU": ranks, "GPU": ranks}, ["--device=cuda", "--base-gpu-id=0"]
+        needs = {"CPU": ranks, "GPU": ranks}
+        flags = ["--device=cuda", "--base-gpu-id=0"]
     else:
-        smallest = min(cpus for node in ray.nodes() if node["Alive"] and (cpus := int(node["Resources"].get("CPU", 0))))
-        threads = threads or max(1, min(smallest, int(resources["CPU"]) // workers))
-        needs, flags = {"CPU": threads}, ["--device=cpu", f"--threads={threads}"]
+        node_cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        smallest_node = min(cpus for cpus in node_cpus if cpus)
+        threads = threads or max(1, min(smallest_node, int(resources["CPU"]) // workers))
+        needs = {"CPU": threads}
+        flags = ["--device=cpu", f"--threads={threads}"]
     for name, count in needs.items():
-        if resources.get(name, 0) < count * workers:
-            log.warning(
-                "The workers need %d %ss and Ray has %d, so some wait", count * workers, name, resources.get(name, 0)
-            )
+        needed = count * workers
+        present = resources.get(name, 0)
+        if present < needed:
+            log.warning("The workers need %d %ss and Ray has %d, so some wait", needed, name, present)
     return needs, flags

@@ -15,18 +15,17 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from pdspec.api.app import create_app
-from pdspec.api.live_request import Frontend
+from pdspec.api.frontend import Frontend
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import EngineConfig, Security
-from pdspec.core.model_config import parse_config
 from pdspec.core.worker import COLOCATED, PREFILL, TextAssets
 from pdspec.launch.fit import check_worker_fits
-from pdspec.launch.flag_groups import TOOL_FORMATS
 from pdspec.launch.http import bind, serve_http, url_of
 from pdspec.launch.settings import balancer_config, engine_config, note_idle_flags, security_config
 from pdspec.loader import hub
 from pdspec.loader.tokenizer import load_text_assets
+from pdspec.text.tools.registry import FORMATS as TOOL_FORMATS
 from pdspec.transfer.links import ipc_obstacles
 from pdspec.transfer.select import UCX_SHOW_READS, choose_backend, transport_settings
 
@@ -45,13 +44,17 @@ def run(args: Namespace, argv: list[str]) -> None:
     else:
         sock = socket.socket(fileno=args.supervised_socket)
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    text = dataclasses.replace(preflight(config), tool_format=TOOL_FORMATS.get(args.tool_call_parser, ""))
+    text = preflight(config)
+    if args.tool_call_parser:
+        text = dataclasses.replace(text, tool_format=TOOL_FORMATS[args.tool_call_parser].name)
     check_worker_fits(config)
 
-    from pdspec.engine.build import build_engine  # torch is slow to import, so all that can fail without it comes first
+    # The engine is slow to import, so all that can fail without it comes first.
+    from pdspec.engine.build import build_engine
 
     engine = build_engine(_apply_network_settings(config, args.log_format), text)
-    gc.freeze()  # or each full collection would walk all that torch imported, in the middle of a stream
+    # Otherwise each full collection would walk all that torch imported, in the middle of a stream.
+    gc.freeze()
     try:
         uvloop.run(_serve(engine, text, sock, args, security))
     finally:
@@ -61,7 +64,11 @@ def run(args: Namespace, argv: list[str]) -> None:
 def preflight(config: EngineConfig) -> TextAssets:
     """Refuses what cannot be served before any weights are downloaded."""
     choose_backend(config.transfer)
-    parse_config(hub.read_config(config.model))
+    raw = hub.read_config(config.model)
+
+    from pdspec.models.registry import parse_config  # it imports torch, which is slow
+
+    parse_config(raw)
     return load_text_assets(config.model, config.tokenizer or config.model, config.chat_template)
 
 
@@ -71,7 +78,8 @@ async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: 
 
     role = engine.info.role
     fixed_port = args.disaggregation_bootstrap_port if role == PREFILL else None
-    service, url = WorkerService(engine, text, security), url_of(sock, security)
+    service = WorkerService(engine, text, security)
+    url = url_of(sock, security)
     server, grpc_port, own_port = await service.start(sock.getsockname()[0], fixed_port or 0)
     # Its HTTP routes reach the engine just as a balancer's do.
     registry = Registry([Member(url, role, own_port)], security)
@@ -96,7 +104,8 @@ async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: 
 
 def _apply_network_settings(config: EngineConfig, log_format: str) -> EngineConfig:
     """A user's own setting wins."""
-    loopback = "lo" if sys.platform == "linux" else "lo0"  # a worker's ranks share a host, and nothing else calls them
+    # A worker's ranks share a host, and nothing else calls them.
+    loopback = "lo" if sys.platform == "linux" else "lo0"
     gpu = config.device.kind == "cuda"
     defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     defaults |= transport_settings(config.transfer, gpu)
@@ -107,8 +116,10 @@ def _apply_network_settings(config: EngineConfig, log_format: str) -> EngineConf
     if gpu and config.role != COLOCATED and choose_backend(config.transfer) == "nixl":
         for obstacle in ipc_obstacles(os.environ):
             log.warning("KV cannot move between this machine's GPUs by CUDA IPC, as %s", obstacle)
-    link = f"transports {os.environ.get('UCX_TLS', 'all')} on devices {os.environ.get('UCX_NET_DEVICES', 'all')}"
-    return dataclasses.replace(config, transfer=dataclasses.replace(config.transfer, ucx=link))
+    transports = os.environ.get("UCX_TLS", "all")
+    devices = os.environ.get("UCX_NET_DEVICES", "all")
+    ucx = f"transports {transports} on devices {devices}"
+    return dataclasses.replace(config, transfer=dataclasses.replace(config.transfer, ucx=ucx))
 
 
 def _exit_with_supervisor() -> None:

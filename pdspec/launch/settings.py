@@ -30,18 +30,39 @@ from pdspec.launch.machine import usable_cores, visible_gpus
 log = logging.getLogger(__name__)
 
 _MEMORY_FRACTION = {"cpu": MemoryConfig().fraction, "cuda": 0.85}
-_CHUNK_ROWS = {"cpu": SchedulerConfig().chunk_rows, "cuda": 2048}
+_CHUNK_SIZE = {"cpu": SchedulerConfig().chunk_size, "cuda": 2048}
 _GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+_GPU_FLAGS = (
+    "base_gpu_id",
+    "cuda_graph_max_bs",
+    "cuda_graph_bs",
+    "disable_cuda_graph",
+    "disable_overlap_schedule",
+    "disable_custom_all_reduce",
+)
+_DRAFT_MODEL_FLAGS = (
+    "speculative_num_steps",
+    "speculative_eagle_topk",
+    "speculative_draft_model_path",
+    "speculative_token_map",
+)
 
 
 def engine_config(args: Namespace, role: str) -> EngineConfig:
     device = _device(args)
     dummy = args.load_format == "dummy"
+    tokenizer = None
+    if args.tokenizer_path:
+        tokenizer = ModelSource(args.tokenizer_path, None, args.download_dir)
     backend = args.disaggregation_transfer_backend
+    if backend in ("ucx", "mooncake"):
+        backend = "nixl"
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return EngineConfig(
         model=ModelSource(args.model_path, args.revision, args.download_dir, dummy),
         role=role,
-        tokenizer=ModelSource(args.tokenizer_path, None, args.download_dir) if args.tokenizer_path else None,
+        tokenizer=tokenizer,
         chat_template=args.chat_template,
         served_name=args.served_model_name,
         dtype=DTYPE_ALIASES.get(args.dtype, args.dtype),
@@ -53,18 +74,18 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
             page_size=args.page_size,
             max_running=args.max_running_requests,
             max_queued=args.max_queued_requests,
-            chunk_rows=args.chunked_prefill_size or _CHUNK_ROWS[device.kind],
+            chunk_size=args.chunked_prefill_size or _CHUNK_SIZE[device.kind],
             prefix_cache=not args.disable_radix_cache,
         ),
         memory=MemoryConfig(args.mem_fraction_static or _MEMORY_FRACTION[device.kind], args.max_total_tokens),
         transfer=TransferConfig(
-            backend="nixl" if backend in ("ucx", "mooncake") else backend,
+            backend=backend,
             host=args.host,
             rdma_devices=_rdma_devices(args.disaggregation_ib_device, device),
             timeout=args.disaggregation_transfer_timeout or TransferConfig().timeout,
             encrypted=bool(args.ssl_certfile),
         ),
-        cache_dir=str(Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pdspec")),  # noqa: PTH111
+        cache_dir=str(Path(cache_home, "pdspec")),
     )
 
 
@@ -88,11 +109,10 @@ def security_config(args: Namespace) -> Security:
     if bool(args.ssl_certfile) != bool(args.ssl_keyfile):
         raise ConfigError("--ssl-certfile and --ssl-keyfile go together")
     try:
-        context = (
-            ssl.create_default_context(cafile=args.ssl_ca_certs) if args.ssl_ca_certs or args.ssl_certfile else None
-        )
-        if context and args.ssl_certfile:
-            context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile, password="")
+        if args.ssl_ca_certs or args.ssl_certfile:  # loaded only to check the files
+            context = ssl.create_default_context(cafile=args.ssl_ca_certs)
+            if args.ssl_certfile:
+                context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile, password="")
     except OSError as error:
         raise ConfigError(f"cannot use --ssl-certfile, --ssl-keyfile or --ssl-ca-certs: {error}") from error
     token = args.cluster_token or os.environ.get("PDSPEC_CLUSTER_TOKEN", "").strip() or None
@@ -100,47 +120,68 @@ def security_config(args: Namespace) -> Security:
 
 
 def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
-    speculation, role = config.speculation, config.role
-    reasons = {
-        "a model's own code is never run": ["trust_remote_code"],
-        "thoughts are always set apart": ["reasoning_parser"],
-        "this is a CPU worker": [
-            *("base_gpu_id", "cuda_graph_max_bs", "cuda_graph_bs", "disable_cuda_graph", "disable_overlap_schedule"),
-            "disable_custom_all_reduce",
-        ]
-        * (config.device.kind == "cpu"),
-        "this is a GPU worker": ["threads"] * (config.device.kind == "cuda"),
-        "the balancer draws the seeds": ["random_seed"] * (role != COLOCATED),
-        "it is for prefill workers": ["disaggregation_bootstrap_port"] * (role != PREFILL),
-        "a colocated server moves no KV": ["disaggregation_transfer_timeout"] * (role == COLOCATED),
-        "no draft model runs": [
-            f"speculative_{name}" for name in ("num_steps", "eagle_topk", "draft_model_path", "token_map")
-        ]
-        * (not speculation.draft),
-        "--max-total-tokens sizes the pool": ["mem_fraction_static"] * bool(args.max_total_tokens),
-    }
-    for reason, names in reasons.items():
-        if given := [f"--{name.replace('_', '-')}" for name in names if getattr(args, name, None)]:
+    """Logs the flags that were given but have no effect on this worker."""
+
+    def note(reason: str, *names: str) -> None:
+        given = [f"--{name.replace('_', '-')}" for name in names if getattr(args, name, None)]
+        if given:
             log.info("No effect, as %s: %s", reason, ", ".join(given))
+
+    note("a model's own code is never run", "trust_remote_code")
+    note("thoughts are always set apart", "reasoning_parser")
+    if config.device.kind == "cpu":
+        note("this is a CPU worker", *_GPU_FLAGS)
+    else:
+        note("this is a GPU worker", "threads")
+    if config.role != COLOCATED:
+        note("the balancer chooses the seeds", "random_seed")
+    if config.role != PREFILL:
+        note("it is for prefill workers", "disaggregation_bootstrap_port")
+    if config.role == COLOCATED:
+        note("a colocated server moves no KV", "disaggregation_transfer_timeout")
+    if not config.speculation.draft:
+        note("no draft model runs", *_DRAFT_MODEL_FLAGS)
+    if args.max_total_tokens:
+        note("--max-total-tokens sizes the pool", "mem_fraction_static")
     if args.disaggregation_transfer_backend == "mooncake":
         log.warning("pdspec has no Mooncake backend; using nixl, which also moves KV over RDMA")
 
 
 def _device(args: Namespace) -> DeviceConfig:
     if args.device == "cpu" or (args.device == "auto" and not visible_gpus()):
-        return DeviceConfig("cpu", args.base_gpu_id, args.tp_size)  # a step is over when its launch returns
-    most = args.cuda_graph_max_bs or max(args.cuda_graph_bs or [min(args.max_running_requests, _GRAPH_SIZES[-1])])
-    sizes = {size for size in args.cuda_graph_bs or (*_GRAPH_SIZES, most) if size <= most}
-    graph_sizes = () if args.disable_cuda_graph else tuple(sorted(sizes))
-    overlap = not args.disable_overlap_schedule
+        # No overlap, as a CPU's step is over when its launch returns.
+        return DeviceConfig("cpu", args.base_gpu_id, args.tp_size)
     return DeviceConfig(
-        "cuda", args.base_gpu_id, args.tp_size, graph_sizes, overlap, not args.disable_custom_all_reduce
+        kind="cuda",
+        first_gpu=args.base_gpu_id,
+        tp_size=args.tp_size,
+        graph_sizes=_graph_sizes(args),
+        overlap=not args.disable_overlap_schedule,
+        custom_all_reduce=not args.disable_custom_all_reduce,
     )
 
 
+def _graph_sizes(args: Namespace) -> tuple[int, ...]:
+    if args.disable_cuda_graph:
+        return ()
+    if args.cuda_graph_bs:
+        sizes = set(args.cuda_graph_bs)
+        largest = args.cuda_graph_max_bs or max(sizes)
+    else:
+        largest = args.cuda_graph_max_bs or min(args.max_running_requests, _GRAPH_SIZES[-1])
+        sizes = {*_GRAPH_SIZES, largest}
+    return tuple(sorted(size for size in sizes if size <= largest))
+
+
 def _speculation(args: Namespace, dummy: bool) -> SpeculationConfig:
-    path, given = args.speculative_draft_model_path, args.speculative_algorithm
-    names = [name.strip() for name in given.split(",")] if given else [] if path else ["NGRAM"]
+    path = args.speculative_draft_model_path
+    given = args.speculative_algorithm
+    if given:
+        names = [name.strip() for name in given.split(",")]
+    elif path:
+        names = []  # the checkpoint says what it is
+    else:
+        names = ["NGRAM"]
     models = [name for name in names if name != "NGRAM"]
     if names == ["NONE"]:
         return SpeculationConfig()
@@ -154,12 +195,15 @@ def _speculation(args: Namespace, dummy: bool) -> SpeculationConfig:
     draft = None
     if models or not names:
         source = ModelSource(path, args.speculative_draft_model_revision, args.download_dir, dummy)
-        draft = DraftConfig(models[0] if models else None, source, _tree_shape(args), args.speculative_token_map)
-    return SpeculationConfig(draft, _ngram(args) if "NGRAM" in names else None, args.speculative_adaptive)
+        algorithm = models[0] if models else None
+        draft = DraftConfig(algorithm, source, _tree_shape(args), args.speculative_token_map)
+    ngram = _ngram(args) if "NGRAM" in names else None
+    return SpeculationConfig(draft, ngram, args.speculative_adaptive)
 
 
 def _tree_shape(args: Namespace) -> TreeShape:
-    steps, topk = args.speculative_num_steps or 3, args.speculative_eagle_topk or 2
+    steps = args.speculative_num_steps or 3
+    topk = args.speculative_eagle_topk or 2
     if isinstance(args.speculative_num_draft_tokens, BatchTable):
         raise ConfigError("--speculative-num-draft-tokens can be set by batch size only for NGRAM alone")
     return TreeShape(steps, topk, args.speculative_num_draft_tokens or min(1 + steps * topk, 64))
@@ -167,7 +211,9 @@ def _tree_shape(args: Namespace) -> TreeShape:
 
 def _ngram(args: Namespace) -> NgramConfig:
     def split(value: int | BatchTable | None, default: int) -> tuple[int, BatchTable]:
-        return (default, value) if isinstance(value, BatchTable) else (value or default, BatchTable())
+        if isinstance(value, BatchTable):
+            return default, value
+        return value or default, BatchTable()
 
     nodes, nodes_by_batch = split(args.speculative_num_draft_tokens, NgramConfig().nodes)
     min_window, min_window_by_batch = split(args.speculative_ngram_min_match_window_size, NgramConfig().min_window)
@@ -194,4 +240,5 @@ def _rdma_devices(value: str | None, device: DeviceConfig) -> tuple[str, ...]:
         except (ValueError, KeyError):
             listed = " and ".join(map(str, gpus))
             raise ConfigError(f"--disaggregation-ib-device is not a JSON map with an entry for GPU {listed}") from None
-    return tuple(dict.fromkeys(name.strip() for name in (value or "").split(",") if name.strip()))
+    names = [name.strip() for name in (value or "").split(",")]
+    return tuple(dict.fromkeys(name for name in names if name))

@@ -1,66 +1,109 @@
-"""The decoder that Llama, Mistral and Qwen share. Their differences are all in ModelConfig."""
+"""What every family shares: an embedding, a stack of decoder layers, a final norm and an LM head."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from pdspec.cache.caches import Caches, LayerCache
+from pdspec.core.config_reader import ConfigReader
 from pdspec.core.model_config import ModelConfig
-from pdspec.kernels.interface import Kernels, KvCache, Matrix, Rows
-from pdspec.layers.linear import Attention, Loader, Mlp, Output
-from pdspec.layers.rope import rope_table
-from pdspec.loader.checkpoint import Weights
+from pdspec.device.batch import ForwardBatch
+from pdspec.layers.attention import Attention
+from pdspec.layers.base import Layer, Network, StoredNames
+from pdspec.layers.mlp import GatedMLP
+from pdspec.layers.norm import Residual, RMSNorm
+from pdspec.layers.vocabulary import Embedding, LmHead, TiedLmHead
+
+EMBEDDING = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
 
 
-@dataclass(frozen=True)
-class _Layer:
-    attention_norm: Tensor
-    attention: Attention
-    mlp_norm: Tensor
-    mlp: Mlp
+class DecoderLayer(Layer):
+    """Llama's: a norm and attention, then a norm and an MLP."""
+
+    def __init__(self, config: ModelConfig, attention: Attention, mlp: nn.Module | None = None) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.eps)
+        self.mlp = mlp or GatedMLP(config)
+
+    def forward(self, residual: Residual, cache: LayerCache) -> None:
+        x = residual.normed(self.input_layernorm)
+        residual.add(self.self_attn(x, cache))
+        x = residual.normed(self.post_attention_layernorm)
+        residual.add(self.mlp(x))
 
 
-class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels, positions: int) -> None:
+class _Decoder(nn.Module):
+    """It holds what a checkpoint keeps under `model.`."""
+
+    def __init__(self, embedding: Embedding, layers: Iterable[nn.Module], norm: RMSNorm) -> None:
+        super().__init__()
+        self.embed_tokens = embedding
+        self.layers = nn.ModuleList(layers)
+        self.norm = norm
+
+
+class CausalLM(Network):
+    """A family is a subclass that reads its config and builds its layers. Its modules have the checkpoint's names."""
+
+    __call__: Callable[..., tuple[Tensor, ...]]  # type: ignore[assignment]
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that its config.json may leave out
+
+    def __init__(self, config: ModelConfig, norm_offset: float = 0.0, logit_scale: float = 1.0) -> None:
+        super().__init__()
         self.config = config
-        self._kernels = kernels
-        load, width = Loader(weights, kernels), config.width
-        table = rope_table(config.rope, config.head_dim, positions).to(kernels.device)
-        self.embedding, self.head = _load_vocabulary(config, load)
-        self._layers = [
-            _Layer(
-                load.norm(f"model.layers.{i}.input_layernorm", width),
-                Attention(load, f"model.layers.{i}.self_attn", config, table, i, width),
-                load.norm(f"model.layers.{i}.post_attention_layernorm", width),
-                Mlp(load, f"model.layers.{i}.mlp", config),
-            )
-            for i in range(config.layers)
-        ]
-        self._norm = load.norm("model.norm", width)
-        self.digest = weights.finish(kernels.group)
+        embedding = Embedding(config.vocab_size, config.hidden_size)
+        layers = [self.build_layer(index) for index in range(config.layers)]
+        self.model = _Decoder(embedding, layers, RMSNorm(config.hidden_size, config.eps, norm_offset))
+        self.lm_head = LmHead(config.vocab_size, config.hidden_size, logit_scale)
+        if config.tied_head:
+            self.lm_head = TiedLmHead(embedding, config.vocab_size, config.hidden_size, logit_scale)
 
-    def forward(self, rows: Rows, kv: KvCache, taps: Sequence[int] = ()) -> tuple[Tensor, ...]:
-        """Each row's last hidden state, after the final norm; then the stream entering each layer in `taps`."""
-        k, eps = self._kernels, self.config.eps
-        stream, update, features = k.embed(self.embedding, rows.tokens), None, []
-        for index, layer in enumerate(self._layers):
-            x = k.rms_norm(stream, layer.attention_norm, eps, add=update)
-            features += [k.join(stream) for tap in taps if tap == index]
-            update = layer.attention(x, rows, kv)
-            update = layer.mlp(k.rms_norm(stream, layer.mlp_norm, eps, add=update))
-        hidden = k.rms_norm(stream, self._norm, eps, add=update)
-        return hidden, *features, *(stream for tap in taps if tap == len(self._layers))
+    @classmethod
+    def text_config(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The part of config.json that describes the language model."""
+        return raw
+
+    @classmethod
+    def read_config(cls, config: ConfigReader) -> ModelConfig:
+        raise NotImplementedError
+
+    def build_layer(self, index: int) -> nn.Module:
+        """A module that is called with a Residual and a LayerCache."""
+        config = self.config
+        return DecoderLayer(config, Attention(config, config.windows[index], config.rope))
+
+    def adapt(self, checkpoint: StoredNames) -> None:
+        """As in transformers, a head that is stored and differs from the embedding is used, though it is tied."""
+        if not self.config.tied_head or LM_HEAD not in checkpoint.names:
+            return
+        if EMBEDDING not in checkpoint.names:
+            checkpoint.rename(lambda name: EMBEDDING if name == LM_HEAD else name)
+        elif checkpoint.same(EMBEDDING, LM_HEAD):
+            checkpoint.ignore(LM_HEAD)
+        else:
+            self.lm_head = LmHead(self.config.vocab_size, self.config.hidden_size, self.lm_head.scale)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.model.embed_tokens(tokens)
+
+    def forward(self, batch: ForwardBatch, caches: Caches, aux_layers: Sequence[int] = ()) -> tuple[Tensor, ...]:
+        """Each [tokens, hidden_size]: the hidden states after the final norm, then the auxiliary hidden states.
+
+        Those are the residual as it enters each of `aux_layers`, in rising order. The final norm counts as a layer.
+        """
+        residual = Residual(self.embed(batch.tokens), self.kernels)
+        for index, layer in enumerate(self.model.layers):
+            if index in aux_layers:
+                residual.snapshot()
+            layer(residual, caches.layer(index, batch))
+        if self.config.layers in aux_layers:
+            residual.snapshot()
+        hidden = residual.normed(self.model.norm)
+        return hidden, *residual.snapshots
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
-
-
-def _load_vocabulary(config: ModelConfig, load: Loader) -> tuple[Matrix, Output]:
-    weight = load.weights.take("model.embed_tokens.weight", config.vocab_size, config.width)
-    embedding = load.kernels.pack(weight)
-    if not config.tied_head:
-        return embedding, load.output("lm_head", config.vocab_size, config.width)
-    load.weights.ignore("lm_head.weight")
-    if load.rank.size > 1:
-        return embedding, Output.of_whole(weight, load.kernels)
-    return embedding, Output(embedding, config.vocab_size, load.kernels)
+        return self.lm_head(hidden)

@@ -5,22 +5,27 @@ import math
 import torch
 from torch import Tensor
 
-from pdspec.core.model_config import RopeConfig
+from pdspec.core.rope_config import RopeConfig
 
 
-def rope_table(rope: RopeConfig, head_dim: int, positions: int) -> Tensor:
-    """float32 [positions, head_dim]: cosines, then sines. A position's row does not depend on the table's length."""
+def rope_table(rope: RopeConfig | None, head_dim: int, positions: int) -> Tensor:
+    """float32 [positions, head_dim]: cosines, then sines. A position's entry does not depend on the table's length.
+
+    With no `rope` every angle is zero, which leaves queries and keys as they are.
+    """
+    if rope is None:
+        zeros = torch.zeros(positions, head_dim // 2)
+        return torch.cat([zeros + 1, zeros], 1)
     frequencies = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     kept = _share_kept(rope, frequencies)
     frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
     # In float64, so that vectorised and scalar stretches of the table round to the same float32.
     angles = torch.outer(torch.arange(positions).float(), frequencies).double()
-    scale = (rope.attention_factor or 0.1 * math.log(max(rope.factor, 1)) + 1) if rope.kind == "yarn" else 1.0
-    return torch.cat([angles.cos().float(), angles.sin().float()], 1) * scale
+    return torch.cat([angles.cos().float(), angles.sin().float()], 1) * rope.attention_factor
 
 
 def _share_kept(rope: RopeConfig, frequencies: Tensor) -> Tensor:
-    """For each frequency, from 0 where it is slowed by the whole factor to 1 where it is left alone."""
+    """For each frequency, from 0 where it is slowed by the full factor to 1 where it is left alone."""
     if rope.kind == "llama3":
         turns = rope.original_length * frequencies / (2 * math.pi)
         return ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)

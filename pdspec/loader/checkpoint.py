@@ -1,10 +1,13 @@
-"""Reads a checkpoint one tensor at a time, checking each against the shape that the network expects."""
+"""Gives a network its weights one slice at a time, checking each against the shape that the network expects."""
 
 import hashlib
+import json
 import math
 import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +16,17 @@ from pdspec.core.config import ModelSource
 from pdspec.core.errors import ConfigError
 from pdspec.distributed.group import ALONE, Group
 from pdspec.loader import hub
+from pdspec.loader.checksum import Region, checksum, combine, num_elements
+from pdspec.loader.files import TensorSpec, WeightFile, load_pickle, open_file
 
-_MADE_UP_PERIOD = 1_000_003  # made-up weights repeat, as drawing billions takes minutes; a prime, so no two rows match
+__all__ = ["Checkpoint", "Index", "Weights", "load_pickle", "open_weights"]
 
-Index = tuple[slice, ...]  # into a tensor's leading dimensions; an empty one gives the whole tensor
+# Made-up weights repeat, as generating billions takes minutes. The period is a prime, so that no two rows match.
+_MADE_UP_PERIOD = 1_000_003
+# A tensor is read, converted and checksummed in blocks of about this many elements, which stay in the CPU's cache.
+_BLOCK_ELEMENTS = 1 << 19
 
-
-class _Spec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+Index = tuple[slice, ...]  # into a tensor's leading dimensions; an empty one selects all of it
 
 
 class Weights:
@@ -29,139 +34,218 @@ class Weights:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.names: set[str] = set()  # of the tensors on offer; made-up weights offer none, and give any
-        self._taken: dict[str, _Spec] = {}
-        self._digests: dict[str, str] = {}  # of the tensors that were taken whole
+        self.names: set[str] = set()  # of the tensors on offer; made-up weights list none, and give any
+        self._taken: dict[str, TensorSpec] = {}
+
+    @property
+    def bytes_read(self) -> int:
+        """The tensor data that this rank has read from the files so far."""
+        return 0
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, own: Index = ()) -> Tensor:
-        """The slice `own` of a tensor whose whole shape is `shape`."""
-        spec = _Spec(shape, dtype or self.dtype)
+        """The slice `own` of a tensor whose full shape is `shape`. It is contiguous, and the caller's to keep."""
+        spec = TensorSpec(shape, dtype or self.dtype)
         self._taken[name] = spec
-        tensor = self._load(name, own)
-        if tensor.shape == shape:
-            self._digests[name] = self._digest(name, tensor)
-        return tensor
+        return self._read(name, spec, own).to(spec.dtype).contiguous()
 
     def ignore(self, name: str) -> None:
         """Lets the checkpoint hold a tensor that the network does not need."""
         self.names.discard(name)
 
-    def finish(self, group: Group = ALONE) -> str:
-        """A digest of all that was taken, whatever its path or sharding. All ranks of `group` call this together.
+    def rename(self, rule: Callable[[str], str | None]) -> None:
+        """Maps the files' names to the network's, before anything is taken. None drops a tensor."""
 
-        It is made from whole tensors, which are dealt to the ranks by size, so that each hashes an equal share.
+    def check(self, expected: Mapping[str, tuple[int, ...]], raw: Collection[str] = ()) -> None:
+        """Refuses a missing, misshapen, quantised or unknown tensor by name, from the files' headers alone.
+
+        The tensors named in `raw` may have any dtype.
         """
-        by_size = sorted(self._taken, key=lambda name: (math.prod(self._taken[name].shape), name))
-        own = by_size[group.rank.number :: group.rank.size]
-        share = [(name, self._digests.get(name) or self._digest(name)) for name in own]
-        digests = [entry for entries in group.gather_objects(share) for entry in entries]
-        return hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()[:16]
 
-    def _load(self, name: str, own: Index) -> Tensor:
-        spec = self._taken[name]
-        return self._read(name, spec, own).to(spec.dtype).contiguous()
+    def same(self, first: str, second: str) -> bool:
+        """Whether two tensors have equal shapes and values. Made-up tensors depend on their names."""
+        return first == second
 
-    def _digest(self, name: str, whole: Tensor | None = None) -> str:
-        spec = self._taken[name]
-        return f"made up {spec.dtype} {torch.Size(spec.shape)}"
+    def finish(self, group: Group = ALONE) -> str:
+        """A digest of all that the ranks of `group` took, which they call together.
 
-    def _read(self, name: str, spec: _Spec, own: Index) -> Tensor:
+        It follows the tensors' names, shapes, dtypes and values, and not their path, file type or sharding.
+        """
+        taken: dict[str, TensorSpec] = {}
+        for of_rank in group.gather_objects(self._taken):
+            taken |= of_rank
+        checksums = self._checksums(taken, group)
+        return _hash([[name, *_describe(taken[name]), checksums.get(name)] for name in sorted(taken)])
+
+    def _checksums(self, taken: Mapping[str, TensorSpec], group: Group) -> dict[str, int]:
+        return {}
+
+    def _read(self, name: str, spec: TensorSpec, own: Index) -> Tensor:
         shape, dtype = spec
         if "norm" in name or not dtype.is_floating_point:
             return torch.full(shape, dtype.is_floating_point)[own]
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         count = math.prod(shape)
-        period = torch.empty(min(count, _MADE_UP_PERIOD)).uniform_(-0.03, 0.03, generator=generator).to(dtype)
-        return period.repeat(-(-count // len(period)))[:count].view(shape)[own]
+        period = torch.empty(min(count, _MADE_UP_PERIOD)).uniform_(-0.03, 0.03, generator=generator)
+        repeats = math.ceil(count / len(period))
+        return period.to(dtype).repeat(repeats)[:count].view(shape)[own]
 
 
-class _Safetensors:
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        with _open(file) as shard:
-            names = shard.keys()
-            self.shapes = {name: tuple(shard.get_slice(name).get_shape()) for name in names}
+class _Stored(NamedTuple):
+    """Where a tensor is kept."""
 
-    def read(self, name: str, own: Index) -> Tensor:
-        with _open(self._file) as shard:  # anew each time, so that the file's pages do not stay mapped
-            tensor: Tensor = shard.get_slice(name)[own] if own else shard.get_tensor(name)
-            return tensor
+    file: WeightFile
+    name: str  # in that file
 
+    @property
+    def spec(self) -> TensorSpec:
+        return self.file.specs[self.name]
 
-class _Pickle:
-    def __init__(self, file: Path) -> None:
-        tensors = load_pickle(file)
-        if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-            raise ConfigError(f"{file} does not hold tensors by name")
-        self._tensors: dict[str, Tensor] = tensors
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-    def read(self, name: str, own: Index) -> Tensor:
-        return self._tensors[name].detach()[own]
+    def read(self, region: Region) -> Tensor:
+        return self.file.read(self.name, region)
 
 
 class Checkpoint(Weights):
+    """The weights in a folder. Opening it reads only headers, and `take` reads only the slice that it returns."""
+
     def __init__(self, folder: Path, dtype: torch.dtype) -> None:
         super().__init__(dtype)
         self._folder = folder
-        self._files: dict[str, _Safetensors | _Pickle] = {}
-        for path in _shards(folder):
-            file = _Pickle(path) if path.suffix == ".bin" else _Safetensors(path)
-            self._files |= dict.fromkeys(file.shapes, file)
-        self.names = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self._files = [open_file(path) for path in hub.weight_files(folder)]
+        self._stored = {name: _Stored(file, name) for file in self._files for name in file.specs}
+        self._slice_checksums: dict[tuple[str, Region], int] = {}
+        self._closed_bytes = 0  # read from files that are now closed
+        self.names = {name for name in self._stored if not name.endswith("rotary_emb.inv_freq")}
+
+    @property
+    def bytes_read(self) -> int:
+        return self._closed_bytes + sum(file.bytes_read for file in self._files)
+
+    def rename(self, rule: Callable[[str], str | None]) -> None:
+        renamed: dict[str, _Stored] = {}
+        offered = set()
+        for name, stored in self._stored.items():
+            new_name = rule(name)
+            if new_name is None:
+                continue
+            if new_name in renamed:
+                raise ConfigError(f"{self._folder}: {renamed[new_name].name} and {stored.name} are both {new_name}")
+            renamed[new_name] = stored
+            if name in self.names:
+                offered.add(new_name)
+        self._stored = renamed
+        self.names = offered
+
+    def check(self, expected: Mapping[str, tuple[int, ...]], raw: Collection[str] = ()) -> None:
+        for name, shape in expected.items():
+            self._require_shape(name, tuple(shape))
+            if name not in raw:
+                self._require_unquantised(name)
+        self._refuse_unknown({*expected, *self._taken})
+
+    def same(self, first: str, second: str) -> bool:
+        left = self._find(first)
+        right = self._find(second)
+        if left.spec.shape != right.spec.shape:
+            return False
+        for _, block in _blocks(_region(left.spec.shape, ())):
+            if not torch.equal(left.read(block).float(), right.read(block).float()):
+                return False
+        return True
 
     def finish(self, group: Group = ALONE) -> str:
-        if unknown := sorted(self.names - self._taken.keys()):
-            raise ConfigError(f"{self._folder} has tensors that its config does not explain: {', '.join(unknown[:5])}")
         contents = super().finish(group)
+        self._closed_bytes = self.bytes_read
         self._files.clear()
+        self._stored.clear()
         return contents
 
-    def _digest(self, name: str, whole: Tensor | None = None) -> str:
-        return digest(self._load(name, ()) if whole is None else whole)
+    def _checksums(self, taken: Mapping[str, TensorSpec], group: Group) -> dict[str, int]:
+        self._refuse_unknown(set(taken))
+        checksums = _gather_checksums(self._slice_checksums, taken, group)
+        incomplete = sorted(taken.keys() - checksums.keys())
+        if not incomplete:
+            return checksums
+        # No rank took some part of these, or the ranks' slices overlap unevenly. Each now reads an equal share.
+        self._slice_checksums = {}
+        for name in incomplete:
+            share = group.rank.share(taken[name].shape[0])
+            self._read(name, taken[name], (slice(share.start, share.stop),))
+        return checksums | _gather_checksums(self._slice_checksums, taken, group)
 
-    def _read(self, name: str, spec: _Spec, own: Index) -> Tensor:
-        if name not in self._files:
+    def _read(self, name: str, spec: TensorSpec, own: Index) -> Tensor:
+        self._require_shape(name, spec.shape)
+        if spec.dtype.is_floating_point:
+            self._require_unquantised(name)
+        region = _region(spec.shape, own)
+        values = torch.empty([len(run) for run in region], dtype=spec.dtype)
+        total = 0
+        for index, block in _blocks(region):
+            part = values[index].copy_(self._stored[name].read(block))
+            total += checksum(part, block, spec.shape)
+        self._slice_checksums[name, region] = total
+        return values
+
+    def _find(self, name: str) -> _Stored:
+        if name not in self._stored:
             raise ConfigError(f"{self._folder} lacks the tensor {name}")
-        file = self._files[name]
-        if file.shapes[name] != spec.shape:
-            raise ConfigError(f"{self._folder}: {name} is {list(file.shapes[name])}, but must be {list(spec.shape)}")
-        tensor = file.read(name, own)
-        if spec.dtype.is_floating_point and (not tensor.is_floating_point() or tensor.itemsize < 2):
-            raise ConfigError(f"{self._folder}: {name} is {tensor.dtype}, and quantised weights are not supported")
-        return tensor
+        return self._stored[name]
+
+    def _require_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        found = self._find(name).spec.shape
+        if found != shape:
+            raise ConfigError(f"{self._folder}: {name} is {list(found)}, but must be {list(shape)}")
+
+    def _require_unquantised(self, name: str) -> None:
+        dtype = self._find(name).spec.dtype
+        if not dtype.is_floating_point or dtype.itemsize < 2:
+            raise ConfigError(f"{self._folder}: {name} is {dtype}, and quantised weights are not supported")
+
+    def _refuse_unknown(self, explained: set[str]) -> None:
+        if unknown := sorted(self.names - explained):
+            raise ConfigError(f"{self._folder} has tensors that its config does not explain: {', '.join(unknown[:5])}")
 
 
 def open_weights(source: ModelSource, dtype: torch.dtype) -> Weights:
-    return Weights(dtype) if source.dummy else Checkpoint(hub.fetch_weights(source), dtype)
+    if source.dummy:
+        return Weights(dtype)
+    return Checkpoint(hub.fetch_weights(source), dtype)
 
 
-def digest(tensor: Tensor) -> str:
-    import xxhash  # like safetensors, not needed for made-up weights, which run on a host that has only torch
-
-    return xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)
-
-
-def load_pickle(file: Path) -> object:
-    """Tensors and plain containers only, so that a file cannot run code."""
-    try:
-        return torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # unpickling raises many unrelated types
-        raise ConfigError(f"cannot read {file} as plain tensors: {str(error).splitlines()[:1]}") from error
+def _gather_checksums(
+    own: Mapping[tuple[str, Region], int], taken: Mapping[str, TensorSpec], group: Group
+) -> dict[str, int]:
+    """The checksum of each tensor that the slices of all ranks tile."""
+    parts: dict[str, dict[Region, int]] = defaultdict(dict)
+    for of_rank in group.gather_objects(own):
+        for (name, region), value in of_rank.items():
+            parts[name][region] = value
+    totals = {name: combine(regions, taken[name].shape) for name, regions in parts.items()}
+    return {name: total for name, total in totals.items() if total is not None}
 
 
-def _shards(folder: Path) -> list[Path]:
-    index = hub.read_json(folder / "model.safetensors.index.json", required=False)
-    shards = sorted({folder / name for name in index.get("weight_map", {}).values()})
-    if shards := shards or sorted(folder.glob("model*.safetensors")) or list(folder.glob(hub.PICKLE_FILE)):
-        return shards
-    raise ConfigError(f"{folder} has no model.safetensors; for random weights, give --load-format dummy")
+def _region(shape: tuple[int, ...], own: Index) -> Region:
+    region = [range(size) for size in shape]
+    for dim, part in enumerate(own):
+        region[dim] = region[dim][part]
+        if region[dim].step != 1:
+            raise ValueError(f"a slice of a weight cannot have a step: {part}")
+    return tuple(region)
 
 
-def _open(file: Path) -> Any:
-    import safetensors
+def _blocks(region: Region) -> Iterator[tuple[Index, Region]]:
+    """Cuts a region along its first dimension. Gives each block's place in the region, and in the full tensor."""
+    if not region:
+        yield (), ()
+    elif num_elements(region):
+        rows_per_block = max(1, _BLOCK_ELEMENTS // num_elements(region[1:]))
+        for start in range(0, len(region[0]), rows_per_block):
+            rows = slice(start, start + rows_per_block)
+            yield (rows,), (region[0][rows], *region[1:])
 
-    try:
-        return safetensors.safe_open(file, framework="pt")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ConfigError(f"cannot read {file}: {error}") from error
+
+def _describe(spec: TensorSpec) -> tuple[str, tuple[int, ...]]:
+    return str(spec.dtype).removeprefix("torch."), spec.shape
+
+
+def _hash(record: object) -> str:
+    return hashlib.sha256(json.dumps(record).encode()).hexdigest()[:16]

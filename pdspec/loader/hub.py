@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. Does not import torch."""
 
 import contextlib
+import fnmatch
 import functools
 import json
 from pathlib import Path
@@ -10,18 +11,71 @@ from pdspec.core.config import ModelSource
 from pdspec.core.errors import ConfigError
 
 CONFIG_FILES = ("config.json", "generation_config.json")
-TEXT_FILES = ("tokenizer*", "special_tokens_map.json", "chat_template.*", "vocab.json", "merges.txt")
-_SAFETENSORS_FILES = ("model*.safetensors", "model.safetensors.index.json")
-PICKLE_FILE = "pytorch_model.bin"
+TEXT_FILES = (
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+)
+# For each file type, in order of preference: the weights, and the index that lists them when they are sharded.
+_WEIGHT_FILES = (
+    ("model*.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model[.-]*bin", "pytorch_model.bin.index.json"),
+)
+_GGUF_ADVICE = "which is llama.cpp's format and is not supported; give the model's original safetensors checkpoint"
 
 
 def read_config(source: ModelSource) -> dict[str, Any]:
-    return read_json(fetch(source, CONFIG_FILES) / "config.json")
+    path = fetch(source, CONFIG_FILES) / "config.json"
+    config = read_json(path, required=False)
+    if "architectures" not in config:  # a GGUF repository often has a stub of a config
+        refuse_other_formats(source)
+    return config or read_json(path)
 
 
 def fetch_weights(source: ModelSource) -> Path:
-    folder = fetch(source, _SAFETENSORS_FILES)
-    return folder if any(folder.glob(_SAFETENSORS_FILES[0])) else fetch(source, (PICKLE_FILE,))
+    """Downloads one type of weight file, as many repositories hold the same weights in both."""
+    for weights, index in _WEIGHT_FILES:
+        folder = fetch(source, (weights, index))
+        if any(folder.glob(weights)):
+            return folder
+    refuse_other_formats(source)
+    return folder
+
+
+def has_weights(source: ModelSource) -> bool:
+    """Whether some are here already. It downloads only the config."""
+    read_config(source)  # refuses a GGUF model or a LoRA adapter
+    folder = fetch(source, CONFIG_FILES)
+    return any(any(folder.glob(weights)) for weights, _ in _WEIGHT_FILES)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for weights, index in _WEIGHT_FILES:
+        weight_map = read_json(folder / index, required=False).get("weight_map", {})
+        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+            raise ConfigError(f"{folder / index}: weight_map must give a file's name for each tensor")
+        paths = {folder / name for name in weight_map.values()} or set(folder.glob(weights))
+        if paths:
+            return sorted(paths)
+    raise ConfigError(f"{folder} has no model.safetensors; for random weights, give --load-format dummy")
+
+
+def refuse_other_formats(source: ModelSource) -> None:
+    """For a model that lacks some file: says so if the reason is that it is a GGUF model or a LoRA adapter."""
+    names = _list_files(source)
+    if any(fnmatch.filter(names, weights) for weights, _ in _WEIGHT_FILES):
+        return
+    if "adapter_config.json" in names:
+        raise ConfigError(
+            f"{source.path} is a LoRA adapter, not a full model, and adapters are not supported; "
+            "merge it into its base model (PEFT's merge_and_unload) and give the result"
+        )
+    if any(map(_is_gguf, names)):
+        raise ConfigError(f"{source.path} holds its weights only as GGUF, {_GGUF_ADVICE}")
 
 
 def fetch(source: ModelSource, patterns: tuple[str, ...]) -> Path:
@@ -29,9 +83,30 @@ def fetch(source: ModelSource, patterns: tuple[str, ...]) -> Path:
     folder = Path(source.path).expanduser()
     if folder.is_dir():
         return folder
+    if _is_gguf(source.path):
+        raise ConfigError(f"{source.path} is a GGUF file, {_GGUF_ADVICE}")
+    if folder.is_file():
+        raise ConfigError(f"{source.path} is a file; give the model's folder")
     if source.path.startswith((".", "/", "~")):
         raise ConfigError(f"the model folder {source.path} does not exist")
     return _download(source, patterns)
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _list_files(source: ModelSource) -> list[str]:
+    """Empty if they cannot be listed, as the list only improves an error."""
+    folder = Path(source.path).expanduser()
+    try:
+        if folder.is_dir():
+            return [path.name for path in folder.iterdir()]
+        import huggingface_hub
+
+        return huggingface_hub.HfApi().list_repo_files(source.path, revision=_commit(source))
+    except Exception:  # the hub's client raises many unrelated types
+        return []
 
 
 @functools.cache
@@ -39,8 +114,9 @@ def _download(source: ModelSource, patterns: tuple[str, ...]) -> Path:
     import huggingface_hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    small = patterns in (CONFIG_FILES, TEXT_FILES)
     try:
-        with disable_progress_bars() if patterns in (CONFIG_FILES, TEXT_FILES) else contextlib.nullcontext():
+        with disable_progress_bars() if small else contextlib.nullcontext():
             path = huggingface_hub.snapshot_download(
                 source.path, revision=_commit(source), cache_dir=source.download_dir, allow_patterns=list(patterns)
             )

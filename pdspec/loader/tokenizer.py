@@ -1,73 +1,143 @@
-"""Gathers a model's tokenizer, chat template and generation defaults for the balancer."""
+"""Gathers a model's tokenizer, chat template and generation defaults for the balancer.
 
+transformers reads the files, in whichever form they were published. The result is one tokenizer JSON and one template,
+so that the balancer needs neither transformers nor the files.
+"""
+
+import codecs
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
-
-from tokenizers import Tokenizer
 
 from pdspec.core.config import ModelSource
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import TextAssets
 from pdspec.loader import hub
 
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_NO_DEFAULT_TEMPLATE = "{{ raise_exception('the model has a template only for requests with tools') }}"
+
 
 def load_text_assets(model: ModelSource, tokenizer: ModelSource, template_file: str | None) -> TextAssets:
-    folder, model_folder = hub.fetch(tokenizer, hub.TEXT_FILES), hub.fetch(model, hub.CONFIG_FILES)
-    settings = hub.read_json(folder / "special_tokens_map.json", required=False)
-    settings |= hub.read_json(folder / "tokenizer_config.json", required=False)
-    special = {
-        name: value["content"] if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token") and isinstance(value, str | dict)
-    }
-    backend = _load_tokenizer(folder)
-    generation = hub.read_json(model_folder / "generation_config.json", required=False)
-    eos = {
-        *_as_list(generation.get("eos_token_id")),
-        *_as_list(hub.read_json(model_folder / "config.json").get("eos_token_id")),
-        *_as_list(backend.token_to_id(special.get("eos_token", ""))),
-    }
-    defaults = {key: generation.get(key) for key in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+    folder = check_text_files(tokenizer, template_file)
+    loaded = _load_tokenizer(folder)
+    if hub.read_json(folder / "tokenizer_config.json", required=False).get("add_bos_token"):
+        _start_with_bos(loaded)
+    backend = loaded.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    template = _read_template(Path(template_file)) if template_file else _own_template(loaded, folder)
+
+    config = hub.read_config(model)
+    generation = hub.read_json(hub.fetch(model, hub.CONFIG_FILES) / "generation_config.json", required=False)
+    eos_token_ids = set(_as_list(loaded.eos_token_id))
+    for settings in (generation, config, config.get("text_config") or {}):
+        eos_token_ids.update(_as_list(settings.get("eos_token_id")))
+    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+
     return TextAssets(
         tokenizer_json=backend.to_str(),
-        chat_template=_read_template(Path(template_file)) if template_file else _own_template(folder, settings),
-        special_tokens_json=json.dumps(special, sort_keys=True),
-        eos_token_ids=tuple(sorted(eos)),
-        sampling_defaults_json=json.dumps({key: value for key, value in defaults.items() if value is not None}),
+        chat_template=template,
+        special_tokens_json=json.dumps(loaded.special_tokens_map, sort_keys=True),
+        eos_token_ids=tuple(sorted(eos_token_ids)),
+        sampling_defaults_json=json.dumps(defaults),
     )
 
 
-def _load_tokenizer(folder: Path) -> Tokenizer:
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+def check_text_files(tokenizer: ModelSource, template_file: str | None) -> Path:
+    """Fetches the tokenizer's folder, and refuses what can be refused without importing transformers."""
+    folder = hub.fetch(tokenizer, hub.TEXT_FILES)
+    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+        hub.refuse_other_formats(tokenizer)
         raise ConfigError(f"{folder} has no tokenizer.json; name a model that has one with --tokenizer-path")
-    try:
-        if (folder / "tokenizer.json").exists():
-            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        else:
-            from transformers import AutoTokenizer  # slow to import, and needed only to convert the older formats
-
-            tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
-    except Exception as error:  # tokenizers raises plain Exception
-        raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
+        hub.read_json(folder / name, required=False)  # transformers' error would not say which file is malformed
+    if template_file:
+        _read_template(Path(template_file))
+    return folder
 
 
-def _own_template(folder: Path, settings: dict[str, Any]) -> str:
-    for name in ("chat_template.jinja", "chat_template.json"):
-        if (folder / name).exists():
-            return _read_template(folder / name)
-    template = settings.get("chat_template") or ""
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), "")
-    return str(template)
+def _load_tokenizer(folder: Path) -> Any:
+    import transformers  # takes about a second
+
+    # For many models AutoTokenizer keeps only the vocabulary of a tokenizer.json, and builds the rest by rules that
+    # change between its releases. TokenizersBackend takes the file as it is, and adds what the other files declare.
+    reader: Any
+    patterns: tuple[str, ...] = hub.TEXT_FILES
+    if (folder / "tokenizer.json").exists():
+        reader = transformers.TokenizersBackend
+    else:
+        reader = transformers.AutoTokenizer
+        patterns += ("config.json",)
+
+    # transformers cannot read a file with a byte order mark, and treats some paths specially, so it is given copies.
+    with tempfile.TemporaryDirectory() as copies:
+        try:
+            _copy_without_bom(folder, patterns, Path(copies))
+            loaded = reader.from_pretrained(copies, trust_remote_code=False, local_files_only=True)
+        except Exception as error:  # transformers and tokenizers raise many unrelated types
+            reason = " ".join(str(error).replace(copies, str(folder)).split())
+            raise ConfigError(f"cannot load the tokenizer in {folder}: {reason}") from error
+    if not isinstance(loaded, transformers.TokenizersBackend):
+        raise ConfigError(
+            f"the tokenizer in {folder} is a {type(loaded).__name__}, which has no tokenizer.json form; "
+            "name a model that has one with --tokenizer-path"
+        )
+    return loaded
+
+
+def _copy_without_bom(folder: Path, patterns: tuple[str, ...], destination: Path) -> None:
+    for pattern in patterns:
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            copy = destination / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+
+
+def _start_with_bos(tokenizer: Any) -> None:
+    """transformers 5 disregards add_bos_token beside a tokenizer.json, but such models were trained with a BOS."""
+    added = tokenizer.encode("")
+    if tokenizer.bos_token is None or tokenizer.bos_token_id in added:
+        return
+    # Each of these rebuilds the post-processor from both settings.
+    tokenizer.add_eos_token = tokenizer.eos_token_id in added
+    tokenizer.add_bos_token = True
+
+
+def _own_template(tokenizer: Any, folder: Path) -> str:
+    """The model's chat template, or an empty string."""
+    templates = tokenizer.chat_template
+    if not templates:
+        processor_file = folder / "chat_template.json"  # where multimodal models keep it
+        return _read_template(processor_file) if processor_file.exists() else ""
+    if isinstance(templates, str):
+        return templates
+    if "tool_use" in templates:
+        return _choose_by_tools(templates["tool_use"], templates.get("default", _NO_DEFAULT_TEMPLATE))
+    return str(templates.get("default", ""))
+
+
+def _choose_by_tools(with_tools: str, without_tools: str) -> str:
+    """One template that renders exactly as one of two does, choosing as transformers would.
+
+    Jinja drops a template's last newline, and the newline after a tag. A `+` keeps the spaces before a tag.
+    """
+    branches = [
+        "{% if tools is defined and tools is not none %}\n",
+        with_tools.removesuffix("\n"),
+        "{%+ else %}\n",
+        without_tools.removesuffix("\n"),
+        "{%+ endif %}",
+    ]
+    return "".join(branches)
 
 
 def _read_template(path: Path) -> str:
     if path.suffix == ".json":
-        if not isinstance(template := hub.read_json(path).get("chat_template"), str):
+        template = hub.read_json(path).get("chat_template")
+        if not isinstance(template, str):
             raise ConfigError(f"{path} has no chat_template string")
         return template
     try:
@@ -77,4 +147,6 @@ def _read_template(path: Path) -> str:
 
 
 def _as_list(value: int | list[int] | None) -> list[int]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

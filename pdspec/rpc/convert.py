@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
@@ -12,38 +12,65 @@ from pdspec.core.messages import Command, Event, Tokens
 from pdspec.rpc import worker_pb2
 
 Record = TypeVar("Record")
-_Converter = Callable[[Any], Any] | None
+_Converter = Callable[[Any], Any]
+
+
+class _Field(NamedTuple):
+    """A converter is None for a plain value, which spares a call."""
+
+    name: str
+    read: _Converter | None
+    write: _Converter | None
 
 
 def to_message(record: Any) -> Any:
-    return getattr(worker_pb2, type(record).__name__)(**_as_fields(record))
+    message_class = getattr(worker_pb2, type(record).__name__)
+    return message_class(**_as_fields(record))
 
 
 def from_message(kind: type[Record], message: Message) -> Record:
-    fields = _fields(typing.cast(Any, kind))
-    return kind(*[read(getattr(message, name)) if read else getattr(message, name) for name, read, _ in fields])
+    values = []
+    for name, read, _ in _fields(typing.cast(Any, kind)):
+        value = getattr(message, name)
+        values.append(read(value) if read else value)
+    return kind(*values)
 
 
 def _as_fields(record: Any) -> dict[str, Any]:
-    fields = _fields(typing.cast(Any, type(record)))
-    return {name: write(getattr(record, name)) if write else getattr(record, name) for name, _, write in fields}
+    values = {}
+    for name, _, write in _fields(typing.cast(Any, type(record))):
+        value = getattr(record, name)
+        values[name] = write(value) if write else value
+    return values
 
 
 @functools.cache
-def _fields(kind: Any) -> list[tuple[str, _Converter, _Converter]]:
-    """Each field's name, and how to read and write it where it is not a plain value."""
+def _fields(kind: Any) -> list[_Field]:
+    hints = typing.get_type_hints(kind)
+    return [_Field(field.name, *_converters(hints[field.name])) for field in dataclasses.fields(kind)]
 
-    def converters(hint: Any) -> tuple[_Converter, _Converter]:
-        if dataclasses.is_dataclass(hint):
-            return functools.partial(from_message, typing.cast(type[Any], hint)), _as_fields
-        if typing.get_origin(hint) is not tuple:
-            return None, None
-        read, write = converters(typing.get_args(hint)[0])
-        if read and write:
-            return lambda items: tuple(map(read, items)) if items else (), lambda items: list(map(write, items))
-        return lambda items: tuple(items[:]), None
 
-    return [(name, *converters(hint)) for name, hint in typing.get_type_hints(kind).items()]
+def _converters(hint: Any) -> tuple[_Converter | None, _Converter | None]:
+    """How to read and how to write a value of this type."""
+    if dataclasses.is_dataclass(hint):
+        return functools.partial(from_message, typing.cast(type[Any], hint)), _as_fields
+    if typing.get_origin(hint) is not tuple:
+        return None, None
+    read_item, write_item = _converters(typing.get_args(hint)[0])
+    if not (read_item and write_item):
+        return _read_plain_items, None
+
+    def read_items(items: Any) -> tuple[Any, ...]:
+        return tuple(map(read_item, items)) if items else ()
+
+    def write_items(items: tuple[Any, ...]) -> list[Any]:
+        return list(map(write_item, items))
+
+    return read_items, write_items
+
+
+def _read_plain_items(items: Any) -> tuple[Any, ...]:
+    return tuple(items[:])  # a slice is read in one call, where iterating makes one for each item
 
 
 class _Batches(typing.Generic[Record]):
@@ -56,11 +83,15 @@ class _Batches(typing.Generic[Record]):
         self._names = {kind: name for name, kind in self._kinds.items()}
 
     def pack(self, records: Iterable[Record]) -> Any:
-        return self._batch(items=[{self._names[type(record)]: _as_fields(record)} for record in records])
+        items = [{self._names[type(record)]: _as_fields(record)} for record in records]
+        return self._batch(items=items)
 
     def unpack(self, batch: Any) -> list[Record]:
-        named = ((item.WhichOneof("kind"), item) for item in batch.items)
-        return [from_message(self._kinds[name], getattr(item, name)) for name, item in named]
+        records = []
+        for item in batch.items:
+            name = item.WhichOneof("kind")
+            records.append(from_message(self._kinds[name], getattr(item, name)))
+        return records
 
 
 class _Events(_Batches[Event]):
@@ -73,15 +104,15 @@ class _Events(_Batches[Event]):
         batch = self._batch()
         add = batch.items.add
         for event in records:
-            if type(event) is not Tokens or event.scores or event.echoed:
+            if type(event) is not Tokens or event.token_logprobs or event.echoed:
                 add(**{self._names[type(event)]: _as_fields(event)})
                 continue
             message = add().tokens
             message.id = event.id
             message.tokens.extend(event.tokens)
             # Testing a field costs less than setting it to its default.
-            if event.guesses:
-                message.guesses = event.guesses
+            if event.num_draft_tokens:
+                message.num_draft_tokens = event.num_draft_tokens
             if event.cached_tokens:
                 message.cached_tokens = event.cached_tokens
             if event.finished:

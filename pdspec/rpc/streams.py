@@ -8,8 +8,8 @@ from pdspec.core.messages import Command, Generate, Prefill, Reserve
 BOOT_ID_HEADER = "boot-id"
 TOKEN_HEADER = "cluster-token-bin"
 
-# gRPC's own threads answer pings, so a busy process is never taken for a dead one. A stopped or cut-off one is
-# given up within 7 s: two until the next ping, and five for its answer.
+# gRPC's own threads respond to pings, so a busy process is never taken for a dead one. A stopped or cut-off one is
+# given up within 7 s: two until the next ping, and five for its response.
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", 128 << 20),  # a tokenizer, or a burst of long prompts
     ("grpc.enable_http_proxy", 0),
@@ -28,7 +28,7 @@ _TOKENS_FOR_A_COMMAND = 256
 
 
 async def batches(queue: asyncio.Queue[Command | None]) -> AsyncIterator[list[Command]]:
-    """The commands that have gathered in the queue, until a None. A batch ends once it is a few milliseconds' work."""
+    """The commands that have gathered in the queue, until a None. A batch takes a few milliseconds at most to pack."""
     while (first := await queue.get()) is not None:
         batch = [first]
         size = _size(first)

@@ -71,7 +71,7 @@ class Event(_message.Message):
     def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., leased: _Optional[_Union[Leased, _Mapping]] = ..., pulled: _Optional[_Union[Pulled, _Mapping]] = ..., lease_ended: _Optional[_Union[LeaseEnded, _Mapping]] = ..., flushed: _Optional[_Union[Flushed, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_new_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "bias_values", "grammar", "logprobs", "max_guesses")
+    __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_new_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "bias_values", "grammar", "logprobs", "max_draft_tokens")
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -87,7 +87,7 @@ class Sampling(_message.Message):
     BIAS_VALUES_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    MAX_GUESSES_FIELD_NUMBER: _ClassVar[int]
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_new_tokens: int
     temperature: float
     top_k: int
@@ -103,17 +103,17 @@ class Sampling(_message.Message):
     bias_values: _containers.RepeatedScalarFieldContainer[float]
     grammar: str
     logprobs: int
-    max_guesses: int
-    def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., grammar: _Optional[str] = ..., logprobs: _Optional[int] = ..., max_guesses: _Optional[int] = ...) -> None: ...
+    max_draft_tokens: int
+    def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., grammar: _Optional[str] = ..., logprobs: _Optional[int] = ..., max_draft_tokens: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "family", "trace", "client")
+    __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "parallel_samples_id", "trace", "client")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     ECHO_FROM_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
-    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_SAMPLES_ID_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -121,12 +121,12 @@ class Request(_message.Message):
     sampling: Sampling
     echo_from: int
     cache_salt: str
-    family: str
+    parallel_samples_id: str
     trace: str
     client: str
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., echo_from: _Optional[int] = ..., cache_salt: _Optional[str] = ..., family: _Optional[str] = ..., trace: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., echo_from: _Optional[int] = ..., cache_salt: _Optional[str] = ..., parallel_samples_id: _Optional[str] = ..., trace: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
 
-class Score(_message.Message):
+class Logprob(_message.Message):
     __slots__ = ("logprob", "top_tokens", "top_logprobs")
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -148,7 +148,7 @@ class Endpoint(_message.Message):
     metadata: bytes
     def __init__(self, transport: _Optional[str] = ..., host: _Optional[str] = ..., boot_id: _Optional[str] = ..., metadata: _Optional[bytes] = ...) -> None: ...
 
-class Handoff(_message.Message):
+class KvTransfer(_message.Message):
     __slots__ = ("source", "pages", "first_token", "first_page")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -199,12 +199,12 @@ class Probe(_message.Message):
     def __init__(self, id: _Optional[str] = ..., source: _Optional[_Union[Endpoint, _Mapping]] = ...) -> None: ...
 
 class Pull(_message.Message):
-    __slots__ = ("id", "handoff")
+    __slots__ = ("id", "kv_transfer")
     ID_FIELD_NUMBER: _ClassVar[int]
-    HANDOFF_FIELD_NUMBER: _ClassVar[int]
+    KV_TRANSFER_FIELD_NUMBER: _ClassVar[int]
     id: str
-    handoff: Handoff
-    def __init__(self, id: _Optional[str] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ...) -> None: ...
+    kv_transfer: KvTransfer
+    def __init__(self, id: _Optional[str] = ..., kv_transfer: _Optional[_Union[KvTransfer, _Mapping]] = ...) -> None: ...
 
 class Renew(_message.Message):
     __slots__ = ("id",)
@@ -239,24 +239,24 @@ class Flush(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("id", "tokens", "guesses", "cached_tokens", "finished", "queued_seconds", "scores", "echoed")
+    __slots__ = ("id", "tokens", "num_draft_tokens", "cached_tokens", "finished", "queued_seconds", "token_logprobs", "echoed")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
-    GUESSES_FIELD_NUMBER: _ClassVar[int]
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     QUEUED_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    SCORES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ECHOED_FIELD_NUMBER: _ClassVar[int]
     id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    guesses: int
+    num_draft_tokens: int
     cached_tokens: int
     finished: bool
     queued_seconds: float
-    scores: _containers.RepeatedCompositeFieldContainer[Score]
-    echoed: _containers.RepeatedCompositeFieldContainer[Score]
-    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., guesses: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., finished: _Optional[bool] = ..., queued_seconds: _Optional[float] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., echoed: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
+    token_logprobs: _containers.RepeatedCompositeFieldContainer[Logprob]
+    echoed: _containers.RepeatedCompositeFieldContainer[Logprob]
+    def __init__(self, id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., num_draft_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., finished: _Optional[bool] = ..., queued_seconds: _Optional[float] = ..., token_logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., echoed: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ...) -> None: ...
 
 class Reserved(_message.Message):
     __slots__ = ("id", "cached_tokens")
@@ -351,7 +351,7 @@ class Fingerprint(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., dtype: _Optional[str] = ..., config: _Optional[str] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., page_size: _Optional[int] = ..., drafter: _Optional[str] = ..., draft_weights: _Optional[str] = ..., transport: _Optional[str] = ..., page_layout: _Optional[str] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role")
+    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +362,7 @@ class WorkerInfo(_message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     POOL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_ROLE_FIELD_NUMBER: _ClassVar[int]
+    POOL_PAGES_FIELD_NUMBER: _ClassVar[int]
     role: str
     fingerprint: Fingerprint
     endpoint: Endpoint
@@ -372,7 +373,8 @@ class WorkerInfo(_message.Message):
     context_length: int
     pool_tokens: int
     launch_role: str
-    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ...) -> None: ...
+    pool_pages: int
+    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ...) -> None: ...
 
 class TextAssets(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens_json", "eos_token_ids", "sampling_defaults_json", "tool_format")

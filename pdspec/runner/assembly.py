@@ -5,34 +5,42 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from pdspec.cache.caches import Caches, GroupedCaches
 from pdspec.cache.pool import views
-from pdspec.device.request_states import Seats
+from pdspec.device.request_states import RequestStates
 from pdspec.kernels.interface import Kernels, KvCache
-from pdspec.layers.causal_lm import Decoder
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes
 from pdspec.runner.step import Step
-from pdspec.spec.registry import Draft
 
 
 class Assembly(NamedTuple):
     runner: Runner
     step: Step
-    seats: Seats
+    states: RequestStates
 
 
 @dataclass(frozen=True)
 class Networks:
     sizes: Sizes
-    target: Decoder
-    draft: Draft | None
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
 
     def assemble(self, pool: Tensor, kernels: Kernels) -> Assembly:
         """`kernels` must be able to read the matrices that the networks hold."""
         sizes = self.sizes
-        seats = Seats(sizes.config.scheduler.max_running, sizes.slots, sizes.page_size, sizes.nodes, kernels.device)
-        target_kv, *draft_parts = views(pool, sizes.layout, sizes.rank)
-        drafter = self.draft.drafter(draft_parts, seats, kernels) if self.draft else None
-        step = Step(self.target, KvCache(target_kv, seats.page_table), self.taps, drafter, seats, kernels)
-        return Assembly(Runner(step, seats, drafter, kernels.group), step, seats)
+        max_running = sizes.config.scheduler.max_running
+        states = RequestStates(
+            max_running, sizes.slots, sizes.page_size, sizes.nodes, kernels.device, sizes.tables.count, len(pool)
+        )
+        names = [part.name for part in sizes.layout.parts]
+        parts = dict(zip(names, views(pool, sizes.layout, sizes.rank), strict=True))
+
+        drafter = None
+        if draft := sizes.draft:
+            draft_caches = Caches(KvCache(parts["draft"], states.page_table), kernels)
+            stored = parts["last_hidden"][:, 0] if draft.stored_size else None
+            drafter = draft.drafter(draft_caches, stored, states, kernels)
+
+        caches = GroupedCaches(parts["target"], sizes.tables, states, kernels)
+        step = Step(sizes.model, caches, self.aux_layers, drafter, states, kernels)
+        return Assembly(Runner(step, states, drafter, kernels.group), step, states)

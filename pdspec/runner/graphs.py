@@ -14,47 +14,57 @@ from pdspec.core.config import EngineConfig
 from pdspec.core.step import Ints, Phase
 from pdspec.core.worker import COLOCATED
 from pdspec.device.copies import upload
-from pdspec.device.request_states import Seats
-from pdspec.runner.step import Batch, Forwarded, Shape, Step
+from pdspec.device.request_states import RequestStates
+from pdspec.runner.step import Forwarded, ScheduledBatch, Shape, Step
 
 Replay = Callable[[], Any]
 Recorder = Callable[[Replay], Replay]
 
-# Beyond this many prompt rows a step takes longer to run than to launch, so a graph gains nothing.
-_PROMPT_ROWS = (32, 64, 128, 256, 384, 512)
+# Beyond this many prompt tokens a step takes longer to run than to launch, so a graph gains nothing.
+_PROMPT_TOKENS = (32, 64, 128, 256, 384, 512)
 _PROMPT_REQUESTS = (1, 8, 32, 128)
 _RESUME_REQUESTS = (1, 4, 16)
 
 
-def buckets(config: EngineConfig, lead: int) -> list[Shape]:
-    """The shapes to capture, for either role, since that can change. `lead` is the draft model's."""
+def buckets(config: EngineConfig, draft_slots_ahead: int) -> list[Shape]:
+    """The shapes to capture, for either role, since that can change."""
     speculation = config.speculation
     draft = speculation.draft
     widest = speculation.max_nodes
     full = draft.tree.steps if draft else 0
 
-    def shape(phase: Phase, requests: int, rows: int, width: int, depth: int, options: bool) -> Shape:
-        draft_rows = 0
-        if draft and (depth or not lead or phase is Phase.PROMPT):  # a standalone draft rests while it does not guess
-            shallow = phase is Phase.DECODE and not speculation.ngram  # only accepted paths are absorbed
-            draft_rows = min(rows, requests * (1 + full) if shallow else rows) + lead * requests
+    def shape(phase: Phase, requests: int, num_tokens: int, width: int, depth: int, options: bool) -> Shape:
+        num_extend_tokens = 0
+        # A draft model that reads only tokens rests in a decode step that grows no tree.
+        extends = depth or not draft_slots_ahead or phase is Phase.PROMPT
+        if draft and extends:
+            verified = num_tokens
+            if phase is Phase.DECODE and not speculation.ngram:  # it reads only the accepted paths
+                verified = min(num_tokens, requests * (1 + full))
+            num_extend_tokens = verified + draft_slots_ahead * requests
         drafting = requests if depth else 0
-        return Shape(phase, requests, rows, min(rows, requests * width), width, draft_rows, drafting, depth, options)
+        nodes = min(num_tokens, requests * width)
+        return Shape(phase, requests, num_tokens, nodes, width, num_extend_tokens, drafting, depth, options)
 
     sizes = {min(size, config.scheduler.max_running) for size in config.device.graph_sizes}
     if not sizes:
         return []
     shapes = set()
     prompt_sizes = {min(size, max(sizes)) for size in (*_PROMPT_REQUESTS, max(sizes))}
-    for size, prompt_rows in product(prompt_sizes, _PROMPT_ROWS):
-        rows = prompt_rows + size - 1  # every other request, or its padding, has a row too
-        shapes.add(shape(Phase.PROMPT, size, rows, widest if size > 1 else 1, full, options=True))
+    for size, num_prompt_tokens in product(prompt_sizes, _PROMPT_TOKENS):
+        num_tokens = num_prompt_tokens + size - 1  # every other request, or its padding, has a token too
+        shapes.add(shape(Phase.PROMPT, size, num_tokens, widest if size > 1 else 1, full, options=True))
         if config.role != COLOCATED or not draft:
-            shapes.add(shape(Phase.PROMPT, size, rows, 1, 0, options=True))
-    # Rows are shared out unevenly, so a bucket bounds their total and leaves any one tree its full width.
-    rows_each = {1, widest, -(-widest // 2), -(-widest // 4)} if speculation.adaptive else {1, widest}
-    for size, each, options in product(sizes, rows_each, (False, True)):
-        for depth in {full, 0} if each == 1 or speculation.ngram or speculation.adaptive else {full}:
+            shapes.add(shape(Phase.PROMPT, size, num_tokens, 1, 0, options=True))
+    # Draft tokens are shared out unevenly, so a bucket bounds their total and leaves any one tree its full width.
+    tokens_each = {1, widest}
+    if speculation.adaptive:
+        tokens_each |= {-(-widest // 2), -(-widest // 4)}
+    for size, each, options in product(sizes, tokens_each, (False, True)):
+        depths = {full}
+        if each == 1 or speculation.ngram or speculation.adaptive:
+            depths.add(0)
+        for depth in depths:
             shapes.add(shape(Phase.DECODE, size, size * each, widest if each > 1 else 1, depth, options))
     if draft and config.role != COLOCATED:
         shapes |= {shape(Phase.RESUME, size, size, 1, full, options=False) for size in _RESUME_REQUESTS}
@@ -71,22 +81,22 @@ class Halves(NamedTuple):
 class Graphs:
     """A step without options is one graph. One with options is two, so that a grammar's masks can come between."""
 
-    def __init__(self, step: Step, seats: Seats) -> None:
+    def __init__(self, step: Step, states: RequestStates) -> None:
         self.replays = 0
         self.shapes: list[Shape] = []
         self._step = step
-        self._device = seats.device
-        self._padding = padding(seats)
+        self._device = states.device
+        self._padding = padding(states)
         self._graphs: dict[Shape, Halves] = {}
         self._by_phase: dict[Phase, list[Shape]] = {}
 
     @torch.inference_mode()
     def capture(self, shapes: Iterable[Shape], record: Recorder) -> None:
-        """Each is run on nothing but padding, which touches only the sink."""
+        """Each is run on nothing but padding, which touches only the padding page."""
         self.shapes = sorted(shapes, key=_cost)
         self._by_phase = {phase: [shape for shape in self.shapes if shape.phase is phase] for phase in Phase}
         most = max((shape.requests for shape in self.shapes), default=0)
-        self._inputs = torch.zeros(len(Batch._fields), most, dtype=torch.int64, device=self._device)
+        self._inputs = torch.zeros(len(ScheduledBatch._fields), most, dtype=torch.int64, device=self._device)
         self._filled = b""
         for shape in reversed(self.shapes):  # so that the smaller ones fit in the memory of the larger
             self.fill(shape, self._padding)
@@ -95,15 +105,16 @@ class Graphs:
     def covering(self, shape: Shape) -> Shape | None:
         """The smallest captured shape with room for this one and for its own padding requests."""
         candidates = self._by_phase.get(shape.phase, [])
-        for bucket in candidates[bisect.bisect_left(candidates, shape.rows, key=lambda each: each.rows) :]:
+        first = bisect.bisect_left(candidates, shape.num_tokens, key=lambda each: each.num_tokens)
+        for bucket in candidates[first:]:
             spare = bucket.requests - shape.requests
             if (
                 spare >= 0
                 and bucket.options >= shape.options
-                and bucket.rows >= shape.rows + spare
+                and bucket.num_tokens >= shape.num_tokens + spare
                 and bucket.nodes >= shape.nodes + spare
                 and bucket.width >= shape.width
-                and bucket.draft_rows >= (shape.draft_rows + spare if shape.draft_rows else 0)
+                and (bucket.num_extend_tokens >= shape.num_extend_tokens + spare or not shape.num_extend_tokens)
                 and (bucket.depth == shape.depth or not shape.depth)
             ):
                 return bucket
@@ -115,8 +126,8 @@ class Graphs:
         return self._graphs[bucket]
 
     def fill(self, bucket: Shape, entries: Ints) -> None:
-        """`entries` is [the fields of Batch, requests]."""
-        padded = np.empty((len(Batch._fields), bucket.requests), np.int64)
+        """`entries` is [the fields of ScheduledBatch, requests]."""
+        padded = np.empty((len(ScheduledBatch._fields), bucket.requests), np.int64)
         padded[:, : entries.shape[1]] = entries
         padded[:, entries.shape[1] :] = self._padding
         contents = padded.tobytes()
@@ -125,7 +136,7 @@ class Graphs:
             self._filled = contents
 
     def _capture(self, shape: Shape, record: Recorder) -> Halves:
-        batch = Batch(*self._inputs[:, : shape.requests])
+        batch = ScheduledBatch(*self._inputs[:, : shape.requests])
         if not shape.options:
             return Halves(lambda: None, record(lambda: self._step(batch, shape)))
         between: list[Forwarded] = []
@@ -140,13 +151,13 @@ class Graphs:
         return Halves(first, second)
 
 
-def padding(seats: Seats) -> Ints:
-    """[the fields of Batch, 1]: one row on the sink seat."""
-    return np.array([[seats.sink], [1], [0], [0], [0], [0]])
+def padding(states: RequestStates) -> Ints:
+    """[the fields of ScheduledBatch, 1]: a request of one padding token."""
+    return np.array([[states.padding_index], [1], [0], [0], [0], [0]])
 
 
 def _cost(shape: Shape) -> tuple[int, ...]:
-    return shape.rows, shape.requests, shape.depth, shape.nodes, shape.options
+    return shape.num_tokens, shape.requests, shape.depth, shape.nodes, shape.options
 
 
 class CudaRecorder:

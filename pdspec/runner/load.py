@@ -12,14 +12,17 @@ from torch import Tensor
 from pdspec import __version__
 from pdspec.cache.pool import allocate, count_pages
 from pdspec.core.config import EngineConfig
+from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout
 from pdspec.core.step import Phase
 from pdspec.device.copies import upload
-from pdspec.device.memory import release_freed_memory
-from pdspec.device.request_states import Seats
+from pdspec.device.memory import free_bytes, release_freed_memory
+from pdspec.device.request_states import RequestStates
 from pdspec.kernels.interface import Kernels
-from pdspec.layers.causal_lm import Decoder
-from pdspec.loader.checkpoint import open_weights
+from pdspec.layers.base import Network
+from pdspec.layers.causal_lm import CausalLM
+from pdspec.loader.checkpoint import Weights, open_weights
+from pdspec.loader.modules import load_network
 from pdspec.runner.assembly import Networks
 from pdspec.runner.check.fallback import Proven, prove_kernels
 from pdspec.runner.check.largest import explained, run_largest_steps, working_bytes
@@ -27,8 +30,8 @@ from pdspec.runner.check.steps import prove_graphs, prove_replay
 from pdspec.runner.graphs import CudaRecorder, Recorder, buckets
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes, dtype_name
-from pdspec.runner.step import Batch, Shape, Step
-from pdspec.spec.registry import Draft
+from pdspec.runner.step import ScheduledBatch, Shape, Step
+from pdspec.spec.drafter import Draft
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +40,13 @@ log = logging.getLogger(__name__)
 class Loaded:
     runner: Runner
     step: Step
-    seats: Seats
+    states: RequestStates
     pool: Tensor  # uint8 [pages + 1, page_bytes]
     layout: PageLayout
-    target: Decoder
+    target: CausalLM
     draft: Draft | None
+    digest: str  # of the target's weights
+    draft_digest: str
     dtype: str
     context_length: int
     machine: str  # what the speed of a step depends on, beside the networks
@@ -53,22 +58,27 @@ class Loaded:
 def load_runner(
     config: EngineConfig,
     kernels: Kernels,
-    taps: tuple[int, ...] = (),
+    aux_layers: tuple[int, ...] = (),
     record: Recorder | None = None,
     check: bool = True,
     largest: bool = True,
 ) -> Loaded:
-    """`taps` asks the target for features that no drafter needs. `record` captures graphs in CUDA's place.
+    """`aux_layers` asks the target for auxiliary hidden states that no drafter needs. The caller
+    keeps those by slot, so windows then free no pages.
 
+    `record` captures graphs in CUDA's place.
     `check` runs the launch check. `largest` is its last part, the largest steps, which is for a GPU only.
     """
     device = kernels.device
     check = check and device.type != "meta"  # which has no values to compare
     largest = largest and check and device.type == "cuda"
-    sizes = Sizes.read(config, kernels)  # a draft that does not fit is refused before the target's weights are read
+    # A draft that does not fit is refused here, before the target's weights are read.
+    sizes = Sizes.read(config, kernels, keep_pages=bool(aux_layers))
+    _require_room(sizes, device)
 
     proven = prove_kernels(sizes, kernels) if check else Proven(kernels)
-    networks = _load_networks(sizes, proven.kernels, taps)
+    digest, draft_digest = _load_weights(sizes, proven.kernels)
+    networks = Networks(sizes, sizes.needs.aux_layers or aux_layers)
     pool = _allocate_pool(networks, proven.kernels, largest)
     if check:
         proven = prove_replay(networks, pool, proven)
@@ -78,8 +88,8 @@ def load_runner(
     with explained(sizes, device, "beside the KV pool", f"{_pool_flag(config)}, "):
         assembly = networks.assemble(pool, kernels)
         if device.type == "cuda" or record:
-            warm_up(assembly.step, assembly.seats, config)
-            if shapes := buckets(config, sizes.lead):
+            warm_up(assembly.step, assembly.states, config)
+            if shapes := buckets(config, sizes.draft_slots_ahead):
                 record = record or CudaRecorder()
                 if not check:
                     assembly.runner.graphs.capture(shapes, record)
@@ -95,11 +105,13 @@ def load_runner(
     return Loaded(
         runner=assembly.runner,
         step=assembly.step,
-        seats=assembly.seats,
+        states=assembly.states,
         pool=pool,
         layout=sizes.layout,
-        target=networks.target,
-        draft=networks.draft,
+        target=sizes.model,
+        draft=sizes.draft,
+        digest=digest,
+        draft_digest=draft_digest,
         dtype=dtype_name(sizes.dtype),
         context_length=sizes.context_length,
         machine=f"{describe(device)}, {kernels.name} kernels, pdspec {__version__}, torch {torch.__version__}",
@@ -109,13 +121,36 @@ def load_runner(
     )
 
 
-def _load_networks(sizes: Sizes, kernels: Kernels, taps: tuple[int, ...]) -> Networks:
-    target = Decoder(sizes.target, open_weights(sizes.config.model, sizes.dtype), kernels, sizes.slots)
-    draft = sizes.draft.load(target, kernels, sizes.slots) if sizes.draft else None
+def _require_room(sizes: Sizes, device: torch.device) -> None:
+    """Every rank calls this before any of them reads a weight."""
+    if device.type == "meta":
+        return
+    needed = sizes.weight_bytes
+    remedy = "raise --tp-size, or stop what else is using the GPU"
+    if device.type == "cpu":
+        needed *= sizes.rank.size  # the ranks share the host's memory
+        remedy = "give --dtype bfloat16" if sizes.dtype == torch.float32 else "use a smaller model or a larger host"
+    free = free_bytes(device)
+    if needed > free:
+        raise ConfigError(
+            f"the model does not fit: its weights need {needed / 1e9:.1f} GB in {dtype_name(sizes.dtype)}, "
+            f"and {device} has {free / 1e9:.1f} GB free; {remedy}"
+        )
+
+
+def _load_weights(sizes: Sizes, kernels: Kernels) -> tuple[str, str]:
+    """Returns the digests of the target's weights and the draft's."""
+
+    def load(network: Network, weights: Weights) -> str:
+        return load_network(network, weights, kernels, sizes.placements[network], sizes.slots)
+
+    digest = load(sizes.model, open_weights(sizes.config.model, sizes.dtype))
+    draft_digest = ""
+    if sizes.draft and sizes.draft_weights:
+        draft_digest = load(sizes.draft.network, sizes.draft_weights)
+        log.info("The draft is %s; of the target's hidden states it reads %s", sizes.draft.dialect, sizes.draft.reads)
     release_freed_memory()
-    if draft and draft.head:
-        taps = draft.head.taps
-    return Networks(sizes, target, draft, taps)
+    return digest, draft_digest
 
 
 def _allocate_pool(networks: Networks, kernels: Kernels, largest: bool) -> Tensor:
@@ -126,13 +161,17 @@ def _allocate_pool(networks: Networks, kernels: Kernels, largest: bool) -> Tenso
         with explained(sizes, device, "before any was given to KV"):
             working = working_bytes(networks, kernels)
         log.info("The largest steps need about %.2f GB beside the weights and the KV pool", working / 1e9)
-    pages = count_pages(sizes.config.memory, sizes.page_bytes, sizes.page_size, device, working)
+    tables = sizes.tables
+    pages = count_pages(sizes.config.memory, sizes.page_bytes, sizes.page_size, device, working, tables.count)
     pages = kernels.group.least(pages, device)
     pool = allocate(pages, sizes.page_bytes, device)
+    num_tokens = pages // tables.count * sizes.page_size
     log.info(
         "Loaded %s in %s on %s kernels; the KV pool holds %d tokens (%.2f GB)",
-        *(sizes.config.model.path, dtype_name(sizes.dtype), kernels.name, pages * sizes.page_size, pool.numel() / 1e9),
+        *(sizes.config.model.path, dtype_name(sizes.dtype), kernels.name, num_tokens, pool.numel() / 1e9),
     )
+    if tables.frees_pages:
+        log.info("Windows free their pages. The layers of each page table are: %s", tables)
     return pool
 
 
@@ -141,13 +180,24 @@ def _pool_flag(config: EngineConfig) -> str:
 
 
 @torch.inference_mode()
-def warm_up(step: Step, seats: Seats, config: EngineConfig) -> None:
+def warm_up(step: Step, states: RequestStates, config: EngineConfig) -> None:
     """Steps of padding that use every kernel, so that no request waits for the compiler."""
-    width, draft = config.speculation.max_nodes, config.speculation.draft
-    batch = Batch(*upload([[seats.sink], [1], [0], [0], [0], [0]], seats.device))
+    width = config.speculation.max_nodes
+    draft = config.speculation.draft
+    batch = ScheduledBatch(*upload([[states.padding_index], [1], [0], [0], [0], [0]], states.device))
     depth = draft.tree.steps if draft else 0
+    shape = Shape(
+        Phase.PROMPT,
+        requests=1,
+        num_tokens=2 * width,
+        nodes=width,
+        width=width,
+        num_extend_tokens=2 * width,
+        drafting=1 if draft else 0,
+        depth=depth,
+    )
     for options in (False, True):  # with options, the sampler reads float32 logits
-        step(batch, Shape(Phase.PROMPT, 1, 2 * width, width, width, 2 * width, bool(depth), depth, options))
+        step(batch, shape._replace(options=options))
 
 
 def describe(device: torch.device) -> str:

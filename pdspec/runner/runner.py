@@ -1,4 +1,4 @@
-"""Carries out plans: sends them to the device, runs the step, and reads the result back."""
+"""Sends a scheduler output to the device, runs the step, and reads the result back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,184 +7,191 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdspec.core.step import Entries, Ints, Masks, Outcomes, Phase, Plan
+from pdspec.core.step import Entries, Ints, Masks, Phase, SchedulerOutput, StepOutput
 from pdspec.device.copies import Download, upload, using
-from pdspec.device.request_states import Seats
+from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import Group
 from pdspec.runner.graphs import Graphs, padding
-from pdspec.runner.step import CHANCE_UNIT, Batch, Shape, Step
-from pdspec.sampling.options import SCORE_COLUMNS, unpack_scores
-from pdspec.spec.tree_drafter import ModelDrafter
+from pdspec.runner.step import PROB_UNIT, ScheduledBatch, Shape, Step
+from pdspec.sampling.options import LOGPROB_COLUMNS, unpack_logprobs
+from pdspec.spec.drafter import Drafter
 
-_BATCH_FIELDS = len(Batch._fields)  # they are the first of Entries'
-_DEPTH_FIELD = 4  # of Plan.nodes
+_BATCH_FIELDS = len(ScheduledBatch._fields)  # they are the first of Entries'
+_DEPTH_FIELD = 4  # of SchedulerOutput.nodes
 
 
 @dataclass(frozen=True, slots=True)
 class Begun:
     """A step whose target pass has been launched."""
 
-    plan: Plan
+    scheduler_output: SchedulerOutput
     shape: Shape
     refill: Callable[[Ints], object]  # changes its batch
     rest: Callable[[], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
-class Flight:
+class PendingStep:
     """A step that has been launched."""
 
-    work: Entries
+    entries: Entries
     width: int
-    tree_end: int  # the column of `results` where the trees end, and any scores begin
+    tree_end: int  # the column of `results` where the trees end, and any logprobs begin
     results: Download
     echoes: dict[int, Download]  # by entry
 
-    def land(self) -> Outcomes:
+    def wait(self) -> StepOutput:
         """Waits for the step. By then every rank has written its pages, so a peer may be told to read them."""
         tensor = self.results.wait()
-        results = tensor.numpy()
+        results = tensor.numpy()  # [requests, 1 + width + 3 * tree size + any logprobs]
         counts = results[:, 0] + 1
         trees = results[:, 1 + self.width : self.tree_end]
         size = trees.shape[1] // 3
-        logprobs = self.work.logprobs
-        scores = {}
-        scored = (logprobs >= 0).nonzero()[0].tolist() if results.shape[1] > self.tree_end else ()
-        for entry in scored:
-            rows = tensor[entry, self.tree_end :].int().view(torch.float32).view(self.width, SCORE_COLUMNS)
-            scores[entry] = unpack_scores(rows[: counts[entry]], int(logprobs[entry]))
-        return Outcomes(
+        logprobs = self.entries.logprobs
+        token_logprobs = {}
+        if results.shape[1] > self.tree_end:
+            for entry in (logprobs >= 0).nonzero()[0].tolist():
+                packed = tensor[entry, self.tree_end :].int().view(torch.float32).view(self.width, LOGPROB_COLUMNS)
+                token_logprobs[entry] = unpack_logprobs(packed[: counts[entry]], int(logprobs[entry]))
+        return StepOutput(
             counts,
             tokens=results[:, 1 : 1 + self.width].copy(),
-            tree_sizes=(self.work.drafts > 0) * size,
+            tree_sizes=(self.entries.next_tree_size > 0) * size,
             tree_tokens=trees[:, :size].copy(),
             tree_parents=trees[:, size : 2 * size].copy(),
-            tree_chances=trees[:, 2 * size :].astype(np.float32) / np.float32(CHANCE_UNIT),
-            scores=scores,
-            echoed={entry: unpack_scores(echo.wait(), int(logprobs[entry])) for entry, echo in self.echoes.items()},
+            tree_accept_probs=trees[:, 2 * size :].astype(np.float32) / np.float32(PROB_UNIT),
+            token_logprobs=token_logprobs,
+            echoed={entry: unpack_logprobs(echo.wait(), int(logprobs[entry])) for entry, echo in self.echoes.items()},
         )
 
 
 class Runner:
     """On a GPU each call returns as soon as its work is queued."""
 
-    def __init__(self, step: Step, seats: Seats, drafter: ModelDrafter | None, group: Group) -> None:
-        self.graphs = Graphs(step, seats)
-        self.on_plan: Callable[[Plan | Masks], None] = lambda message: None  # for the other ranks, which run it too
+    def __init__(self, step: Step, states: RequestStates, drafter: Drafter | None, group: Group) -> None:
+        self.graphs = Graphs(step, states)
+        # Tells the other ranks, which run the step too.
+        self.on_scheduled: Callable[[SchedulerOutput | Masks], None] = lambda message: None
         self._step = step
-        self._seats = seats
+        self._states = states
         self._drafter = drafter
         self._group = group
 
     @torch.inference_mode()
-    def seat(self, plan: Plan) -> None:
-        """For a plan that has no work."""
-        self.on_plan(plan)
-        with using(self._seats.device):
-            self._upload(plan)
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        """For a scheduler output that has no entries."""
+        self.on_scheduled(scheduler_output)
+        with using(self._states.device):
+            self._upload(scheduler_output)
 
-    def launch(self, plan: Plan, masks: Masks | None = None) -> Flight:
-        return self.finish(self.begin(plan), masks)
+    def launch(self, scheduler_output: SchedulerOutput, masks: Masks | None = None) -> PendingStep:
+        return self.finish(self.begin(scheduler_output), masks)
 
     @torch.inference_mode()
-    def begin(self, plan: Plan) -> Begun:
+    def begin(self, scheduler_output: SchedulerOutput) -> Begun:
         """Launches what needs no grammar mask. No other step may begin until this one is finished."""
-        self.on_plan(plan)
-        device = self._seats.device
+        self.on_scheduled(scheduler_output)
+        device = self._states.device
         with using(device):
-            self._upload(plan)
-            entries = plan.table[:_BATCH_FIELDS]
-            shape = self._shape(plan)
-            if not plan.echoes and (bucket := self.graphs.covering(shape)):
+            self._upload(scheduler_output)
+            entries = scheduler_output.table[:_BATCH_FIELDS]
+            shape = self._shape(scheduler_output)
+            if not scheduler_output.echoes and (bucket := self.graphs.covering(shape)):
                 halves = self.graphs.prepare(bucket, entries)
                 halves.first()
-                return Begun(plan, bucket, lambda changed: self.graphs.fill(bucket, changed), halves.second)
+                return Begun(scheduler_output, bucket, lambda changed: self.graphs.fill(bucket, changed), halves.second)
 
             inputs = upload(entries, device)
-            batch = Batch(*inputs)
+            batch = ScheduledBatch(*inputs)
 
             def refill(changed: Ints) -> None:
                 inputs.copy_(upload(changed, device))
 
-            if plan.phase is Phase.RESUME:
-                return Begun(plan, shape, refill, lambda: self._step(batch, shape))
+            if scheduler_output.phase is Phase.RESUME:
+                return Begun(scheduler_output, shape, refill, lambda: self._step(batch, shape))
             forwarded = self._step.forward(batch, shape)
-            return Begun(plan, shape, refill, lambda: self._step.finish(forwarded, batch, shape))
+            return Begun(scheduler_output, shape, refill, lambda: self._step.finish(forwarded, batch, shape))
 
     @torch.inference_mode()
-    def finish(self, begun: Begun, masks: Masks | None = None) -> Flight:
-        """`masks` must be given exactly when the plan has masked requests."""
-        plan = begun.plan
+    def finish(self, begun: Begun, masks: Masks | None = None) -> PendingStep:
+        """`masks` must be given exactly when the step has masked requests."""
+        scheduler_output = begun.scheduler_output
         shape = begun.shape
-        device = self._seats.device
+        device = self._states.device
         if masks:
-            self.on_plan(masks)
+            self.on_scheduled(masks)
         with using(device):
             if masks:
                 self._apply(masks, begun)
             results = begun.rest()
-            echoes = self._echo(plan)
-            self._group.fence(device)
-            tree_end = results.shape[1] - shape.width * SCORE_COLUMNS * shape.options
-            columns = None if shape.options and plan.work.logprobs.max() >= 0 else tree_end
-            wanted = results[: len(plan.work.seats), :columns]
-            return Flight(plan.work, shape.width, tree_end, Download(wanted), echoes)
+            echoes = self._echo(scheduler_output)
+            self._group.barrier(device)
+            tree_end = columns = results.shape[1]
+            if shape.options:
+                tree_end -= shape.width * LOGPROB_COLUMNS
+                if scheduler_output.entries.logprobs.max() < 0:
+                    columns = tree_end
+            wanted = results[: len(scheduler_output.entries.req_indices), :columns]
+            return PendingStep(scheduler_output.entries, shape.width, tree_end, Download(wanted), echoes)
 
-    def _upload(self, plan: Plan) -> None:
-        for seating in plan.seatings:
-            self._seats.seat(seating)
-            self._step.options.seat(seating)
+    def _upload(self, scheduler_output: SchedulerOutput) -> None:
+        for new_request in scheduler_output.new_requests:
+            self._states.add_request(new_request)
+            self._step.options.add_request(new_request)
             if self._drafter:
-                self._drafter.seat(seating.seat, seating.absorbed)
-        self._seats.grant(plan.grants)
-        if plan.nodes is not None:
-            self._seats.plant(plan.nodes)
+                self._drafter.add_request(new_request.req_index, new_request.draft_computed)
+        self._states.grant(scheduler_output.grants)
+        if scheduler_output.nodes is not None:
+            self._states.set_trees(scheduler_output.nodes)
 
     def _apply(self, masks: Masks, begun: Begun) -> None:
-        work = begun.plan.work
-        self._step.options.mask(work.seats[masks.entries], masks.nodes, masks.bits)
-        if (masks.nodes <= work.guesses[masks.entries]).any():
-            entries = begun.plan.table[:_BATCH_FIELDS].copy()
-            entries[Batch._fields.index("guesses"), masks.entries] = masks.nodes - 1
-            entries[:, masks.entries[masks.nodes == 0]] = padding(self._seats)
-            begun.refill(entries)
+        entries = begun.scheduler_output.entries
+        self._step.options.mask(entries.req_indices[masks.entries], masks.nodes, masks.bits)
+        if (masks.nodes <= entries.num_draft_tokens[masks.entries]).any():
+            table = begun.scheduler_output.table[:_BATCH_FIELDS].copy()
+            table[ScheduledBatch._fields.index("num_draft_tokens"), masks.entries] = masks.nodes - 1
+            table[:, masks.entries[masks.nodes == 0]] = padding(self._states)
+            begun.refill(table)
 
-    def _shape(self, plan: Plan) -> Shape:
-        work = plan.work
-        requests = len(work.seats)
-        guesses = int(work.guesses.sum())
-        draft_rows = drafting = 0
+    def _shape(self, scheduler_output: SchedulerOutput) -> Shape:
+        entries = scheduler_output.entries
+        requests = len(entries.req_indices)
+        num_draft_tokens = int(entries.num_draft_tokens.sum())
+        num_extend_tokens = 0
+        drafting = 0
         if self._drafter:
-            accepted = self._deepest_paths(plan, self._drafter)
-            draft_rows = int((work.lag + work.known + accepted) @ work.absorbs)
-            drafting = int(np.count_nonzero(work.drafts))
+            accepted = self._deepest_paths(scheduler_output, self._drafter)
+            unread = entries.draft_backlog + entries.num_scheduled_tokens + accepted
+            num_extend_tokens = int(unread @ entries.draft_extends)
+            drafting = int(np.count_nonzero(entries.next_tree_size))
         return Shape(
-            plan.phase,
+            scheduler_output.phase,
             requests,
-            rows=int(work.known.sum()) + guesses,
-            nodes=requests + guesses,
-            width=1 + int(work.guesses.max()) if guesses else 1,
-            draft_rows=draft_rows,
+            num_tokens=int(entries.num_scheduled_tokens.sum()) + num_draft_tokens,
+            nodes=requests + num_draft_tokens,
+            width=1 + int(entries.num_draft_tokens.max()) if num_draft_tokens else 1,
+            num_extend_tokens=num_extend_tokens,
             drafting=drafting,
-            depth=plan.depth if drafting else 0,
-            options=plan.phase is not Phase.RESUME and bool(work.options.any()),
+            depth=scheduler_output.depth if drafting else 0,
+            options=scheduler_output.phase is not Phase.RESUME and bool(entries.options.any()),
         )
 
-    def _deepest_paths(self, plan: Plan, drafter: ModelDrafter) -> Ints:
-        """The most guesses that each request can have accepted."""
-        grown: Ints = np.minimum(plan.work.guesses, drafter.shape.steps)
-        if plan.nodes is None:
+    def _deepest_paths(self, scheduler_output: SchedulerOutput, drafter: Drafter) -> Ints:
+        """The most draft tokens that each request can have accepted."""
+        grown: Ints = np.minimum(scheduler_output.entries.num_draft_tokens, drafter.shape.steps)
+        if scheduler_output.nodes is None:
             return grown
-        by_seat = np.zeros(self._seats.sink, np.int64)
-        np.maximum.at(by_seat, plan.nodes[0], plan.nodes[_DEPTH_FIELD])
-        planted = by_seat[plan.work.seats]
-        return np.where(planted, planted, grown)
+        by_request = np.zeros(self._states.padding_index, np.int64)
+        np.maximum.at(by_request, scheduler_output.nodes[0], scheduler_output.nodes[_DEPTH_FIELD])
+        from_host = by_request[scheduler_output.entries.req_indices]
+        return np.where(from_host, from_host, grown)
 
-    def _echo(self, plan: Plan) -> dict[int, Download]:
-        work = plan.work
+    def _echo(self, scheduler_output: SchedulerOutput) -> dict[int, Download]:
+        entries = scheduler_output.entries
         echoes = {}
-        for echo in plan.echoes:
-            row = int((work.known + work.guesses)[: echo.entry].sum()) + echo.first_row
-            tokens = upload(echo.tokens, self._seats.device)
-            echoes[echo.entry] = Download(self._step.echo(row, tokens, int(work.logprobs[echo.entry])))
+        for echo in scheduler_output.echoes:
+            earlier = (entries.num_scheduled_tokens + entries.num_draft_tokens)[: echo.entry]
+            first_index = int(earlier.sum()) + echo.first_index
+            tokens = upload(echo.tokens, self._states.device)
+            echoes[echo.entry] = Download(self._step.echo(first_index, tokens, int(entries.logprobs[echo.entry])))
         return echoes

@@ -1,25 +1,28 @@
-"""The shapes that one rank's kernels will be given. They follow from configs, so no weights need be loaded."""
+"""A worker's networks before their weights are read, and the shapes that one rank's kernels will be given."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
+from pdspec.cache.grouping import group_layers, one_table
+from pdspec.cache.tables import PageTables
 from pdspec.core.config import MASK_BITS, EngineConfig, TreeShape
+from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Part, Rank
-from pdspec.core.model_config import ModelConfig, parse_config, resolve_dtype
+from pdspec.core.model_config import ModelConfig, resolve_dtype
 from pdspec.kernels.interface import Kernels
-from pdspec.layers.linear import require_heads
+from pdspec.layers.attention import require_heads
+from pdspec.layers.base import Layer, MatrixShape, Network, Placement
+from pdspec.layers.causal_lm import CausalLM
+from pdspec.layers.norm import RMSNorm
 from pdspec.loader import hub
-from pdspec.spec.registry import DraftCheckpoint
-
-
-class MatrixShape(NamedTuple):
-    outputs: int
-    inputs: int
-    bias: bool = False
-    gated: bool = False
+from pdspec.loader.checkpoint import Weights, open_weights
+from pdspec.loader.modules import weight_bytes
+from pdspec.models.registry import build_model, parse_config
+from pdspec.quant.registry import read_format
+from pdspec.spec.drafter import Draft, DraftFiles
+from pdspec.spec.registry import build_draft
 
 
 @dataclass(frozen=True)
@@ -27,39 +30,69 @@ class Sizes:
     config: EngineConfig
     rank: Rank
     dtype: torch.dtype  # of weights and KV
-    target: ModelConfig
-    draft: DraftCheckpoint | None
-    tree: TreeShape | None  # that a draft model grows
+    model: CausalLM
+    draft: Draft | None
+    draft_weights: Weights | None  # opened early, as its tensors' names say what the draft is
+    placements: dict[Network, Placement]  # the target's, then the draft's
+    tables: PageTables
     layout: PageLayout
     context_length: int
 
     @classmethod
-    def read(cls, config: EngineConfig, kernels: Kernels) -> "Sizes":
+    def read(cls, config: EngineConfig, kernels: Kernels, keep_pages: bool = False) -> "Sizes":
+        """With `keep_pages`, a request keeps every token's page to its end, whatever its windows."""
+        rank = kernels.group.rank
         raw = hub.read_config(config.model)
-        target = parse_config(raw)
+        model = build_model(parse_config(raw))
         dtype = getattr(torch, resolve_dtype(raw, config.dtype))
-        context_length = config.context_length or target.max_positions
-        if context_length > target.max_positions:
-            raise ConfigError(
-                f"--context-length is {context_length}, but the model has {target.max_positions} positions"
-            )
-        settings = config.speculation.draft
-        draft = DraftCheckpoint(settings, target, dtype) if settings else None
-        tree = settings.tree if settings else None
-        layout = _page_layout(target, draft, config.scheduler.page_size, dtype, kernels.activation_dtype(dtype))
-        sizes = cls(config, kernels.group.rank, dtype, target, draft, tree, layout, context_length)
-        for network in sizes.networks:
-            require_heads(network, sizes.rank.size)
-        return sizes
+        placements: dict[Network, Placement] = {model: Placement(rank, dtype, read_format(raw))}
+        require_heads(model.config, rank.size)
+
+        positions = model.config.max_positions
+        context_length = config.context_length or positions
+        if context_length > positions:
+            raise ConfigError(f"--context-length is {context_length}, but the model has {positions} positions")
+
+        draft = None
+        draft_weights = None
+        if settings := config.speculation.draft:
+            draft_raw = hub.read_config(settings.source)
+            draft_weights = open_weights(settings.source, dtype)
+            draft = build_draft(DraftFiles(settings, draft_raw, draft_weights.names, model))
+            placements[draft.network] = Placement(rank, dtype, read_format(draft_raw))
+            require_heads(draft.config, rank.size)
+
+        page_size = config.scheduler.page_size
+        tables = one_table(len(model.cache_specs()), page_size)
+        if not keep_pages:
+            tables = _page_tables(model, draft, page_size)
+        layout = _page_layout(model, draft, tables, dtype, kernels.activation_dtype(dtype))
+        return cls(config, rank, dtype, model, draft, draft_weights, placements, tables, layout, context_length)
+
+    @property
+    def target(self) -> ModelConfig:
+        return self.model.config
+
+    @property
+    def needs(self) -> DraftNeeds:
+        return self.draft.needs if self.draft else DraftNeeds()
+
+    @property
+    def tree(self) -> TreeShape | None:
+        """That which a draft model grows."""
+        return self.needs.tree
+
+    @property
+    def draft_slots_ahead(self) -> int:
+        return self.needs.draft_slots_ahead
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight_bytes(network, placement) for network, placement in self.placements.items())
 
     @property
     def page_bytes(self) -> int:
         return self.layout.page_bytes(self.rank)
-
-    @property
-    def lead(self) -> int:
-        """The slots by which a draft model's KV runs ahead of the target's."""
-        return 1 if self.draft and not self.draft.head else 0
 
     @property
     def page_size(self) -> int:
@@ -72,21 +105,18 @@ class Sizes:
 
     @property
     def slots(self) -> int:
-        """Past the last position reach a last step's accepted path, one more step in flight, and its drafting."""
+        """Past the last position reach a last step's accepted path, one more pending step, and its drafting."""
         return self.context_length + 3 * MASK_BITS + 2 + self.page_size
 
     @property
     def networks(self) -> list[ModelConfig]:
         """In the order of their parts of a page."""
-        return [self.target, self.draft.network] if self.draft else [self.target]
+        return [self.target, self.draft.config] if self.draft else [self.target]
 
     @property
-    def widths(self) -> list[int]:
-        """Of the rows that are normalised."""
-        widths = {network.width for network in self.networks}
-        if self.draft and self.draft.head and self.draft.head.norm_joined:
-            widths.add(3 * self.target.width)
-        return sorted(widths)
+    def norm_sizes(self) -> list[int]:
+        """The size of each different norm."""
+        return sorted({layer.size for layer in self._layers() if isinstance(layer, RMSNorm)})
 
     def heads(self, network: ModelConfig) -> tuple[int, int]:
         """This rank's query heads and KV heads."""
@@ -95,41 +125,39 @@ class Sizes:
 
     def matrices(self) -> list[MatrixShape]:
         """Each different one, as this rank holds it."""
-        target = self.target
-        found = self._decoder(target, target.width, target.vocab_size)
-        if self.draft:
-            network = self.draft.network
-            head = self.draft.head
-            attention_inputs = 2 * network.width if head and head.taps else network.width
-            found += self._decoder(network, attention_inputs, self.draft.logit_columns)
-            if head:
-                features = 3 if head.taps else 2
-                found.append(MatrixShape(network.width, features * target.width, head.fc_bias))
-        return list(dict.fromkeys(found))
+        shapes = (layer.matrix_shape(self.rank) for layer in self._layers())
+        return list(dict.fromkeys(shape for shape in shapes if shape))
 
-    def _decoder(self, network: ModelConfig, attention_inputs: int, vocab: int) -> list[MatrixShape]:
-        heads, kv_heads = self.heads(network)
-        inner = len(self.rank.share(network.mlp_width))
-        return [
-            MatrixShape((heads + 2 * kv_heads) * network.head_dim, attention_inputs, network.qkv_bias),
-            MatrixShape(network.width, heads * network.head_dim, network.output_bias),
-            MatrixShape(inner, network.width, network.mlp_bias, gated=True),
-            MatrixShape(network.width, inner, network.mlp_bias),
-            MatrixShape(-(-vocab // self.rank.size), network.width),
-        ]
+    def _layers(self) -> list[Layer]:
+        return [module for network in self.placements for module in network.modules() if isinstance(module, Layer)]
+
+
+def _page_tables(target: CausalLM, draft: Draft | None, page_size: int) -> PageTables:
+    specs = target.cache_specs()
+    draft_layers = 0.0
+    if draft:
+        draft_size = sum(spec.kv_heads * spec.head_dim for spec in draft.network.cache_specs())
+        draft_layers = draft_size / (specs[0].kv_heads * specs[0].head_dim)
+    return group_layers([spec.kind for spec in specs], page_size, target.config.max_positions, draft_layers)
 
 
 def _page_layout(
-    target: ModelConfig, draft: DraftCheckpoint | None, page_size: int, dtype: torch.dtype, activations: torch.dtype
+    target: CausalLM, draft: Draft | None, tables: PageTables, dtype: torch.dtype, activations: torch.dtype
 ) -> PageLayout:
-    def kv(name: str, network: ModelConfig) -> Part:
-        return Part(name, dtype_name(dtype), network.kv_heads, (network.layers, 2, page_size, network.head_dim))
+    def kv(name: str, network: Network, layers: int) -> Part:
+        shapes = sorted({(spec.kv_heads, spec.head_dim) for spec in network.cache_specs()})
+        if len(shapes) > 1:
+            raise ConfigError(
+                f"the {name} model's layers differ in their KV heads or head size, {shapes}, and a page has one shape"
+            )
+        kv_heads, head_dim = shapes[0]
+        return Part(name, dtype_name(dtype), kv_heads, (layers, 2, tables.page_size, head_dim))
 
-    parts = [kv("target", target)]
+    parts = [kv("target", target, tables.layers_per_page)]
     if draft:
-        parts.append(kv("draft", draft.network))
-    if draft and draft.head:
-        parts.append(Part("frontier", dtype_name(activations), 1, (draft.network.width,)))
+        parts.append(kv("draft", draft.network, len(draft.network.cache_specs())))
+    if draft and draft.stored_size:
+        parts.append(Part("last_hidden", dtype_name(activations), 1, (draft.stored_size,)))
     return PageLayout(tuple(parts))
 
 

@@ -1,7 +1,7 @@
 """The step function: target, accept, draft.
 
 Its shapes depend only on `Shape`. Lengths, offsets and paths stay in tensors, and nothing is read on the host, so a
-graph can capture it whole.
+graph can capture all of it.
 """
 
 from collections.abc import Callable
@@ -12,28 +12,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pdspec.cache.caches import Caches
 from pdspec.core.step import Phase
-from pdspec.device.request_states import Seats
-from pdspec.kernels.indexing import CHANCE_UNIT, Nodes
-from pdspec.kernels.interface import Accepted, Batch, Kernels, KvCache, Rows, Trees
-from pdspec.layers.causal_lm import Decoder
-from pdspec.sampling.options import SeatOptions
-from pdspec.spec.tree_drafter import ModelDrafter, Verified
+from pdspec.device.batch import Accepted, ForwardBatch, ScheduledBatch, Trees
+from pdspec.device.request_states import RequestStates
+from pdspec.kernels.indexing import PROB_UNIT, Nodes
+from pdspec.kernels.interface import Kernels
+from pdspec.layers.causal_lm import CausalLM
+from pdspec.sampling.options import LogitsProcessorState
+from pdspec.spec.drafter import Drafter, Verified
 
-__all__ = ["CHANCE_UNIT", "Batch", "Forwarded", "Shape", "Step"]
+__all__ = ["PROB_UNIT", "Forwarded", "ScheduledBatch", "Shape", "Step"]
 
-_ECHO_ROWS = 128  # whose logits exist at one time
+_ECHO_TOKENS = 128  # whose logits exist at one time
+
+Observer = Callable[[ForwardBatch, tuple[Tensor, ...]], None]
 
 
 class Shape(NamedTuple):
-    """Upper bounds; rows beyond what the batch needs are padding. A padding request is one row on the sink seat."""
+    """Upper bounds. What the batch does not need is padding, and a padding request has one token."""
 
     phase: Phase
     requests: int
-    rows: int
-    nodes: int  # roots and guesses: the rows that need logits
+    num_tokens: int
+    nodes: int  # roots and draft tokens: those that need logits
     width: int  # the nodes of the largest tree
-    draft_rows: int  # for the drafter to absorb
+    num_extend_tokens: int  # for draft extend
     drafting: int  # how many requests, from the first, get a new tree
     depth: int = 0  # of those trees
     options: bool = False  # whether any request has a bias, a penalty, a mask or logprobs
@@ -42,100 +46,115 @@ class Shape(NamedTuple):
 class Forwarded(NamedTuple):
     """What the target's pass leaves for the rest of the step."""
 
-    rows: Rows
-    root_rows: Tensor  # [requests]
-    outputs: tuple[Tensor, ...]  # by row
+    forward_batch: ForwardBatch
+    root_indices: Tensor  # [requests]
+    outputs: tuple[Tensor, ...]  # each [tokens, hidden_size]
 
 
 class Step:
     def __init__(
         self,
-        target: Decoder,
-        kv: KvCache,
-        taps: tuple[int, ...],
-        drafter: ModelDrafter | None,
-        seats: Seats,
+        target: CausalLM,
+        caches: Caches,
+        aux_layers: tuple[int, ...],
+        drafter: Drafter | None,
+        states: RequestStates,
         kernels: Kernels,
     ) -> None:
-        self.observer: Callable[[Rows, tuple[Tensor, ...]], None] | None = None  # of the target's outputs, for training
-        self.options = SeatOptions(seats, target.config.vocab_size)
-        self.hidden = torch.empty(0)  # of the last step's rows
+        self.observer: Observer | None = None  # of the target's outputs, for training
+        self.options = LogitsProcessorState(states, target.config.vocab_size)
+        self.hidden = torch.empty(0)  # of the last step's tokens
         self._target = target
-        self._forward = kernels.record(partial(target.forward, kv=kv, taps=taps))
-        self._kv = kv
+        self._forward = caches.bind(partial(target, aux_layers=aux_layers))
+        self._caches = caches
         self._drafter = drafter
-        self._seats = seats
+        self._states = states
         self._kernels = kernels
-        self._indexing = kernels.indexing(seats)
+        self._indexing = kernels.indexing(states)
 
-    def __call__(self, batch: Batch, shape: Shape) -> Tensor:
-        """For each request: how many guesses were accepted, `width` tokens, its next tree, and the tokens' scores."""
-        if shape.phase is Phase.RESUME:
-            assert self._drafter
-            self._seats.clear_sink()
-            frontier = self._drafter.resume(batch.seats, shape.draft_rows)
-            return functional.pad(self._expand(self._drafter, batch.seats, frontier, shape), (1 + shape.width, 0))
-        return self.finish(self.forward(batch, shape), batch, shape)
+    def __call__(self, batch: ScheduledBatch, shape: Shape) -> Tensor:
+        """For each request: how many draft tokens were accepted, `width` tokens, its next tree, and logprobs."""
+        if shape.phase is not Phase.RESUME:
+            return self.finish(self.forward(batch, shape), batch, shape)
+        assert self._drafter
+        self._states.clear_padding()
+        last_hidden = self._drafter.resume(batch.req_indices, shape.num_extend_tokens)
+        trees = self._draft_decode(self._drafter, batch.req_indices, last_hidden, shape)
+        return functional.pad(trees, (1 + shape.width, 0))
 
-    def forward(self, batch: Batch, shape: Shape) -> Forwarded:
+    def forward(self, batch: ScheduledBatch, shape: Shape) -> Forwarded:
         """The first half. It needs no grammar mask, so the host computes those while it runs."""
-        rows, root_rows = self._lay_out(batch, shape)
-        outputs = self._forward(rows)
+        forward_batch, root_indices = self._lay_out(batch, shape)
+        outputs = self._forward(forward_batch)
         self.hidden = outputs[0]
         if self.observer:
-            self.observer(rows, outputs)
-        return Forwarded(rows, root_rows, outputs)
+            self.observer(forward_batch, outputs)
+        return Forwarded(forward_batch, root_indices, outputs)
 
-    def finish(self, forwarded: Forwarded, batch: Batch, shape: Shape) -> Tensor:
+    def finish(self, forwarded: Forwarded, batch: ScheduledBatch, shape: Shape) -> Tensor:
         """The second half: sample, accept, draft.
 
-        Since the first half, a request in `batch` may have lost its last guesses, or have been replaced by padding.
-        One that is replaced stays as it was before the step.
+        Since the first half, a request in `batch` may have lost its last draft tokens, or have been replaced by
+        padding. One that is replaced stays as it was before the step.
         """
-        rows, root_rows, outputs = forwarded
-        nodes = self._indexing.lay_out_nodes(batch, root_rows, rows.positions, shape.nodes, shape.width)
-        logits = self._target.logits(outputs[0][nodes.rows])
+        forward_batch, root_indices, outputs = forwarded
+        nodes = self._indexing.lay_out_nodes(batch, root_indices, forward_batch.positions, shape.nodes, shape.width)
+        logits = self._target.logits(outputs[0][nodes.indices])
         samples = self._sample(logits, nodes, shape)
 
-        accepted = Accepted(batch.guesses[:, None], batch.guesses)  # all zero, where there are no guesses
-        if shape.width > 1:
-            guessed = Trees(*self._seats.trees[:, batch.seats, : shape.width])
-            accepted = self._kernels.accept(guessed, batch.guesses, samples[nodes.places])
+        accepted = self._accept(batch, nodes, samples, shape)
         committed = self._indexing.commit(batch, nodes, accepted, samples, logits.amax(1))
         if shape.width > 1:
-            self._kernels.copy_slots(self._kv, committed.sources, committed.destinations)
+            self._caches.commit(committed.sources, committed.destinations)
         results = [committed.results]
 
-        if (drafter := self._drafter) and shape.draft_rows:
-            verified = Verified(batch.seats, batch.known, batch.absorbs, accepted, root_rows, outputs)
-            frontier = drafter.absorb(verified, shape.draft_rows)
-            drafter.park(batch.seats, frontier)
+        if (drafter := self._drafter) and shape.num_extend_tokens:
+            verified = Verified(
+                batch.req_indices, batch.num_scheduled_tokens, batch.draft_extends, accepted, root_indices, outputs
+            )
+            last_hidden = drafter.extend(verified, shape.num_extend_tokens)
+            drafter.store(batch.req_indices, last_hidden)
             if shape.drafting:
-                results.append(self._expand(drafter, batch.seats, frontier, shape))
+                results.append(self._draft_decode(drafter, batch.req_indices, last_hidden, shape))
+
         if shape.options:
-            self.options.count(batch.seats, committed.tokens, (1 + accepted.depth) * batch.samples)
-            scores = self._kernels.score(logits, samples, self.options.logprobs[nodes.seats])
-            results.append(scores[committed.places].flatten(1).view(torch.int32).long())
+            new_tokens = (1 + accepted.depth) * batch.samples
+            self.options.count(batch.req_indices, committed.tokens, new_tokens)
+            logprobs = self._kernels.gather_logprobs(logits, samples, self.options.logprobs[nodes.req_indices])
+            results.append(logprobs[committed.places].flatten(1).view(torch.int32).long())
         return torch.cat(results, 1)
 
-    def echo(self, first_row: int, tokens: Tensor, alternatives: int) -> Tensor:
-        """Scores prompt tokens from the rows of the last step, which must have run outside a graph."""
-        hidden, wanted = self.hidden[first_row : first_row + len(tokens)], torch.full_like(tokens, alternatives)
-        pieces = zip(*(each.split(_ECHO_ROWS) for each in (hidden, tokens, wanted)), strict=True)
-        return torch.cat([self._kernels.score(self._target.logits(rows), *rest) for rows, *rest in pieces])
+    def echo(self, first_index: int, tokens: Tensor, num_top_logprobs: int) -> Tensor:
+        """Logprobs of prompt tokens, from the hidden states of the last step, which must have run outside a graph."""
+        hidden = self.hidden[first_index : first_index + len(tokens)]
+        wanted = torch.full_like(tokens, num_top_logprobs)
+        logprobs = []
+        for start in range(0, len(tokens), _ECHO_TOKENS):
+            piece = slice(start, start + _ECHO_TOKENS)
+            logits = self._target.logits(hidden[piece])
+            logprobs.append(self._kernels.gather_logprobs(logits, tokens[piece], wanted[piece]))
+        return torch.cat(logprobs)
 
-    def _lay_out(self, batch: Batch, shape: Shape) -> tuple[Rows, Tensor]:
-        self._seats.clear_sink()
-        return self._indexing.lay_out(batch, shape.rows, shape.width)
+    def _lay_out(self, batch: ScheduledBatch, shape: Shape) -> tuple[ForwardBatch, Tensor]:
+        self._states.clear_padding()
+        return self._indexing.lay_out(batch, shape.num_tokens, shape.width)
 
     def _sample(self, logits: Tensor, nodes: Nodes, shape: Shape) -> Tensor:
         """The target's choice at each node."""
         if shape.options:
-            rules = self.options.rules(nodes.seats, nodes.numbers, nodes.masked, nodes.draws.positions)
-            logits = self._kernels.adjust(logits, rules)
-        return self._kernels.group.agree(self._kernels.sample(logits, nodes.draws))
+            positions = nodes.sampling_params.positions
+            processors = self.options.processors(nodes.req_indices, nodes.numbers, nodes.masked, positions)
+            logits = self._kernels.adjust(logits, processors)
+        return self._kernels.group.broadcast(self._kernels.sample(logits, nodes.sampling_params))
 
-    def _expand(self, drafter: ModelDrafter, seats: Tensor, frontier: Tensor, shape: Shape) -> Tensor:
-        seats = seats[: shape.drafting]
-        trees, chances = drafter.expand(seats, frontier[: shape.drafting], shape.depth)
-        return self._indexing.store_trees(seats, trees, chances, shape.requests)
+    def _accept(self, batch: ScheduledBatch, nodes: Nodes, samples: Tensor, shape: Shape) -> Accepted:
+        if shape.width == 1:
+            zeros = batch.num_draft_tokens
+            return Accepted(path=zeros[:, None], depth=zeros)
+        trees = Trees(*self._states.trees[:, batch.req_indices, : shape.width])
+        return self._kernels.accept(trees, batch.num_draft_tokens, samples[nodes.places])
+
+    def _draft_decode(self, drafter: Drafter, req_indices: Tensor, last_hidden: Tensor, shape: Shape) -> Tensor:
+        req_indices = req_indices[: shape.drafting]
+        trees, accept_probs = drafter.propose(req_indices, last_hidden[: shape.drafting], shape.depth)
+        return self._indexing.store_trees(req_indices, trees, accept_probs, shape.requests)

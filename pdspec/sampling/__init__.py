@@ -1,1 +1,1 @@
-"""What a request asks of the sampler beyond temperature and filters: bias, penalties, logprobs and grammars."""
+"""Sampling beyond temperature and filters: logit bias, penalties, logprobs and grammars."""

@@ -6,8 +6,9 @@ from pdspec.sampling.matcher import Allowance, Grammar
 class Committed:
     """What a mask costs llguidance depends on all that its lexer has done before.
 
-    So this lexer is shared with nothing, and always does the same: one mask, then one token. Its outcome is then a
-    function of the grammar and the tokens. When it fails, a new matcher with more fuel has the last word.
+    So this lexer is shared with nothing, and always does the same: one mask, then one token.
+    Whether it fails then depends only on the grammar and the tokens. When it does, a new matcher
+    with more fuel tries again, and only that one's failure ends the request.
     """
 
     def __init__(self, grammar: Grammar, allowance: Allowance) -> None:
@@ -15,7 +16,7 @@ class Committed:
         self._grammar = grammar
         self._allowance = allowance
         self._matcher = grammar.compile(allowance.committed)
-        self._renew_at: int | None = None  # how many tokens there are when a retry's life ends
+        self._renew_at: int | None = None  # the token count at which a retry matcher is replaced
         self.mask = self._matcher.mask()  # for the next token; None from a failure on
 
     @property

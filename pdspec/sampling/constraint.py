@@ -12,25 +12,26 @@ from pdspec.core.step import Tree
 from pdspec.core.worker import TextAssets
 from pdspec.sampling.committed import Committed
 from pdspec.sampling.lookahead import Lookahead, Path
-from pdspec.sampling.matcher import Allowance, Grammar
+from pdspec.sampling.matcher import Allowance, Grammar, mask_bytes
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-_FORCED_CHANCE = 0.999
+_FORCED_ACCEPT_PROB = 0.999
 _ALLOWANCE = Allowance()
-_STACK_BYTES = 8 << 20  # compiling recurses, and the balancer passes what needs nearly this much
+_STACK_BYTES = 8 << 20  # compiling recurses, and a grammar that the balancer passes may need this
 
 
 class Constraint:
-    """All its state follows from the request's tokens, so a request that moves rebuilds it by replaying them.
+    """All its state follows from the request's tokens, so a request that moves replays them.
 
-    Any call may be slow, but none holds the GIL for long or shares a lock with another request. Make one at a time.
+    Any call may be slow, but none holds the GIL for long or shares a lock with another request.
+    Make one call at a time.
     """
 
     def __init__(self, request: Request, vocab_size: int, grammar: Grammar, allowance: Allowance) -> None:
         self._sampling = request.sampling
-        self._anything = b"\xff" * (-(-vocab_size // 32) * 4)
+        self._allow_all = b"\xff" * mask_bytes(vocab_size)
         self._committed = Committed(grammar, allowance)
         if self._committed.mask is None:
             raise RequestError("grammar", self._committed.error)
@@ -44,7 +45,7 @@ class Constraint:
             self._lookahead.advance(tokens)
 
     def forced(self, most: int) -> Tree:
-        """The tokens that the grammar leaves no choice about, as a chain of sure guesses."""
+        """The tokens that the grammar leaves no choice about, as a chain of sure draft tokens."""
         path: Path = ()
         mask = self._mask(path)
         while mask and len(path) < most:
@@ -54,47 +55,49 @@ class Constraint:
             mask = self._mask((*path, token))
             if mask:
                 path = (*path, token)
-        return Tree(list(path), range(len(path)), [_FORCED_CHANCE] * len(path))
+        return Tree(list(path), range(len(path)), [_FORCED_ACCEPT_PROB] * len(path))
 
     def prune(self, tree: Tree) -> Tree:
-        """Without the guesses that the grammar forbids or `masks` would leave out, and all that hangs from them."""
+        """Without the nodes that the grammar forbids or `masks` would leave out, and their subtrees."""
         reached = self._walk(tree, len(tree.tokens))
-        guesses = [node - 1 for node in sorted(reached) if node and reached[node]]
-        renumbered = {0: 0} | {guess + 1: node for node, guess in enumerate(guesses, 1)}
+        kept = [node for node in sorted(reached) if node and reached[node]]
+        renumbered = {node: number for number, node in enumerate([0, *kept])}
         return Tree(
-            [tree.tokens[i] for i in guesses],
-            [renumbered[tree.parents[i]] for i in guesses],
-            [tree.chances[i] for i in guesses],
+            [tree.tokens[node - 1] for node in kept],
+            [renumbered[tree.parents[node - 1]] for node in kept],
+            [tree.accept_probs[node - 1] for node in kept],
         )
 
-    def masks(self, tree: Tree, guesses: int) -> bytes:
-        """For the root and the first `guesses` of the tree, or only those before one at which the request might fail.
+    def masks(self, tree: Tree, num_draft_tokens: int) -> bytes:
+        """For the root and the tree's first `num_draft_tokens`, up to a node where the request might fail.
 
         If it really does, the error is raised when that node is the root, as in plain decoding.
         """
         if self._committed.mask is None:
             raise GenerationError(f"the grammar failed: {self._committed.error}")
-        if not guesses:
+        if not num_draft_tokens:
             return self._mask(()) or b""
-        reached = self._walk(tree, guesses)
+        reached = self._walk(tree, num_draft_tokens)
         masks = []
-        for node in range(1 + guesses):
-            mask = reached.get(node, self._anything)  # a node that the walk does not reach is never used
+        for node in range(1 + num_draft_tokens):
+            mask = reached.get(node, self._allow_all)  # an unreached node is never accepted
             if mask is None:
                 break
             masks.append(mask)
         return b"".join(masks)
 
-    def _walk(self, tree: Tree, guesses: int) -> dict[int, bytes | None]:
-        """The mask of each node that its parent's mask allows. A stop is never worth guessing."""
-        children: list[list[int]] = [[] for _ in range(1 + guesses)]
-        for index in reversed(range(guesses)):
+    def _walk(self, tree: Tree, num_draft_tokens: int) -> dict[int, bytes | None]:
+        """The mask of each node that its parent's mask allows. A stop token is never worth drafting."""
+        children: list[list[int]] = [[] for _ in range(1 + num_draft_tokens)]
+        for index in reversed(range(num_draft_tokens)):
             children[tree.parents[index]].append(index + 1)
         reached = {}
-        stack: list[tuple[int, Path]] = [(0, ())]  # depth first, as the lookahead copies its matcher for each jump
+        # Depth first, as the lookahead copies its matcher for each jump to another branch.
+        stack: list[tuple[int, Path]] = [(0, ())]
         while stack:
             node, path = stack.pop()
-            mask = reached[node] = self._mask(path)
+            mask = self._mask(path)
+            reached[node] = mask
             if mask is None:
                 continue
             for child in children[node]:
@@ -107,7 +110,7 @@ class Constraint:
         mask = self._lookahead.mask(path) if path else self._committed.mask
         if mask is None:
             return None
-        mask = mask[: len(self._anything)]
+        mask = mask[: len(self._allow_all)]
         if len(self._committed.tokens) + len(path) < self._sampling.min_new_tokens:
             return self._without_stops(mask)
         return mask
@@ -117,11 +120,14 @@ class Constraint:
         rest = bytearray(mask)
         for token in self._sampling.stop_token_ids:
             rest[token // 8] &= ~(1 << token % 8)
-        return bytes(rest) if rest.count(0) < len(rest) else mask
+        if rest.count(0) == len(rest):
+            return mask
+        return bytes(rest)
 
 
 def _allows(mask: bytes, token: int) -> bool:
-    return 0 <= token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+    byte, bit = divmod(token, 8)
+    return 0 <= byte < len(mask) and bool(mask[byte] >> bit & 1)
 
 
 def _only_token(mask: bytes) -> int | None:
@@ -144,18 +150,19 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None
         self._problem = ""
         threading.stack_size(_STACK_BYTES)  # the default is only 2 MiB under `ulimit -s unlimited`
-        # Reading a tokenizer holds the GIL for up to a second, so it is done at launch, before any stream runs.
+        # Reading a tokenizer holds the GIL for up to a second, so it is done before any request runs.
         try:
             import llguidance
 
-            self._tokenizer = llguidance.LLTokenizer(text.tokenizer_json, vocab_size, list(text.eos_token_ids) or None)
+            eos_token_ids = list(text.eos_token_ids) or None
+            self._tokenizer = llguidance.LLTokenizer(text.tokenizer_json, vocab_size, eos_token_ids)
         except (KeyboardInterrupt, SystemExit):
             raise
-        except BaseException as error:  # as a Rust panic is. The model is still served, without grammars.
+        except BaseException as error:  # such as a Rust panic. The model is served without grammars
             self._problem = f"cannot be used with this model: {error!s:.200}"
 
     def constrain(self, request: Request) -> Constraint:
-        """Compiles the grammar and replays the generated tokens. That can take seconds, on any threads at once."""
+        """Compiles the grammar and replays the generated tokens. It may take seconds, and is thread-safe."""
         if self._tokenizer is None:
             raise RequestError("grammar", self._problem)
         grammar = Grammar(self._tokenizer, request.sampling.grammar)

@@ -1,4 +1,4 @@
-"""Masks for draft tokens, from a matcher whose work and failures never touch the request's own."""
+"""Masks for draft tokens, from a matcher whose fuel and failures never touch the request's own."""
 
 from collections.abc import Sequence
 
@@ -17,8 +17,9 @@ class Lookahead:
         self._masks: dict[Path, bytes | None] = {}  # since its last token
         self._root: Matcher | None = None
         self._consumed = 0  # how many of the tokens the root has
-        self._masks_left = 0  # of the root's life
-        self._tip: tuple[Path, Matcher] | None = None  # the node visited last, from which a chain goes on with no copy
+        self._masks_left = 0  # before the root is compiled afresh
+        # The node visited last, from which a chain goes on with no copy.
+        self._tip: tuple[Path, Matcher] | None = None
         self._resume_at = 0  # after a failure there are no drafts until this many tokens
         self._pause = 1  # in tokens; it doubles while failures go on
 

@@ -10,17 +10,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-# Consuming a token holds the GIL, and repeats part of the work of the masks before and after it. Once a mask has taken
-# this long, tokens are consumed on an executor, which releases the GIL but costs far more than an ordinary token does.
+# Consuming a token holds the GIL, and repeats part of the work of the masks before and after it.
+# Once a mask has taken this long, tokens are consumed on an executor, which releases the GIL but
+# costs far more than an ordinary token does.
 _SLOW_MASK_SECONDS = 0.005
 _LARGE_GRAMMAR_CHARS = 16 << 10
 
 _thread = threading.local()
 
 
+def mask_bytes(vocab_size: int) -> int:
+    """A mask has a bit for each token, in 32-bit words."""
+    return -(-vocab_size // 32) * 4
+
+
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """What llguidance may spend. The defaults are its own. Fuel counts the work that extends the lexer's tables."""
+    """What llguidance may spend, by default as it has it. Fuel is spent on extending the lexer's tables."""
 
     initial_fuel: int = 1_000_000  # for compiling, and for the tokens that are consumed before any mask
     mask_fuel: int = 200_000  # for one mask, and the tokens that are consumed before the next
@@ -32,8 +38,9 @@ class Limits:
 class Allowance:
     """The limits of a request's three kinds of matcher.
 
-    A request fails only where a new matcher with the `retry` limits does. A lookahead matcher spends no more in its
-    whole life than that one may on one mask. So a node that it reaches is one at which the request cannot fail.
+    A request fails only where a new matcher with the `retry` limits does. A lookahead matcher
+    spends no more in its life than that one may on one mask. So a node that it reaches is one at
+    which the request cannot fail.
     """
 
     committed: Limits = Limits()
@@ -63,13 +70,13 @@ class Grammar:
 
     def __init__(self, tokenizer: "LLTokenizer", source: str) -> None:
         self.slow = False  # whether any mask has been slow. It picks a thread, and never changes a result.
-        # A large or parametric grammar can make one token dear, with no slow mask before it.
+        # A large or parametric grammar can make one token slow, with no slow mask before it.
         self.large = len(source) > _LARGE_GRAMMAR_CHARS or "::" in source
         self._tokenizer = tokenizer
         self._source = source
 
     def compile(self, limits: Limits, tokens: Sequence[int] = ()) -> "Matcher":
-        """A matcher with a lexer of its own, after `tokens`, whose masks another matcher has already computed."""
+        """A matcher with its own lexer, after `tokens`, whose masks another matcher has computed."""
         from llguidance import LLMatcher, LLParserLimits
 
         allowed = LLParserLimits(
@@ -86,16 +93,17 @@ class Grammar:
 
 
 class Matcher:
-    """A position in a grammar. A copy has its own position, but shares the lexer: its tables, fuel, lock and failure.
+    """A position in a grammar. A copy shares the lexer: its tables, fuel, lock and failure.
 
-    Nothing is ever rolled back, since llguidance would then reuse the mask of the branch that it had left.
+    Nothing is rolled back, since llguidance would reuse the mask of the branch that it had left.
     """
 
     def __init__(self, grammar: Grammar, inner: "LLMatcher") -> None:
         self.error = ""  # why `mask` gave None
         self._grammar = grammar
         self._inner = inner
-        self._first: tuple[LLMatcher, int] | None = None  # a copy from before the first token, and that token
+        # A copy from before the first token, and that token.
+        self._first: tuple[LLMatcher, int] | None = None
 
     def copy(self) -> "Matcher":
         twin = copy.copy(self)
@@ -103,14 +111,14 @@ class Matcher:
         return twin
 
     def consume(self, token: int, seen: bool = False) -> None:
-        """A failure shows at the next mask. `seen` says that the masks on both sides of the token have been timed."""
+        """A failure shows at the next mask. If `seen`, the masks on both sides have been timed."""
         token %= 1 << 32  # llguidance refuses an id that is too large, but raises for a negative one
         if self._first is None:
             self._first = self._inner.deep_copy(), token
         self._consume(self._inner, token, seen)
 
     def mask(self) -> bytes | None:
-        """A bit for each token that may come next, or None if the matcher has failed, which is for good."""
+        """A bit for each token that may come next, or None once the matcher has failed."""
         began = time.thread_time()
         mask = self._inner.compute_bitmask()
         if time.thread_time() - began > _SLOW_MASK_SECONDS:
@@ -147,7 +155,7 @@ class Matcher:
 
 
 def _executor() -> "tuple[LLExecutor, LLMatcher]":
-    """This thread's own, and a failed matcher to pass along: the executor releases the GIL only for two or more."""
+    """This thread's own, and a failed matcher to pass along, as only two or more release the GIL."""
     if not hasattr(_thread, "executor"):
         from llguidance import LLExecutor, LLMatcher, LLTokenizer
 

@@ -3,24 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
+from pdspec.core.draft_needs import DraftNeeds
 from pdspec.scheduling.chunks import ChunkPolicy
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Route, Sequence
-from pdspec.scheduling.table import RequestTable
 from pdspec.scheduling.waiting import WaitingQueue
-from pdspec.spec.policy import DraftNeeds
 
 PATIENCE = 512  # the steps for which others may pass the first in line
 _HEADROOM_TOKENS = 256  # that each stream can still grow by when another request is admitted
 _HEADROOM_SHARE = 32  # but at most this part of the pool
-_PAGES_IN_A_STEP = 4096  # looked up or seated. Each costs the host a few microseconds, for which the streams wait
+# Looked up or allocated. Each costs the host a few microseconds, for which the streams wait.
+_PAGES_IN_A_STEP = 4096
 
 
 @dataclass(slots=True)
 class _Match:
-    """How far a waiting request's prefix has been looked up. The next step goes on from there."""
+    """How far a waiting request's prefix has been looked up in the first page table.
+
+    The next step goes on from there. It is an estimate: admission looks again, in every table.
+    """
 
     pages: int = 0
     shared: int = 0  # of those, the ones that others hold, and so cost the pool nothing
@@ -28,14 +29,15 @@ class _Match:
 
 
 class Admission:
-    def __init__(self, kv: KvManager, table: RequestTable, chunks: ChunkPolicy, draft: DraftNeeds) -> None:
+    def __init__(self, kv: KvManager, chunks: ChunkPolicy, draft: DraftNeeds) -> None:
         self.waiting = WaitingQueue()
-        self.unfinished = False  # whether the last call ran out of time, so that another is due even with no step
+        # Whether the last call ran out of time, so that another is due even with no step.
+        self.unfinished = False
         self._kv = kv
-        self._table = table
         self._chunks = chunks
         self._draft = draft
-        self._growth = min(_HEADROOM_TOKENS, kv.pool_tokens // _HEADROOM_SHARE)
+        pool_slots = kv.pool.total // kv.tables.count * kv.page_size
+        self._growth = min(_HEADROOM_TOKENS, pool_slots // _HEADROOM_SHARE)
         self._matches: dict[Sequence, _Match] = {}
         self._deadlines: dict[Sequence, int] = {}  # the step from which nobody passes it
         self._step = 0
@@ -45,33 +47,34 @@ class Admission:
         self._matches.pop(sequence, None)
         self._deadlines.pop(sequence, None)
 
-    def admit(self, prompts: list[int], seats: int) -> Iterator[Sequence]:
-        """Takes up to `seats` requests off the queue, and gives each the pages for all of its known tokens.
+    def admit(self, prompts: list[int], max_requests: int) -> Iterator[Sequence]:
+        """Takes up to `max_requests` off the queue, and gives each the pages for its tokens.
 
-        `prompts` has the rows that each running prompt has left. The caller seats each request, and adds its rows
-        there, before it asks for the next.
+        `prompts` has the tokens that each running prompt has left. The caller gives each request
+        its index, and adds its tokens to `prompts`, before it asks for the next.
         """
         self._step += 1
         self._allowance = _PAGES_IN_A_STEP
         self.unfinished = False
-        if not self.waiting or not seats:
+        if not self.waiting or not max_requests:
             return
-        headroom = self._headroom()
+        headroom = self._kv.headroom(self._growth)
         first = True
         for sequence in self.waiting.candidates():
-            overdue = first and (sequence.answering or self._step >= self._deadlines.get(sequence, self._step + 1))
+            overdue = first and self._overdue(sequence)
             match = self._match(sequence)
             if not match.complete:
                 self.unfinished = True
                 return
-            if (overdue or self._gets_rows(sequence, match, prompts)) and self._acquire(sequence, match, headroom):
+            due = overdue or self._would_run(sequence, match, prompts)
+            if due and self._acquire(sequence, match, headroom):
                 self.waiting.take(sequence)
                 self.forget(sequence)
                 yield sequence
-                seats -= 1
-                if not seats:
+                max_requests -= 1
+                if not max_requests:
                     return
-                headroom = self._headroom()
+                headroom = self._kv.headroom(self._growth)
             elif overdue:
                 return
             elif first:
@@ -79,17 +82,18 @@ class Admission:
                 self.waiting.put_first(sequence)
                 self._deadlines.setdefault(sequence, self._step + PATIENCE)
 
-    def _headroom(self) -> int:
-        """The pages that the seated requests will soon need."""
-        table = self._table
-        streams = np.flatnonzero((table.page_count > 0) & ~table.outbound)
-        soon = np.minimum(table.length[streams] + self._growth, table.max_len[streams] - 1) + self._draft.lead
-        return int(np.maximum(self._kv.pages_for(soon) - table.page_count[streams], 0).sum())
+    def _overdue(self, sequence: Sequence) -> bool:
+        """Whether nobody may pass the first in line."""
+        deadline = self._deadlines.get(sequence, self._step + 1)
+        return sequence.has_output or self._step >= deadline
 
     def _reusable(self, sequence: Sequence) -> int:
-        """The pages that may come from the cache. A request that is computed here needs some rows' logits."""
-        uncached = self._draft.overhang if sequence.route is Route.INBOUND else 1
-        return min(len(sequence.tokens) - uncached, sequence.unscored) // self._kv.page_size
+        """How many pages may come from the cache."""
+        uncached = 1  # a request that is computed here needs its last token's logits
+        if sequence.route is Route.INBOUND:
+            uncached = self._draft.tokens_after_page
+        num_tokens = min(len(sequence.tokens) - uncached, sequence.first_without_logprob)
+        return num_tokens // self._kv.page_size
 
     def _match(self, sequence: Sequence) -> _Match:
         match = self._matches.setdefault(sequence, _Match())
@@ -102,28 +106,31 @@ class Admission:
             if page is None:
                 break
             match.pages += 1
-            match.shared += pool.is_held(page)
+            if pool.is_held(page):
+                match.shared += 1
             self._allowance -= 1
             if self._allowance <= 0:
                 return match
         match.complete = True
         return match
 
-    def _gets_rows(self, sequence: Sequence, match: _Match, prompts: list[int]) -> bool:
-        if sequence.route is Route.INBOUND:  # a reservation needs none
+    def _would_run(self, sequence: Sequence, match: _Match, prompts: list[int]) -> bool:
+        if sequence.route is Route.INBOUND:  # a reservation needs no part of a chunk
             return True
-        return self._chunks.has_room(prompts, len(sequence.tokens) - match.pages * self._kv.page_size)
+        uncached = len(sequence.tokens) - match.pages * self._kv.page_size
+        return self._chunks.has_room(prompts, uncached)
 
     def _acquire(self, sequence: Sequence, match: _Match, headroom: int) -> bool:
         kv = self._kv
-        first_token = sequence.route is Route.INBOUND
-        count = kv.pages_for(len(sequence.tokens) + first_token + self._draft.lookahead)
-        if count - match.shared + headroom > kv.pool.available:
+        needed = kv.pages_to_admit(sequence, match.shared)
+        if needed + headroom > kv.pool.available:
             return False
-        acquired = kv.pool.acquire(count, kv.keys(sequence, 0, self._reusable(sequence)), spare=headroom)
-        if not acquired:  # the pages that it would have shared have been let go
+        if kv.acquire(sequence, self._reusable(sequence), spare=headroom):
+            self._allowance -= len(sequence.pages)
+            return True
+        # The pages that it would have shared have been let go.
+        if kv.tables.frees_pages:
+            match.shared = 0  # the first table may still have them, so a new match would repeat this
+        else:
             del self._matches[sequence]
-            return False
-        sequence.pages, sequence.hits = acquired
-        self._allowance -= count
-        return True
+        return False

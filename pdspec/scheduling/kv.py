@@ -1,4 +1,4 @@
-"""The pages of the seated requests: how they grow and shrink, enter the prefix cache, and reach the device."""
+"""The admitted requests' pages: how they grow, shrink, enter the prefix cache and reach the device."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -7,11 +7,12 @@ from typing import TypeVar
 import numpy as np
 
 from pdspec.cache.pages import PagePool
+from pdspec.cache.tables import PageTables
 from pdspec.core.config import SchedulerConfig
-from pdspec.core.step import SINK_PAGE, Ints, PageGrant, Seating
-from pdspec.scheduling.sequence import Sequence
+from pdspec.core.draft_needs import DraftNeeds
+from pdspec.core.step import PADDING_PAGE, Ints, NewRequest, PageGrant
+from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.table import RequestTable
-from pdspec.spec.policy import DraftNeeds
 
 _Count = TypeVar("_Count", int, Ints)
 
@@ -22,121 +23,199 @@ _UNPUBLISHED_TOKENS = 128
 
 
 class KvManager:
-    def __init__(self, config: SchedulerConfig, pool: PagePool, table: RequestTable, draft: DraftNeeds) -> None:
+    """A request gets the pages for its prompt at admission, and keeps them to its end.
+
+    A request's count of pages is that of one page table. All of its tables grow together, so each
+    of those pages costs the pool `tables.count`.
+    """
+
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        pool: PagePool,
+        table: RequestTable,
+        draft: DraftNeeds,
+        tables: PageTables,
+        context_length: int,
+    ) -> None:
+        self.tables = tables
         self.pool = pool
         self.page_size = config.page_size
-        self.pool_tokens = pool.total * config.page_size
+        self.pool_tokens = tables.capacity(pool.total, draft.lookahead, context_length)
+        self._max_pages = self.pool_tokens // config.page_size
         self._prefix_cache = config.prefix_cache
         self._table = table
         self._draft = draft
-        self._changed: dict[Sequence, None] = {}  # the requests whose seat or pages the device has yet to hear of
+        self._changed: dict[Sequence, None] = {}  # new to the device, or with pages that are
 
     def pages_for(self, slots: _Count) -> _Count:
-        # A request as long as the pool still runs: what its drafter writes past the end goes to the sink page.
+        # A request as long as the pool still runs. What its drafter writes past the end goes to
+        # the padding page.
         pages = (slots + (self.page_size - 1)) // self.page_size
         if isinstance(pages, int):
-            return min(pages, self.pool.total)
-        return np.minimum(pages, self.pool.total)
+            return min(pages, self._max_pages)
+        return np.minimum(pages, self._max_pages)
 
     def keys(self, sequence: Sequence, first: int, end: int) -> Iterable[bytes]:
         """Without a prefix cache, pages are still shared among the choices of one prompt."""
-        scope = "" if self._prefix_cache else sequence.request.family
+        scope = "" if self._prefix_cache else sequence.request.parallel_samples_id
         if not self._prefix_cache and not scope:
             return ()
-        return sequence.keys(first, end, self.page_size, self._draft.overhang, scope)
+        return sequence.keys(first, end, self.page_size, self._draft.tokens_after_page, scope)
+
+    def pages_to_admit(self, sequence: Sequence, shared: int) -> int:
+        """What the pool must have for a waiting request, whose first `shared` pages others hold."""
+        return self._prompt_pages(sequence) - shared
+
+    def acquire(self, sequence: Sequence, reusable: int, spare: int) -> bool:
+        """Gives a waiting request its pages, unless that would leave under `spare` available.
+
+        Up to `reusable` of them come from the prefix cache.
+        """
+        keys = self.keys(sequence, 0, reusable)
+        acquired = self.pool.acquire(self._prompt_pages(sequence), keys, spare)
+        if not acquired:
+            return False
+        sequence.pages, sequence.hits = acquired
+        return True
+
+    def add_request(self, sequence: Sequence) -> None:
+        """The request has acquired its pages, and now has its index too."""
+        self._table.page_count[sequence.req_index] = len(sequence.pages) // self.tables.count
+
+    def pages_with_draft_kv(self, sequence: Sequence) -> int:
+        """How many of the pages that it found in the cache, from the first, a draft model has read."""
+        if not self.pool.draftless:
+            return sequence.hits
+        hits = sequence.pages[: sequence.hits * self.tables.count : self.tables.count]
+        gaps = (index for index, page in enumerate(hits) if page in self.pool.draftless)
+        return next(gaps, sequence.hits)
+
+    def headroom(self, growth: int) -> int:
+        """The pages that the admitted requests need to grow by so many tokens."""
+        return self._room_to_grow(growth, self._table.page_count)
+
+    def fit_chunks(self, req_indices: list[int], shares: list[int]) -> list[int]:
+        """How much of each prompt's share of the next step it has pages for. The oldest comes first."""
+        return shares
+
+    def advance(self, req_indices: Ints) -> None:
+        """These requests have computed more tokens."""
+        self.publish(req_indices)
 
     def start(self, sequence: Sequence) -> None:
         """The request is about to run, so the device needs its tokens and pages."""
         self._changed[sequence] = None
 
-    def grow(self, seats: Ints, pages: Ints) -> None:
-        """Gives each seat at least so many pages. The pool must have them."""
+    def grow(self, req_indices: Ints, pages: Ints) -> None:
+        """Gives each request at least so many pages. The pool must have them."""
         table = self._table
-        missing = pages - table.page_count[seats]
+        missing = pages - table.page_count[req_indices]
         short = (missing > 0).nonzero()[0]
         if not len(short):
             return
-        counts = missing[short].tolist()
+        counts = (missing[short] * self.tables.count).tolist()
         acquired = self.pool.acquire(sum(counts))
         assert acquired
         new_pages = iter(acquired[0])
-        for seat, count in zip(seats[short].tolist(), counts, strict=True):
-            sequence = table.sequences[seat]
+        for req_index, count in zip(req_indices[short].tolist(), counts, strict=True):
+            sequence = table.sequences[req_index]
             sequence.pages += islice(new_pages, count)
             self._changed[sequence] = None
-        table.page_count[seats[short]] = pages[short]
+        table.page_count[req_indices[short]] = pages[short]
 
-    def grow_ahead(self, seats: Ints) -> None:
+    def grow_ahead(self, req_indices: Ints) -> None:
         """Gives all these streams the pages for many more tokens, if the pool can spare them."""
         table = self._table
-        slots = np.minimum(table.longest(seats) + _TOKENS_AHEAD, table.max_len[seats] - 1)
-        pages = self.pages_for(slots + self._draft.lead)
-        if _AHEAD_SHARE * self.missing(seats, pages) <= self.pool.available:
-            self.grow(seats, pages)
+        slots = np.minimum(table.longest(req_indices) + _TOKENS_AHEAD, table.max_len[req_indices] - 1)
+        pages = self.pages_for(slots + self._draft.draft_slots_ahead)
+        if _AHEAD_SHARE * self.missing(req_indices, pages) <= self.pool.available:
+            self.grow(req_indices, pages)
 
-    def missing(self, seats: Ints, pages: Ints) -> int:
+    def missing(self, req_indices: Ints, pages: Ints) -> int:
         """What `grow` would take from the pool."""
-        return int(np.maximum(pages - self._table.page_count[seats], 0).sum())
+        missing = np.maximum(pages - self._table.page_count[req_indices], 0)
+        return int(missing.sum()) * self.tables.count
 
-    def trim(self, seats: Ints, pages: Ints) -> None:
-        """Takes back what each seat has beyond so many pages. No step may be pending for it."""
+    def trim(self, req_indices: Ints, pages: Ints) -> None:
+        """Takes back what each request has beyond so many pages. No step may be pending for it."""
         table = self._table
-        for index in (table.page_count[seats] > pages).nonzero()[0].tolist():
-            sequence = table.sequences[seats[index]]
-            kept = int(pages[index])
+        for index in (table.page_count[req_indices] > pages).nonzero()[0].tolist():
+            sequence = table.sequences[req_indices[index]]
+            kept = int(pages[index]) * self.tables.count
             self.pool.release(sequence.pages[kept:])
             del sequence.pages[kept:]
             sequence.granted = min(sequence.granted, kept)
-            table.page_count[sequence.seat] = kept
+            table.page_count[sequence.req_index] = pages[index]
             self._changed[sequence] = None
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
         self._changed.pop(sequence, None)
         sequence.pages = []
-        sequence.hits = sequence.granted = sequence.mapped = 0
+        sequence.hits = 0
+        sequence.granted = 0
+        sequence.mapped = 0
 
-    def publish(self, seats: Ints, leaving: bool = False) -> None:
-        """Offers the prefix cache the pages that these seats have filled.
+    def publish(self, req_indices: Ints, leaving: bool = False) -> None:
+        """Offers the prefix cache the pages that these requests have filled.
 
-        A prompt's are offered at once. An answer's may wait until it is `leaving`, as nobody has read it before then.
+        A prompt's are offered at once. A response's may wait until it is `leaving`, as nobody has
+        read it before then.
         """
         table = self._table
-        full = np.minimum(table.computed, table.length - self._draft.overhang)[seats] // self.page_size
-        published = table.published[seats] * self.page_size
+        final = np.minimum(table.computed, table.length - self._draft.tokens_after_page)
+        full = final[req_indices] // self.page_size
+        published = table.published[req_indices] * self.page_size
         unpublished = full * self.page_size - published
-        urgent = leaving | (published + self.page_size <= table.given_len[seats])
+        urgent = leaving | (published + self.page_size <= table.given_len[req_indices])
         filled = (unpublished >= np.where(urgent, 1, _UNPUBLISHED_TOKENS)).nonzero()[0]
         if not len(filled):
             return
-        seats = seats[filled]
-        columns = seats, table.published[seats], full[filled], table.absorbed[seats] // self.page_size
-        for seat, first, end, with_draft in np.array(columns).T.tolist():
-            self._publish(table.sequences[seat], first, end, with_draft)
-        table.published[seats] = full[filled]
+        req_indices = req_indices[filled]
+        draft_pages = table.draft_computed[req_indices] // self.page_size
+        columns = req_indices, table.published[req_indices], full[filled], draft_pages
+        for req_index, first, end, with_draft in np.array(columns).T.tolist():
+            self._publish(table.sequences[req_index], first, end, with_draft)
+        table.published[req_indices] = full[filled]
 
-    def updates(self) -> tuple[list[Seating], list[PageGrant]]:
+    def updates(self) -> tuple[list[NewRequest], list[PageGrant]]:
         """What the device must hear before the next step."""
-        seatings = []
+        new_requests = []
         grants = []
         for sequence in self._changed:
             if not sequence.mapped:
-                seatings.append(self._seating(sequence))
-            taken_back = [SINK_PAGE] * (sequence.mapped - len(sequence.pages))
-            grants.append(PageGrant(sequence.seat, sequence.granted, sequence.pages[sequence.granted :] + taken_back))
+                new_requests.append(self._new_request(sequence))
+            taken_back = [PADDING_PAGE] * (sequence.mapped - len(sequence.pages))
+            pages = sequence.pages[sequence.granted :] + taken_back
+            grants.append(PageGrant(sequence.req_index, sequence.granted, pages))
             sequence.granted = sequence.mapped = len(sequence.pages)
         self._changed.clear()
-        return seatings, grants
+        return new_requests, grants
 
-    def _seating(self, sequence: Sequence) -> Seating:
-        seat = sequence.seat
-        return Seating(
-            seat,
+    def _prompt_pages(self, sequence: Sequence) -> int:
+        slots = len(sequence.tokens) + self._draft.lookahead
+        if sequence.route is Route.INBOUND:
+            slots += 1  # for the first token, which comes with the KV
+        return self.pages_for(slots)
+
+    def _room_to_grow(self, growth: int, page_counts: Ints) -> int:
+        table = self._table
+        streams = np.flatnonzero((page_counts > 0) & ~table.outbound)
+        lengths = np.minimum(table.length[streams] + growth, table.max_len[streams] - 1)
+        pages = self.pages_for(lengths + self._draft.draft_slots_ahead)
+        missing = np.maximum(pages - page_counts[streams], 0)
+        return int(missing.sum()) * self.tables.count
+
+    def _new_request(self, sequence: Sequence) -> NewRequest:
+        req_index = sequence.req_index
+        return NewRequest(
+            req_index,
             np.array(sequence.tokens, np.int64),
-            computed=int(self._table.computed[seat]),
+            computed=int(self._table.computed[req_index]),
             sampling=sequence.request.sampling,
             prompt_len=sequence.request.prompt_len,
-            absorbed=int(self._table.absorbed[seat]),
+            draft_computed=int(self._table.draft_computed[req_index]),
         )
 
     def _publish(self, sequence: Sequence, first: int, end: int, with_draft: int) -> None:
@@ -144,7 +223,10 @@ class KvManager:
         for index, key in enumerate(self.keys(sequence, first, end), first):
             page = sequence.pages[index]
             self.pool.publish(page, key)
-            if index < with_draft:
-                self.pool.draftless.discard(page)
-            else:
-                self.pool.draftless.add(page)
+            self._note_draft_kv(page, index < with_draft)
+
+    def _note_draft_kv(self, page: int, present: bool) -> None:
+        if present:
+            self.pool.draftless.discard(page)
+        else:
+            self.pool.draftless.add(page)

@@ -1,4 +1,4 @@
-"""Decides each step: which rows run, and who gives way when pages run out."""
+"""Decides each step: which tokens run, and who gives way when pages run out."""
 
 import itertools
 import time
@@ -6,250 +6,298 @@ import time
 import numpy as np
 
 from pdspec.cache.pages import PagePool
+from pdspec.cache.tables import PageTables
 from pdspec.core.config import SchedulerConfig
 from pdspec.core.step import Flags, Ints, Phase
 from pdspec.scheduling.admission import Admission
 from pdspec.scheduling.chunks import ChunkPolicy
 from pdspec.scheduling.kv import KvManager
-from pdspec.scheduling.sequence import Route, Sequence
-from pdspec.scheduling.steps import NO_ROWS, Committed, Rows, Schedule, Steps
+from pdspec.scheduling.policy import SpeculationPolicy
+from pdspec.scheduling.sequence import Route, Sequence, Status
+from pdspec.scheduling.sliding import SlidingKvManager
+from pdspec.scheduling.steps import NOTHING_SCHEDULED, Committed, Schedule, Scheduled, Steps
 from pdspec.scheduling.table import RequestTable
-from pdspec.spec.policy import Speculation
 
 
 class Scheduler:
     """Streams come first, then prompts, then new requests.
 
-    When pages run out, drafts shrink first. Then reservations give way, and last the youngest request, which is
-    computed again later.
+    When pages run out, drafts shrink first. Then reservations give way, and last the youngest
+    request, which is computed again later.
     """
 
-    def __init__(self, config: SchedulerConfig, pool: PagePool, speculation: Speculation) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        pool: PagePool,
+        speculation: SpeculationPolicy,
+        tables: PageTables | None = None,
+        context_length: int = 0,
+    ) -> None:
+        """By default the model has one page table, and keeps every token."""
+        self.tables = tables or PageTables(config.page_size)
         self.speculation = speculation
         self.pool = pool
-        self.table = RequestTable(config.max_running, speculation.most_guesses, speculation.needs.lead)
-        self.receiving: set[Sequence] = set()  # inbound requests that were given a reservation
+        self._draft = speculation.needs
+        self.table = RequestTable(config.max_running, speculation.max_draft_tokens, self._draft.draft_slots_ahead)
         self.preemptions = 0
         self.recomputed_tokens = 0
-        self._draft = speculation.needs
-        self._kv = KvManager(config, pool, self.table, self._draft)
+        manager = SlidingKvManager if self.tables.frees_pages else KvManager
+        self._kv = manager(config, pool, self.table, self._draft, self.tables, context_length)
+        self.pool_tokens = self._kv.pool_tokens  # no longer request fits
         self._steps = Steps(self.table, self._kv, self._draft)
-        self._chunks = ChunkPolicy(config.chunk_rows)
-        self._admission = Admission(self._kv, self.table, self._chunks, self._draft)
+        self._chunks = ChunkPolicy(config.chunk_size)
+        self._admission = Admission(self._kv, self._chunks, self._draft)
         self.waiting = self._admission.waiting
         self._arrived: list[Sequence] = []  # running, but yet to grow their first trees
-        self._departed: set[Sequence] = set()  # removed, but with a step pending
-        self._seats = list(reversed(range(config.max_running)))
+        self._leaving: set[Sequence] = set()
+        self._free_indices = list(reversed(range(config.max_running)))
         self._admissions = itertools.count()
-        self._gave_way = False
+        self._revoked: list[Sequence] = []  # this and the next gave way in the latest schedule
+        self._preempted: list[Sequence] = []
 
     @property
-    def seated(self) -> int:
-        return len(self.table.sequences) - len(self._departed)
+    def num_admitted(self) -> int:
+        return len(self.table.sequences) - len(self._leaving)
 
     @property
     def unfinished(self) -> bool:
         """Whether the last schedule left something that the next may do, even if no command comes."""
-        return self._admission.unfinished or self._gave_way
+        return self._admission.unfinished or bool(self._revoked or self._preempted)
 
     def computed(self, sequence: Sequence) -> int:
-        seat = sequence.seat
-        return int(self.table.computed[seat]) if seat >= 0 else 0
+        if not sequence.admitted:
+            return 0
+        return int(self.table.computed[sequence.req_index])
 
     def add(self, sequence: Sequence) -> None:
+        sequence.status = Status.WAITING
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.waiting:
+        if sequence.status is Status.WAITING:
             self.waiting.remove(sequence)
             self._admission.forget(sequence)
-        self.receiving.discard(sequence)
         if sequence in self._arrived:
             self._arrived.remove(sequence)
-        if sequence.seat < 0:
+        if not sequence.admitted:
+            sequence.status = Status.REMOVED
             return
-        if self.table.running[sequence.seat]:
-            self._kv.publish(np.array([sequence.seat]), leaving=True)
-        self.table.running[sequence.seat] = False
-        if self.table.pending_steps[sequence.seat]:
-            self._departed.add(sequence)
+        if sequence.status is Status.RUNNING:
+            self._kv.publish(np.array([sequence.req_index]), leaving=True)
+        self.table.running[sequence.req_index] = False
+        if self.table.pending_steps[sequence.req_index]:
+            sequence.status = Status.LEAVING
+            self._leaving.add(sequence)
         else:
-            self._unseat(sequence)
+            self._free_request(sequence, Status.REMOVED)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Takes a running request's pages for the others. No step may be pending for it."""
+        self.preemptions += 1
+        self._preempted.append(sequence)
+        sequence.lost_tokens = self.computed(sequence)
+        self.recompute(sequence)
 
     def recompute(self, sequence: Sequence) -> None:
-        """Takes back a request's pages and puts it first in line. Whatever of it is still cached will be found."""
+        """Takes back a request's pages and puts it first in line. It will find what is still cached."""
         self.remove(sequence)
         if sequence.route is Route.INBOUND:
             sequence.route = Route.LOCAL
+        sequence.status = Status.WAITING
         self.waiting.put_first(sequence)
 
     def receive(self, sequence: Sequence) -> None:
         """Starts an inbound request whose KV has arrived for all but its last token."""
         table = self.table
-        seat = sequence.seat
+        req_index = sequence.req_index
         computed = len(sequence.tokens) - 1
-        if table.absorbed[seat] == table.computed[seat]:  # the pages that came have their draft half
-            table.absorbed[seat] = computed
-        table.computed[seat] = computed
-        table.length[seat] = len(sequence.tokens)
-        table.running[seat] = True
+        if table.draft_computed[req_index] == table.computed[req_index]:
+            table.draft_computed[req_index] = computed  # the pages that came have their draft KV
+        table.computed[req_index] = computed
+        table.length[req_index] = len(sequence.tokens)
+        table.running[req_index] = True
         sequence.route = Route.LOCAL
-        self.receiving.remove(sequence)
+        sequence.status = Status.RUNNING
         self._kv.start(sequence)
-        self._kv.publish(np.array([seat]))
+        self._kv.publish(np.array([req_index]))
         self._arrived.append(sequence)
 
     def resume(self) -> Schedule:
-        """Grows the first trees of the requests just received, so that their first step already speculates."""
+        """Grows the first trees of the requests just received, so that their first step speculates."""
         if not self._arrived:
             return Schedule.empty()
-        seats = np.array([sequence.seat for sequence in self._arrived])
+        req_indices = np.array([sequence.req_index for sequence in self._arrived])
         self._arrived = []
-        seats = seats[self.speculation.starts_drafting(self.table, seats)]
-        zeros = np.zeros(len(seats), np.int64)
-        rows = Rows(seats, zeros, zeros, samples=zeros != 0, drafting=zeros == 0)
-        return self._steps.launch(rows, Phase.RESUME, self.speculation.deepest)
+        req_indices = req_indices[self.speculation.starts_drafting(self.table, req_indices)]
+        zeros = np.zeros(len(req_indices), np.int64)
+        everyone = np.ones(len(req_indices), bool)
+        scheduled = Scheduled(req_indices, zeros, zeros, samples=~everyone, drafting=everyone)
+        return self._steps.launch(scheduled, Phase.RESUME, self.speculation.deepest)
 
     def schedule(self, pages_returning: bool = False) -> Schedule:
-        """`pages_returning` says that reads which nobody waits for are about to give their pages back."""
-        revoked: list[Sequence] = []
-        self._gave_way = False
+        """`pages_returning` says that abandoned reads are about to give their pages back."""
+        self._revoked = []
+        self._preempted = []
+        schedule = self._schedule(pages_returning)
+        schedule.revoked = self._revoked
+        schedule.preempted = self._preempted
+        return schedule
+
+    def commit(self, schedule: Schedule, tokens: Ints, counts: Ints) -> Committed:
+        """Takes the oldest pending step's tokens, [requests, nodes], and how many of each count."""
+        committed = self._steps.commit(schedule, tokens, counts)
+        gone = [each for each in self._leaving if not self.table.pending_steps[each.req_index]]
+        for sequence in gone:
+            self._leaving.remove(sequence)
+            self._free_request(sequence, Status.REMOVED)
+        return committed
+
+    def _schedule(self, pages_returning: bool) -> Schedule:
         decoding, prompts = self.table.active()
-        if not self._make_room(decoding, revoked, pages_returning):
+        if not self._make_room(decoding, pages_returning):
             if self.table.pending_steps.any():
                 return Schedule.empty()
             has_pages = self._least_pages(decoding) <= self.table.page_count[decoding]
             decoding = decoding[self.table.running[decoding] & has_pages]
-            schedule = self._steps.launch(
-                self._decode_rows(decoding, 0, lean=True), Phase.DECODE, self.speculation.depth
-            )
-            schedule.revoked = revoked
-            return schedule
+            scheduled = self._schedule_decodes(decoding, 0, lean=True)
+            return self._steps.launch(scheduled, Phase.DECODE, self.speculation.depth)
 
-        chunks, admitted = self._prompt_rows(prompts)
-        prompt_rows = int(chunks.known.sum())
-        rows = self._decode_rows(decoding, prompt_rows)
-        if prompt_rows:
-            rows = Rows._make(np.concatenate(both) for both in zip(rows, chunks, strict=True))
-        schedule = self._steps.launch(rows, Phase.PROMPT if prompt_rows else Phase.DECODE, self.speculation.depth)
-        schedule.prompt_rows = prompt_rows
+        chunks, admitted = self._schedule_prompts(prompts)
+        num_prompt_tokens = int(chunks.num_scheduled_tokens.sum())
+        scheduled = self._schedule_decodes(decoding, num_prompt_tokens)
+        phase = Phase.DECODE
+        if num_prompt_tokens:
+            phase = Phase.PROMPT
+            scheduled = Scheduled._make(np.concatenate(both) for both in zip(scheduled, chunks, strict=True))
+        schedule = self._steps.launch(scheduled, phase, self.speculation.depth)
+        schedule.num_prompt_tokens = num_prompt_tokens
         schedule.admitted = admitted
+        if len(prompts) and not schedule.batch and not admitted:
+            self._unblock_prompts(pages_returning)
         return schedule
 
-    def commit(self, schedule: Schedule, tokens: Ints, counts: Ints) -> Committed:
-        """Takes the oldest pending step's tokens: [requests, width], of which each request has its count."""
-        committed = self._steps.commit(schedule, tokens, counts)
-        for sequence in [each for each in self._departed if not self.table.pending_steps[each.seat]]:
-            self._departed.remove(sequence)
-            self._unseat(sequence)
-        return committed
-
-    def _least_pages(self, seats: Ints) -> Ints:
+    def _least_pages(self, req_indices: Ints) -> Ints:
         """For a step with no drafts."""
-        return self._kv.pages_for(self.table.longest(seats) + self._draft.lead)
+        return self._kv.pages_for(self.table.longest(req_indices) + self._draft.draft_slots_ahead)
 
-    def _make_room(self, decoding: Ints, revoked: list[Sequence], pages_returning: bool) -> bool:
+    def _make_room(self, decoding: Ints, pages_returning: bool) -> bool:
         """Gives each stream the pages for its next token. Says whether it could, with nobody giving way."""
         table = self.table
 
-        def fits(seats: Ints) -> bool:
-            needs = self._least_pages(seats)
-            missing = self._kv.missing(seats, needs)
+        def fits(req_indices: Ints) -> bool:
+            needs = self._least_pages(req_indices)
+            missing = self._kv.missing(req_indices, needs)
             if missing > self.pool.available:
                 return False
             if missing:
-                self._kv.grow(seats, needs)
-                self._kv.grow_ahead(seats)
+                self._kv.grow(req_indices, needs)
+                self._kv.grow_ahead(req_indices)
             return True
 
         if fits(decoding):
             return True
-        if table.pending_steps.any():  # once those are read, bounds become lengths, and some requests may have ended
+        if table.pending_steps.any():
+            # Once those are read, bounds become lengths, and some requests may have ended.
             return False
         self._kv.trim(decoding, self._least_pages(decoding))
         while not fits(decoding[table.running[decoding]]):
-            if reservations := [sequence for sequence in self.receiving if sequence.seat >= 0]:
-                revoked.append(self._revoke(max(reservations, key=_seniority)))
-            elif revoked or pages_returning:  # the reads into a reservation's pages have yet to let go of them
+            if not self._give_way(pages_returning):
                 break
-            else:
-                self._preempt(max(table.sequences.values(), key=_seniority))
         return False
 
-    def _revoke(self, sequence: Sequence) -> Sequence:
-        """It stays among the receiving, so that its hand-over ends as usual. It is then computed here."""
+    def _unblock_prompts(self, pages_returning: bool) -> None:
+        """No prompt has pages for another token, and no stream is running that could free some.
+
+        A request that is alone just waits, as the rest of the pool is then held by KV transfers.
+        """
+        if self.num_admitted > 1 and not self.table.pending_steps.any():
+            self._give_way(pages_returning)
+
+    def _give_way(self, pages_returning: bool) -> bool:
+        """Takes one request's pages, unless it is better to wait. Says whether it did."""
+        admitted = self.table.sequences.values()
+        if reservations := [each for each in admitted if each.status is Status.RESERVED]:
+            self._revoke(max(reservations, key=_seniority))
+        elif self._revoked or pages_returning:
+            return False  # the reads into a reservation's pages have yet to let go of them
+        else:
+            self.preempt(max(admitted, key=_seniority))
+        return True
+
+    def _revoke(self, sequence: Sequence) -> None:
+        """Takes a reservation's pages. Its KV transfer ends as usual, and it is then computed here."""
         self.preemptions += 1
-        self._gave_way = True
+        self._revoked.append(sequence)
         sequence.lost_tokens = sequence.request.prompt_len
-        self._unseat(sequence)
-        return sequence
+        self._free_request(sequence, Status.REVOKED)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.preemptions += 1
-        self._gave_way = True
-        sequence.lost_tokens = self.computed(sequence)
-        self.recompute(sequence)
-
-    def _decode_rows(self, seats: Ints, prompt_rows: int, lean: bool = False) -> Rows:
+    def _schedule_decodes(self, req_indices: Ints, num_prompt_tokens: int, lean: bool = False) -> Scheduled:
         """The streams have the pages for their next token. With `lean`, they get no more for their drafts."""
-        if not len(seats):
+        if not len(req_indices):
             self.speculation.depth = self.speculation.deepest
-            return NO_ROWS
-        ones = np.ones(len(seats), np.int64)
-        guesses = self.speculation.guesses(self.table, seats, self._kv.pool_tokens, prompt_rows)
-        drafting = self.speculation.drafters(self.table, seats)
-        if self.speculation.most_guesses:
-            guesses, drafting = self._fit_drafts(seats, guesses, drafting, 0 if lean else self.pool.available)
-        return Rows(seats, ones, guesses, ones > 0, drafting)
+            return NOTHING_SCHEDULED
+        ones = np.ones(len(req_indices), np.int64)
+        num_draft_tokens = self.speculation.num_draft_tokens(
+            self.table, req_indices, self._kv.pool_tokens, num_prompt_tokens
+        )
+        drafting = self.speculation.drafters(self.table, req_indices)
+        if self.speculation.max_draft_tokens:
+            available = 0 if lean else self.pool.available // self.tables.count
+            num_draft_tokens, drafting = self._fit_drafts(req_indices, num_draft_tokens, drafting, available)
+        return Scheduled(req_indices, ones, num_draft_tokens, ones > 0, drafting)
 
-    def _fit_drafts(self, seats: Ints, guesses: Ints, drafting: Flags, available: int) -> tuple[Ints, Flags]:
-        """Finds pages for the guesses, and for the draft model to grow its trees in. What has none is left out."""
+    def _fit_drafts(
+        self, req_indices: Ints, num_draft_tokens: Ints, drafting: Flags, available: int
+    ) -> tuple[Ints, Flags]:
+        """Finds pages for the draft tokens and for growing the next trees. What has none is left out."""
         table = self.table
-        longest = table.longest(seats)
-        wanted = self._kv.pages_for(longest + guesses + np.where(drafting, self._draft.lookahead, self._draft.lead))
-        missing = np.maximum(wanted - table.page_count[seats], 0)
+        longest = table.longest(req_indices)
+        draft_slots = np.where(drafting, self._draft.lookahead, self._draft.draft_slots_ahead)
+        wanted = self._kv.pages_for(longest + num_draft_tokens + draft_slots)
+        missing = np.maximum(wanted - table.page_count[req_indices], 0)
         if not missing.any():
-            return guesses, drafting
+            return num_draft_tokens, drafting
         if missing.sum() <= available:
-            self._kv.grow(seats, wanted)
-            self._kv.grow_ahead(seats)
-            return guesses, drafting
-        oldest_first = np.argsort(table.seniority[seats])
-        served = np.empty(len(seats), bool)
+            self._kv.grow(req_indices, wanted)
+            self._kv.grow_ahead(req_indices)
+            return num_draft_tokens, drafting
+        oldest_first = np.argsort(table.seniority[req_indices])
+        served = np.empty(len(req_indices), bool)
         served[oldest_first] = missing[oldest_first].cumsum() <= available
-        self._kv.grow(seats[served], wanted[served])
-        whole = served | (missing == 0)
-        spare_slots = table.page_count[seats] * self._kv.page_size - longest - self._draft.lead
-        return np.where(whole, guesses, np.clip(spare_slots, 0, guesses)), drafting & whole
+        self._kv.grow(req_indices[served], wanted[served])
+        fits = served | (missing == 0)
+        slots = table.page_count[req_indices] * self._kv.page_size
+        spare_slots = slots - longest - self._draft.draft_slots_ahead
+        fewer = np.clip(spare_slots, 0, num_draft_tokens)
+        return np.where(fits, num_draft_tokens, fewer), drafting & fits
 
-    def _prompt_rows(self, prompts: Ints) -> tuple[Rows, list[Sequence]]:
-        """Admits new requests, and shares out the step's prompt rows."""
+    def _schedule_prompts(self, prompts: Ints) -> tuple[Scheduled, list[Sequence]]:
+        """Admits new requests, and shares out the step's prompt tokens."""
         table = self.table
-        seats = sorted(prompts.tolist(), key=table.seniority.__getitem__)
-        left = [table.uncomputed(seat) for seat in seats]
+        req_indices = sorted(prompts.tolist(), key=table.seniority.__getitem__)
+        left = [table.uncomputed(req_index) for req_index in req_indices]
         admitted = []
-        for sequence in self._admission.admit(left, len(self._seats)):
-            self._seat(sequence)
+        for sequence in self._admission.admit(left, len(self._free_indices)):
+            self._add_request(sequence)
             admitted.append(sequence)
             if sequence.route is not Route.INBOUND:
-                seats.append(sequence.seat)
-                left.append(table.uncomputed(sequence.seat))
-        if not seats:
-            return NO_ROWS, admitted
-        known = np.array(self._chunks.share(left))
-        chosen = known > 0
-        samples = (known == left)[chosen]
-        running = np.array(seats)[chosen]
+                req_indices.append(sequence.req_index)
+                left.append(table.uncomputed(sequence.req_index))
+        if not req_indices:
+            return NOTHING_SCHEDULED, admitted
+        num_scheduled_tokens = np.array(self._kv.fit_chunks(req_indices, self._chunks.share(left)))
+        chosen = num_scheduled_tokens > 0
+        samples = (num_scheduled_tokens == left)[chosen]
+        running = np.array(req_indices)[chosen]
         drafting = self.speculation.starts_drafting(table, running)
-        return Rows(running, known[chosen], np.zeros_like(running), samples, drafting), admitted
+        no_drafts = np.zeros_like(running)
+        return Scheduled(running, num_scheduled_tokens[chosen], no_drafts, samples, drafting), admitted
 
-    def _seat(self, sequence: Sequence) -> None:
+    def _add_request(self, sequence: Sequence) -> None:
         size = self._kv.page_size
         computed = sequence.hits * size
-        absorbed = computed
-        if draftless := self.pool.draftless:
-            hits = sequence.pages[: sequence.hits]
-            absorbed = next((index * size for index, page in enumerate(hits) if page in draftless), computed)
+        draft_computed = self._kv.pages_with_draft_kv(sequence) * size
         if sequence.seniority is None:
             sequence.seniority = next(self._admissions)
         if sequence.cached_tokens is None:
@@ -257,18 +305,21 @@ class Scheduler:
             sequence.queued_seconds = time.monotonic() - sequence.arrived
         self.recomputed_tokens += max(sequence.lost_tokens - computed, 0)
         sequence.lost_tokens = 0
-        sequence.seat = self._seats.pop()
-        self.table.seat(sequence, computed, absorbed)
+        sequence.req_index = self._free_indices.pop()
+        self.table.add_request(sequence, computed, draft_computed)
+        self._kv.add_request(sequence)
         if sequence.route is Route.INBOUND:
-            self.receiving.add(sequence)
+            sequence.status = Status.RESERVED
         else:
+            sequence.status = Status.RUNNING
             self._kv.start(sequence)
 
-    def _unseat(self, sequence: Sequence) -> None:
+    def _free_request(self, sequence: Sequence, status: Status) -> None:
+        sequence.status = status
         self._kv.release(sequence)
-        self.table.unseat(sequence.seat)
-        self._seats.append(sequence.seat)
-        sequence.seat = -1
+        self.table.remove_request(sequence.req_index)
+        self._free_indices.append(sequence.req_index)
+        sequence.req_index = -1
 
 
 def _seniority(sequence: Sequence) -> int:

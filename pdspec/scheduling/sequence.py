@@ -1,4 +1,4 @@
-"""A request on one worker. Once it has a seat, the counts that every step reads are in the RequestTable."""
+"""A request on one worker. Once it is admitted, the RequestTable has the counts that steps read."""
 
 import enum
 import time
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pdspec.cache.pages import page_key, root_key
-from pdspec.core.request import Request, Score
+from pdspec.core.request import Logprob, Request
 
 
 class Route(enum.Enum):
@@ -17,6 +17,27 @@ class Route(enum.Enum):
     INBOUND = enum.auto()  # its KV comes from a peer; it turns LOCAL once that is settled
 
 
+class Status(enum.Enum):
+    """Where a request stands with the scheduler, which alone changes it.
+
+    NEW -> WAITING -> RUNNING -> LEAVING -> REMOVED      pre-emption goes from RUNNING to WAITING
+    WAITING -> RESERVED -> RUNNING                       an inbound request whose KV arrives
+    RESERVED -> REVOKED -> WAITING                       one that is computed here after all
+    """
+
+    NEW = enum.auto()  # not yet queued
+    WAITING = enum.auto()  # queued, with no pages
+    RESERVED = enum.auto()  # has the pages that a peer's KV is read into
+    REVOKED = enum.auto()  # has lost those pages, and waits for its KV transfer to end
+    RUNNING = enum.auto()
+    LEAVING = enum.auto()  # removed, but a pending step still uses its pages
+    REMOVED = enum.auto()
+
+
+_ADMITTED = (Status.RUNNING, Status.RESERVED, Status.LEAVING)
+_RECEIVING = (Status.RESERVED, Status.REVOKED)
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: str
@@ -24,17 +45,18 @@ class Sequence:
     route: Route = Route.LOCAL
     tokens: list[int] = field(init=False)
     stops: frozenset[int] = field(init=False)
-    finished: bool = False
-    seat: int = -1
-    pages: list[int] = field(default_factory=list)
-    hits: int = 0  # how many of the pages came from the prefix cache
+    status: Status = Status.NEW
+    finished: bool = False  # whether it has generated its last token
+    req_index: int = -1  # meaningful only while it is admitted
+    pages: list[int] = field(default_factory=list)  # of all its page tables; see cache/tables.py
+    hits: int = 0  # the length, in pages, of the prefix that came from the cache
     cached_tokens: int | None = None  # found there at first admission
-    granted: int = 0  # how many of the pages the device knows; 0 until it is seated there
-    mapped: int = 0  # how many the device was told of, counting those that were taken back since
-    announced: int = 0  # how many of the pages have been leased to a peer
+    granted: int = 0  # how much of `pages` the device knows; 0 until it has the request
+    mapped: int = 0  # how much the device was told of, counting what was taken back since
+    announced: int = 0  # the length, in pages, of the prefix that has been leased to a peer
     seniority: int | None = None  # its place in the order of first admissions
     lost_tokens: int = 0  # whose KV a pre-emption took
-    echoed: list[Score] = field(default_factory=list)
+    echoed: list[Logprob] = field(default_factory=list)
     arrived: float = field(default_factory=time.monotonic)
     queued_seconds: float = 0.0
     _keys: list[bytes] = field(default_factory=list)
@@ -44,18 +66,30 @@ class Sequence:
         self.stops = frozenset(self.request.sampling.stop_token_ids)
 
     @property
-    def answering(self) -> bool:
+    def admitted(self) -> bool:
+        """Whether it has a request index and pages."""
+        return self.status in _ADMITTED
+
+    @property
+    def receiving(self) -> bool:
+        """Whether a KV transfer to it is under way."""
+        return self.status in _RECEIVING
+
+    @property
+    def has_output(self) -> bool:
         """Whether its client has had tokens already."""
         return len(self.tokens) > self.request.prompt_len
 
     @property
-    def unscored(self) -> int:
-        """The first row that must yet be computed for the prompt's logprobs; past the end if there is none."""
+    def first_without_logprob(self) -> int:
+        """The first token whose logits the prompt's logprobs still need; past the end if none."""
         token = self.request.echo_from + len(self.echoed)
-        return token - 1 if 0 < token < self.request.prompt_len else len(self.tokens)
+        if 0 < token < self.request.prompt_len:
+            return token - 1
+        return len(self.tokens)
 
-    def keys(self, first: int, end: int, page_size: int, overhang: int, scope: str = "") -> Iterator[bytes]:
-        """The keys of pages `first` to `end`, where a page's KV also depends on the `overhang` tokens after it.
+    def keys(self, first: int, end: int, page_size: int, tokens_after_page: int, scope: str = "") -> Iterator[bytes]:
+        """The keys of pages `first` to `end`, each of which also names `tokens_after_page` more.
 
         Only requests of the same salt and `scope` get the same keys.
         """
@@ -63,5 +97,6 @@ class Sequence:
             while len(self._keys) <= page:
                 start = len(self._keys) * page_size
                 previous = self._keys[-1] if self._keys else root_key(self.request.cache_salt, scope)
-                self._keys.append(page_key(previous, self.tokens[start : start + page_size + overhang]))
+                tokens = self.tokens[start : start + page_size + tokens_after_page]
+                self._keys.append(page_key(previous, tokens))
             yield self._keys[page]

@@ -1,28 +1,29 @@
-"""Both ends of a step: the plan that is made of the scheduler's choices, and its tokens' way into the requests."""
+"""Both ends of a step: making the scheduler output, and adding the step's tokens to the requests."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from pdspec.core.step import Echo, Entries, Flags, Ints, Phase, Plan
+from pdspec.core.draft_needs import DraftNeeds
+from pdspec.core.step import Echo, Entries, Flags, Ints, Phase, SchedulerOutput
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Sequence
 from pdspec.scheduling.table import RequestTable
-from pdspec.spec.policy import DraftNeeds
 
 
 @dataclass(slots=True)
 class Schedule:
-    plan: Plan
-    batch: list[Sequence]  # one for each of the plan's entries
-    prompt_rows: int = 0
-    admitted: list[Sequence] = field(default_factory=list)  # just seated; for an inbound one, that is its reservation
+    scheduler_output: SchedulerOutput
+    batch: list[Sequence]  # one for each entry of the scheduler output
+    num_prompt_tokens: int = 0
+    admitted: list[Sequence] = field(default_factory=list)  # an inbound one now has its reservation
     revoked: list[Sequence] = field(default_factory=list)  # reservations whose pages the streams needed
+    preempted: list[Sequence] = field(default_factory=list)
 
     @classmethod
     def empty(cls) -> "Schedule":
-        return cls(_NO_PLAN, [])
+        return cls(_EMPTY_OUTPUT, [])
 
 
 class Committed(NamedTuple):
@@ -35,19 +36,20 @@ class Committed(NamedTuple):
     tokens: list[tuple[int, ...]]
 
 
-class Rows(NamedTuple):
-    """Some requests' part in the step that is being planned."""
+class Scheduled(NamedTuple):
+    """Some requests' part in the step that is being scheduled."""
 
-    seats: Ints
-    known: Ints
-    guesses: Ints
+    req_indices: Ints
+    num_scheduled_tokens: Ints
+    num_draft_tokens: Ints
     samples: Flags
     drafting: Flags
 
 
-_NO_SEATS = np.zeros(0, np.int64)
-NO_ROWS = Rows(_NO_SEATS, _NO_SEATS, _NO_SEATS, np.zeros(0, bool), np.zeros(0, bool))
-_NO_PLAN = Plan.of()
+_NO_REQUESTS = np.zeros(0, np.int64)
+_NO_FLAGS = np.zeros(0, bool)
+NOTHING_SCHEDULED = Scheduled(_NO_REQUESTS, _NO_REQUESTS, _NO_REQUESTS, _NO_FLAGS, _NO_FLAGS)
+_EMPTY_OUTPUT = SchedulerOutput.of()
 
 
 class Steps:
@@ -56,53 +58,58 @@ class Steps:
         self._kv = kv
         self._draft = draft
 
-    def launch(self, rows: Rows, phase: Phase, depth: int) -> Schedule:
-        """Makes the plan, and counts it as pending."""
-        if not len(rows.seats):
+    def launch(self, scheduled: Scheduled, phase: Phase, depth: int) -> Schedule:
+        """Makes the scheduler output, and counts its step as pending."""
+        if not len(scheduled.req_indices):
             return Schedule.empty()
         table = self._table
-        seats = rows.seats
-        grows = rows.drafting if phase is Phase.RESUME else rows.drafting & rows.samples
+        req_indices = scheduled.req_indices
+        grows = scheduled.drafting
+        if phase is not Phase.RESUME:
+            grows = grows & scheduled.samples
         tree = self._draft.tree
-        # Only a model that needs nothing but tokens may lag, and not over pages that are to be handed over.
-        absorbs = rows.drafting | table.outbound[seats] | (not self._draft.lead)
+        tree_size = tree.num_draft_tokens_at(depth) if tree else 0
+        # Only a draft model that reads nothing but tokens may fall behind, and not in pages that a
+        # peer will read.
+        draft_extends = scheduled.drafting | table.outbound[req_indices] | (not self._draft.draft_slots_ahead)
         entries = Entries(
-            seats=seats,
-            known=rows.known,
-            guesses=rows.guesses,
-            samples=rows.samples.astype(np.int64),
-            absorbs=absorbs.astype(np.int64),
-            masked=(table.constrained[seats] & rows.samples).astype(np.int64),
-            drafts=grows * (tree.guesses_at(depth) if tree else 0),
-            lag=table.lag(seats),
-            options=(table.options | (table.length < table.min_len))[seats].astype(np.int64),
-            logprobs=table.logprobs[seats],
+            req_indices=req_indices,
+            num_scheduled_tokens=scheduled.num_scheduled_tokens,
+            num_draft_tokens=scheduled.num_draft_tokens,
+            samples=scheduled.samples.astype(np.int64),
+            draft_extends=draft_extends.astype(np.int64),
+            masked=(table.constrained[req_indices] & scheduled.samples).astype(np.int64),
+            next_tree_size=grows * tree_size,
+            draft_backlog=table.draft_backlog(req_indices),
+            options=(table.options | (table.length < table.min_len))[req_indices].astype(np.int64),
+            logprobs=table.logprobs[req_indices],
         )
-        columns = np.array(entries)
-        if tree:
+        columns = np.array(entries)  # [fields, requests]
+        if tree:  # those that draft come first
             columns = columns.take(np.argsort(~grows, kind="stable"), axis=1)
-        seatings, grants = self._kv.updates()
-        plan = Plan(columns, seatings, grants, phase, depth)
-        batch = [table.sequences[seat] for seat in plan.work.seats.tolist()]
+        new_requests, grants = self._kv.updates()
+        scheduler_output = SchedulerOutput(columns, new_requests, grants, phase, depth)
+        in_order = scheduler_output.entries.req_indices.tolist()
+        batch = [table.sequences[req_index] for req_index in in_order]
         if phase is Phase.PROMPT:
-            plan.echoes = self._echoes(plan.work, batch)
-        table.launch(plan)
-        return Schedule(plan, batch)
+            scheduler_output.echoes = self._echoes(scheduler_output.entries, batch)
+        table.launch(scheduler_output)
+        return Schedule(scheduler_output, batch)
 
     def commit(self, schedule: Schedule, tokens: Ints, counts: Ints) -> Committed:
-        """Takes the oldest pending step's tokens: [requests, width], of which each request has its count."""
+        """Takes the oldest pending step's tokens, [requests, nodes], and how many of each count."""
         table = self._table
-        work = schedule.plan.work
-        seats = work.seats
-        table.land(schedule.plan)
-        live = table.running[seats] & (work.known + work.absorbs > 0)
-        sampled = live & (work.samples > 0)
-        lengths = table.length[seats]
-        room = table.max_len[seats] - lengths
+        entries = schedule.scheduler_output.entries
+        req_indices = entries.req_indices
+        table.finish_step(schedule.scheduler_output)
+        live = table.running[req_indices] & (entries.num_scheduled_tokens + entries.draft_extends > 0)
+        sampled = live & (entries.samples > 0)
+        lengths = table.length[req_indices]
+        room = table.max_len[req_indices] - lengths
         counts = np.minimum(counts, room) * sampled
         finished = sampled & (counts == room)
 
-        kept = _rows_of(tokens, counts)
+        kept = _tokens_of(tokens, counts)
         for entry, (sequence, new) in enumerate(zip(schedule.batch, kept, strict=True)):
             if not sequence.stops.isdisjoint(new):
                 count = 1 + next(index for index, token in enumerate(new) if token in sequence.stops)
@@ -113,38 +120,41 @@ class Steps:
         for entry in finished.nonzero()[0].tolist():
             schedule.batch[entry].finished = True
 
-        table.length[seats] = lengths + counts
-        table.computed[seats] += work.known + np.maximum(counts - 1, 0)
-        self._absorbed(schedule, live)
-        self._kv.publish(seats[live])
-        return Committed(live, sampled & (lengths == table.given_len[seats]), finished, counts, kept)
+        table.length[req_indices] = lengths + counts
+        table.computed[req_indices] += entries.num_scheduled_tokens + np.maximum(counts - 1, 0)
+        self._advance_draft(schedule, live)
+        self._kv.advance(req_indices[live])
+        first = sampled & (lengths == table.given_len[req_indices])
+        return Committed(live, first, finished, counts, kept)
 
-    def _absorbed(self, schedule: Schedule, live: Flags) -> None:
-        work = schedule.plan.work
-        absorbing = live & (work.absorbs > 0)
-        seats = work.seats[absorbing]
-        self._table.absorbed[seats] = self._table.computed[seats] + self._draft.lead
+    def _advance_draft(self, schedule: Schedule, live: Flags) -> None:
+        entries = schedule.scheduler_output.entries
+        extending = live & (entries.draft_extends > 0)
+        req_indices = entries.req_indices[extending]
+        computed = self._table.computed[req_indices]
+        self._table.draft_computed[req_indices] = computed + self._draft.draft_slots_ahead
         if self._kv.pool.draftless:
-            for entry in np.flatnonzero(absorbing & (work.lag > 0)).tolist():
+            for entry in np.flatnonzero(extending & (entries.draft_backlog > 0)).tolist():
                 self._kv.pool.draftless.difference_update(schedule.batch[entry].pages)
 
-    def _echoes(self, work: Entries, batch: list[Sequence]) -> list[Echo]:
-        """The prompt tokens that this step's rows must score."""
+    def _echoes(self, entries: Entries, batch: list[Sequence]) -> list[Echo]:
+        """The prompt tokens whose logprobs this step must give."""
         echoes = []
-        for entry in np.flatnonzero(work.logprobs >= 0).tolist():
+        for entry in np.flatnonzero(entries.logprobs >= 0).tolist():
             sequence = batch[entry]
-            start = int(self._table.computed[sequence.seat] + self._table.pending_known[sequence.seat])
-            first = max(start, sequence.unscored)
-            end = min(start + int(work.known[entry]) + 1, sequence.request.prompt_len)
+            start = self._table.next_position(sequence.req_index)
+            first = max(start, sequence.first_without_logprob)
+            chunk_end = start + int(entries.num_scheduled_tokens[entry])
+            end = min(chunk_end + 1, sequence.request.prompt_len)
             if tokens := sequence.tokens[first + 1 : end]:
                 echoes.append(Echo(entry, first - start, tokens))
         return echoes
 
 
-def _rows_of(tokens: Ints, counts: Ints) -> list[tuple[int, ...]]:
-    """The first `counts` of each row. Under load most rows have one token, and those take the quick way."""
-    rows: list[tuple[int, ...]] = list(zip(tokens[:, 0].tolist(), strict=True))
+def _tokens_of(tokens: Ints, counts: Ints) -> list[tuple[int, ...]]:
+    """Each request's first `counts` tokens. Under load most have one, and take the quick way."""
+    kept: list[tuple[int, ...]] = list(zip(tokens[:, 0].tolist(), strict=True))
     others = (counts != 1).nonzero()[0]
-    for entry, row, count in zip(others.tolist(), tokens[others].tolist(), counts[others].tolist(), strict=True):
-        rows[entry] = tuple(row[:count])
-    return rows
+    for entry, own, count in zip(others.tolist(), tokens[others].tolist(), counts[others].tolist(), strict=True):
+        kept[entry] = tuple(own[:count])
+    return kept

@@ -1,4 +1,4 @@
-"""The requests that have no seat yet, and the order in which they are tried."""
+"""The requests that wait for admission, and the order in which they are tried."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -12,12 +12,13 @@ _TRIED_IN_A_STEP = 64
 class WaitingQueue:
     """Clients take turns, and each one's requests keep their order.
 
-    Before all of those come the requests that have lost their seat, and one that others are passing.
+    Before all of those come the requests that were pre-empted, and one that others are passing.
     """
 
     def __init__(self) -> None:
         self._front: OrderedDict[Sequence, None] = OrderedDict()
-        self._clients: OrderedDict[str, OrderedDict[Sequence, None]] = OrderedDict()  # the next to be served first
+        # The client that is next to be served comes first.
+        self._clients: OrderedDict[str, OrderedDict[Sequence, None]] = OrderedDict()
         self._count = 0
 
     def __len__(self) -> int:
@@ -28,7 +29,7 @@ class WaitingQueue:
 
     def add(self, sequence: Sequence) -> None:
         self._count += 1
-        if sequence.answering:  # it has failed over, and its client is in the middle of a stream
+        if sequence.has_output:  # it has failed over, and its client is in the middle of a stream
             self._front[sequence] = None
         else:
             self._clients.setdefault(sequence.request.client, OrderedDict())[sequence] = None
@@ -63,7 +64,7 @@ class WaitingQueue:
         return list(islice(chain(self._front, self._in_turns()), _TRIED_IN_A_STEP))
 
     def displaced_by(self, client: str) -> Sequence | None:
-        """The request that should leave a full queue so that `client` may join it: the largest client's newest."""
+        """The largest client's newest request, if it should leave a full queue for `client`."""
         largest = max(self._clients.values(), key=len, default=None)
         if largest and len(largest) > len(self._clients.get(client, ())) + 1:
             return next(reversed(largest))

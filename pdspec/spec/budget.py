@@ -1,7 +1,8 @@
-"""How much to speculate: which guesses get a row in the next step, and how deep the draft model looks after it.
+"""How much to speculate: which draft tokens the next step verifies, and how deep to draft after it.
 
-Both choices weigh tokens against time at one exchange rate: the tokens a second that decoding has lately achieved.
-A guess, or a level of drafting, is taken when the tokens expected of it are worth more than its time.
+Both choices weigh tokens against time at one rate: the tokens a second that decoding has lately
+achieved. A draft token, or a level of drafting, is taken when the tokens expected of it are worth
+more than its time.
 """
 
 import math
@@ -16,158 +17,197 @@ import numpy as np
 from pdspec.core.step import Flags, Floats, Ints
 from pdspec.spec.cost import CostModel, Load, Seconds
 
-_HOPELESS = 0.02  # a guess with less chance is not even weighed
-_SURVEYED = 32  # trees remembered for each depth
-_SURVEY_EVERY = 6  # steps
+_MIN_ACCEPT_PROB = 0.02  # a draft token with less is not even weighed
+_ACCEPTANCE_SAMPLES = 32  # trees remembered for each depth
+_SAMPLE_EVERY = 6  # steps
 _PROBE_SHARE = 0.01  # of the time, for checking on a draft model that has been found not to pay
 _PROBE_STEPS = 4  # that a probe can pay for before it starts
 _HORIZON = 128  # the tokens over which catching up must pay for itself
+_SMOOTHING = 0.05  # the weight of the latest step in a moving mean
 
 
 @dataclass(slots=True)
-class _Pace:
-    """A step's tokens and time lately, as multiples of a plain step's."""
+class _Speedup:
+    """Moving means of a step's tokens and time, as multiples of a plain decode step's."""
 
     tokens: float = 1.0
     time: float = 1.0
 
 
-class Bargain(NamedTuple):
-    """What the budget expects of the step that it has just shared out."""
+class StepForecast(NamedTuple):
+    """What the budget expects of the step whose draft tokens it has just allocated."""
 
     seconds: float = 0.0
-    tokens: float = 0.0  # accepted guesses
-    saved_seconds: float = 0.0  # by those, less the time of their rows
+    accepted_tokens: float = 0.0
+    saved_seconds: float = 0.0  # by the accepted tokens, less the time of verifying
 
 
 class Budget:
+    """In its methods, `plain` is the load of the same batch without speculation."""
+
     def __init__(self, costs: CostModel, depths: Sequence[int] = (), topk: int = 1) -> None:
         """`depths` are those, above 0, that a draft model can be run to."""
         self.costs = costs
-        self.last = Bargain()
-        self.surveying = False  # whether the trees that the next step grows should be given to `survey`
-        self._depths, self._topk = sorted(depths), topk
-        self._trees: dict[int, deque[list[float]]] = {depth: deque(maxlen=_SURVEYED) for depth in (0, *depths)}
-        self._paces: defaultdict[int, _Pace] = defaultdict(_Pace)
-        self._steps = self._requests = self._depth = 0
+        self.forecast = StepForecast()
+        # Whether the trees that the next step grows should be given to `add_acceptance_sample`.
+        self.sampling_acceptance = False
+        self._depths = sorted(depths)
+        self._topk = topk
+        # By depth. Entry n of a sample is the tokens expected of a tree's first n draft tokens.
+        self._samples: dict[int, deque[list[float]]] = {}
+        for depth in (0, *depths):
+            self._samples[depth] = deque(maxlen=_ACCEPTANCE_SAMPLES)
+        self._speedups: defaultdict[int, _Speedup] = defaultdict(_Speedup)
+        self._steps = 0
+        self._depth = 0  # the best one; 0 while the draft model does not pay
+        self._batch_size = 0  # at which that depth was chosen
+        self._saved_per_token = 0.0  # seconds, by drafting to that depth
         self._probing = False
-        self._gain = 0.0  # seconds saved on each token by drafting
-        self._credit = 0.0  # seconds for probing
-
-    def share(self, offers: Floats, context: int, prompt_rows: int = 0) -> Ints:
-        """How many guesses of each request to verify. Zero is a real choice.
-
-        `offers` is [requests, guesses]: each request's chances in falling order, and then zeros.
-        """
-        requests = len(offers)
-        plain = Load(requests, requests, context)
-        rate = self._rate(plain)
-        unguessed = plain._replace(rows=requests + prompt_rows)
-        base = self.costs.seconds(unguessed)
-        shares = np.zeros(requests, np.int64)
-        gained = added = 0.0
-
-        hopeful = offers > _HOPELESS
-        owners = hopeful.nonzero()[0]
-        if len(owners):
-            chances = offers[hopeful]
-            order = np.argsort(-chances, kind="stable")
-            expected = chances[order].cumsum()
-            extra = np.maximum(self.costs.with_more_rows(unguessed, len(order)) - base, 0)
-            worth = expected - rate * extra
-            best = int(worth.argmax())
-            if worth[best] > 0:
-                shares = np.bincount(owners[order[: best + 1]], minlength=requests)
-                gained = float(expected[best])
-                added = float(extra[best])
-
-        self.last = Bargain(base + added, gained, max(gained / rate - added, 0))
-        if not prompt_rows:
-            pace = self._pace(plain)
-            pace.tokens += 0.05 * (1 + gained / requests - pace.tokens)
-            pace.time += 0.05 * (1 + (added + self._drafting(plain, self._depth)) / base - pace.time)
-        return shares
-
-    def choose(self, context: int, lags: Ints, rooms: Ints) -> tuple[int, Flags]:
-        """The depth to draft to, and which requests do, given how far each one's draft lags and has left to go."""
-        plain = Load(len(lags), len(lags), context)
-        deepest = self._depths[-1]
-        self._steps += 1
-        if len(self._trees[deepest]) < _SURVEYED:  # too little is known yet
-            self.surveying = True
-            self._depth = deepest
-            return deepest, np.ones(len(lags), bool)
-        self.surveying = self._steps % _SURVEY_EVERY == 0
-        if self.surveying or self._probing or plain.requests != self._requests:
-            self._weigh_depths(plain)
-        if not self._depth:
-            return deepest, self._probe(plain, lags)
-        pays = self._catching_up(lags) <= self._gain * np.minimum(rooms, _HORIZON)
-        deeper = next((depth for depth in self._depths if depth > self._depth), deepest)
-        return deeper if self.surveying else self._depth, pays
+        self._probe_credit = 0.0  # seconds
 
     @property
     def drafting(self) -> bool:
         """Whether the draft model should read new prompts."""
         return bool(self._depth or not self._steps)
 
-    def survey(self, chances: Mapping[int, list[float]]) -> None:
-        """One request's guesses as they would have been at each depth; at 0, those that need no draft model."""
-        for depth, trees in self._trees.items():
-            if depth in chances:
-                trees.append(list(accumulate(chances[depth], initial=0.0)))
-        if self._probing:  # a probe that earns its keep goes on, until the draft model is back at work
-            plain = Load(self._requests, self._requests)
+    def allocate(self, accept_probs: Floats, context: int, num_prompt_tokens: int = 0) -> Ints:
+        """How many draft tokens of each request to verify. Zero is a real choice.
+
+        `accept_probs` is [requests, draft tokens]: in falling order, and then zeros.
+        """
+        requests = len(accept_probs)
+        plain = Load(requests, requests, context)
+        rate = self._tokens_per_second(plain)
+        without_drafts = plain._replace(num_tokens=requests + num_prompt_tokens)
+        base_seconds = self.costs.seconds(without_drafts)
+        num_draft_tokens = np.zeros(requests, np.int64)
+        accepted = 0.0
+        added_seconds = 0.0
+
+        is_candidate = accept_probs > _MIN_ACCEPT_PROB
+        owners = is_candidate.nonzero()[0]  # [candidates]: the request of each
+        if len(owners):
+            candidates = accept_probs[is_candidate]
+            order = np.argsort(-candidates, kind="stable")
+            # Entry n of these is for verifying the n + 1 likeliest candidates of the batch.
+            expected = candidates[order].cumsum()
+            seconds = self.costs.with_more_tokens(without_drafts, len(order))
+            extra_seconds = np.maximum(seconds - base_seconds, 0)
+            net_gain = expected - rate * extra_seconds
+            best = int(net_gain.argmax())
+            if net_gain[best] > 0:
+                num_draft_tokens = np.bincount(owners[order[: best + 1]], minlength=requests)
+                accepted = float(expected[best])
+                added_seconds = float(extra_seconds[best])
+
+        saved_seconds = max(accepted / rate - added_seconds, 0)
+        self.forecast = StepForecast(base_seconds + added_seconds, accepted, saved_seconds)
+        if not num_prompt_tokens:
+            overhead = added_seconds + self._drafting_seconds(plain, self._depth)
+            speedup = self._speedup(plain)
+            speedup.tokens += _SMOOTHING * (1 + accepted / requests - speedup.tokens)
+            speedup.time += _SMOOTHING * (1 + overhead / base_seconds - speedup.time)
+        return num_draft_tokens
+
+    def choose_depth(self, context: int, draft_backlogs: Ints, tokens_left: Ints) -> tuple[int, Flags]:
+        """The depth to draft to, and which requests draft. `tokens_left` is what each may yet generate."""
+        requests = len(draft_backlogs)
+        plain = Load(requests, requests, context)
+        deepest = self._depths[-1]
+        self._steps += 1
+        if len(self._samples[deepest]) < _ACCEPTANCE_SAMPLES:  # too few to choose by
+            self.sampling_acceptance = True
+            self._depth = deepest
+            return deepest, np.ones(requests, bool)
+
+        self.sampling_acceptance = self._steps % _SAMPLE_EVERY == 0
+        if self.sampling_acceptance or self._probing or requests != self._batch_size:
+            self._weigh_depths(plain)
+        if not self._depth:
+            return deepest, self._probe(plain, draft_backlogs)
+
+        savings = self._saved_per_token * np.minimum(tokens_left, _HORIZON)
+        pays = self._catch_up_seconds(draft_backlogs) <= savings
+        if not self.sampling_acceptance:
+            return self._depth, pays
+        # A sampled tree goes one level further, or the budget could never learn that this pays.
+        deeper = (depth for depth in self._depths if depth > self._depth)
+        return next(deeper, deepest), pays
+
+    def add_acceptance_sample(self, accept_probs: Mapping[int, list[float]]) -> None:
+        """One request's tree as it would have been at each depth; at 0, without the draft model."""
+        for depth, samples in self._samples.items():
+            if depth in accept_probs:
+                samples.append(list(accumulate(accept_probs[depth], initial=0.0)))
+        if self._probing:  # a probe that pays for itself goes on, until drafting resumes
+            plain = Load(self._batch_size, self._batch_size)
             prices = self._prices(plain)
-            with_model, without = (_worth(self._trees[depth][-1], prices) for depth in (self._depths[-1], 0))
-            self._credit += max(with_model - without, 0) / self._rate(plain)
+            with_model = _net_gain(self._samples[self._depths[-1]][-1], prices)
+            without_model = _net_gain(self._samples[0][-1], prices)
+            self._probe_credit += max(with_model - without_model, 0) / self._tokens_per_second(plain)
 
-    def _pace(self, plain: Load) -> _Pace:
-        """What speculation gains at one batch size says little about another."""
-        return self._paces[round(2 * math.log2(plain.requests))]
+    def _speedup(self, plain: Load) -> _Speedup:
+        """Kept for each half doubling of the batch, as a gain at one size says little of another."""
+        return self._speedups[round(2 * math.log2(plain.requests))]
 
-    def _rate(self, plain: Load) -> float:
-        pace = self._pace(plain)
-        return plain.requests * max(pace.tokens / pace.time, 1) / self.costs.seconds(plain)
+    def _tokens_per_second(self, plain: Load) -> float:
+        speedup = self._speedup(plain)
+        return plain.requests * max(speedup.tokens / speedup.time, 1) / self.costs.seconds(plain)
 
     def _prices(self, plain: Load) -> list[float]:
-        """What each request pays, in tokens, if all verify 0, 1, 2... guesses."""
-        base, price = self.costs.seconds(plain), self._rate(plain) / plain.requests
-        widest = max(len(tree) for trees in self._trees.values() for tree in trees)
-        return [price * (self.costs.seconds(plain._replace(rows=plain.rows * (1 + n))) - base) for n in range(widest)]
+        """What each request pays, in tokens, if all verify 0, 1, 2... draft tokens."""
+        base_seconds = self.costs.seconds(plain)
+        request_rate = self._tokens_per_second(plain) / plain.requests
+        max_nodes = max(len(sample) for samples in self._samples.values() for sample in samples)
+        prices = []
+        for nodes in range(1, max_nodes + 1):
+            load = plain._replace(num_tokens=plain.num_tokens * nodes)
+            prices.append(request_rate * (self.costs.seconds(load) - base_seconds))
+        return prices
 
     def _weigh_depths(self, plain: Load) -> None:
-        prices, rate = self._prices(plain), self._rate(plain)
-        worth = {
-            depth: sum(_worth(tree, prices) for tree in trees) / len(trees)
-            - rate / plain.requests * self._drafting(plain, depth)
-            for depth, trees in self._trees.items()
-            if trees
-        }
-        self._requests, self._depth = plain.requests, max(worth, key=worth.__getitem__)
-        self._gain = (worth[self._depth] - worth[0]) / (rate * self._pace(plain).tokens)
-        self._probing &= not self._depth
+        """Settles on the depth whose samples gain the most tokens, net of drafting and verifying."""
+        prices = self._prices(plain)
+        rate = self._tokens_per_second(plain)
+        gains = {}
+        for depth, samples in self._samples.items():
+            if samples:
+                mean_gain = sum(_net_gain(sample, prices) for sample in samples) / len(samples)
+                drafting_price = rate / plain.requests * self._drafting_seconds(plain, depth)
+                gains[depth] = mean_gain - drafting_price
+        self._batch_size = plain.requests
+        self._depth = max(gains, key=gains.__getitem__)
+        gain = gains[self._depth] - gains[0]
+        self._saved_per_token = gain / (rate * self._speedup(plain).tokens)
+        if self._depth:
+            self._probing = False
 
-    def _probe(self, plain: Load, lags: Ints) -> Flags:
-        """Now and then one request drafts all the same, since the text may have become easier to guess."""
-        chosen = int(lags.argmin())
-        one_tree = self._drafting(Load(1, 1), self._depths[-1])
-        self._credit += _PROBE_SHARE * self.costs.seconds(plain)
-        price = float(self._catching_up(lags)[chosen]) + one_tree
-        self.surveying = self._probing = self._credit >= price + (0 if self._probing else _PROBE_STEPS * one_tree)
-        drafts = np.zeros(len(lags), bool)
+    def _probe(self, plain: Load, draft_backlogs: Ints) -> Flags:
+        """Now and then one request drafts all the same, as the text may have become easier to predict."""
+        chosen = int(draft_backlogs.argmin())
+        tree_seconds = self._drafting_seconds(Load(1, 1), self._depths[-1])
+        probe_seconds = float(self._catch_up_seconds(draft_backlogs)[chosen]) + tree_seconds
+        credit_needed = probe_seconds
+        if not self._probing:
+            credit_needed += _PROBE_STEPS * tree_seconds
+        self._probe_credit += _PROBE_SHARE * self.costs.seconds(plain)
+        self._probing = self._probe_credit >= credit_needed
+        self.sampling_acceptance = self._probing
+
+        drafting = np.zeros(len(draft_backlogs), bool)
         if self._probing:
-            self._credit -= price
-            drafts[chosen] = True
-        return drafts
+            self._probe_credit -= probe_seconds
+            drafting[chosen] = True
+        return drafting
 
-    def _drafting(self, plain: Load, depth: int) -> float:
+    def _drafting_seconds(self, plain: Load, depth: int) -> float:
         return self.costs.speed * depth * self.costs.draft.at(plain.requests * self._topk)
 
-    def _catching_up(self, lags: Ints) -> Seconds:
-        return np.where(lags > 1, self.costs.speed * self.costs.draft.along(lags), 0.0)
+    def _catch_up_seconds(self, draft_backlogs: Ints) -> Seconds:
+        seconds = self.costs.speed * self.costs.draft.along(draft_backlogs)
+        return np.where(draft_backlogs > 1, seconds, 0.0)
 
 
-def _worth(expected: Sequence[float], prices: Sequence[float]) -> float:
-    """Of a tree cut to its best size, given the tokens expected of each prefix."""
+def _net_gain(expected: Sequence[float], prices: Sequence[float]) -> float:
+    """Of a tree cut to its best size, given the expected tokens and the price of each size."""
     return max(map(float.__sub__, expected, prices))

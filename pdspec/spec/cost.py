@@ -1,4 +1,4 @@
-"""How long a step takes. Measured at start-up on the batches of shapes.py, and refitted from live steps."""
+"""How long a step takes. Measured at start-up on the batches of cost_shapes.py, and refitted live."""
 
 import bisect
 import math
@@ -13,8 +13,9 @@ from pdspec.core.step import Ints
 
 Seconds = NDArray[np.float64]
 
-_SPEED_RATE = 0.15  # how fast the whole model follows the machine, which changes with its other load
-_SHAPE_RATE = 0.02  # and how fast one part of it follows its own errors
+_SPEED_RATE = 0.15  # how fast all costs follow the machine, which changes with its other load
+_SHAPE_RATE = 0.02  # how fast one part of a curve follows its own errors
+_ERROR_RATE = 0.05  # how fast the reported error follows the latest step's
 _OUTLIER = 0.3  # a step that something else interrupted counts as at most this far off
 
 
@@ -22,48 +23,63 @@ class Load(NamedTuple):
     """What a step's time depends on."""
 
     requests: int
-    rows: int
+    num_tokens: int
     context: int = 0  # the requests' lengths, summed
-    draft_rows: int = 0  # in each pass of the draft model
-    depth: int = 0  # its passes
-    lag: int = 0  # rows that it first catches up on
+    num_extend_tokens: int = 0  # in each pass of the draft model
+    depth: int = 0  # the draft model's passes
+    draft_backlog: int = 0  # tokens that it first catches up on
 
 
 @dataclass
 class Curve:
-    """Seconds by rows: straight between measured points, and in proportion beyond the last."""
+    """Seconds by tokens: straight between measured points, and in proportion beyond the last."""
 
-    rows: list[int]
+    num_tokens: list[int]
     seconds: list[float]
 
-    def at(self, rows: int) -> float:
-        if not rows or not self.rows:
+    def at(self, num_tokens: int) -> float:
+        if not num_tokens or not self.num_tokens:
             return 0.0
-        if rows > self.rows[-1]:
-            return self.seconds[-1] * rows / self.rows[-1]
-        return sum(self.seconds[point] * weight for point, weight in self._around(rows))
+        if num_tokens > self.num_tokens[-1]:
+            return self.seconds[-1] * num_tokens / self.num_tokens[-1]
+        return sum(self.seconds[point] * weight for point, weight in self._neighbours(num_tokens))
 
-    def along(self, rows: Ints) -> Seconds:
+    def along(self, num_tokens: Ints) -> Seconds:
         """`at`, for many counts above 0."""
-        if not self.rows:
-            return np.zeros(len(rows))
-        seconds: Seconds = np.interp(rows, self.rows, self.seconds) * np.maximum(rows / self.rows[-1], 1)
+        if not self.num_tokens:
+            return np.zeros(len(num_tokens))
+        interpolated = np.interp(num_tokens, self.num_tokens, self.seconds)
+        beyond_last = np.maximum(num_tokens / self.num_tokens[-1], 1)
+        seconds: Seconds = interpolated * beyond_last
         return seconds
 
-    def stretch(self, rows: int, by: float) -> None:
-        for point, weight in self._around(min(rows, self.rows[-1])) if rows and self.rows else ():
-            self.seconds[point] *= math.exp(by * weight)
-        # Twice the rows never take more than twice as long. A point that was timed too high would otherwise stay so,
-        # as the budget would never go there.
-        for point in range(1, len(self.rows)):
-            if self.rows[point] == 2 * self.rows[point - 1]:
+    def stretch(self, num_tokens: int, log_factor: float) -> None:
+        """Scales the points around `num_tokens`, each as far as it counts there."""
+        if num_tokens and self.num_tokens:
+            for point, weight in self._neighbours(min(num_tokens, self.num_tokens[-1])):
+                self.seconds[point] *= math.exp(log_factor * weight)
+        # Twice the tokens never take more than twice as long. A point that was timed too high
+        # would otherwise stay so, as the budget would never go there.
+        for point in range(1, len(self.num_tokens)):
+            if self.num_tokens[point] == 2 * self.num_tokens[point - 1]:
                 self.seconds[point] = min(self.seconds[point], 2 * self.seconds[point - 1])
 
-    def _around(self, rows: int) -> list[tuple[int, float]]:
-        if not (high := bisect.bisect_left(self.rows, rows)):
+    def _neighbours(self, num_tokens: int) -> list[tuple[int, float]]:
+        """The points to interpolate between, with their weights."""
+        high = bisect.bisect_left(self.num_tokens, num_tokens)
+        if high == 0:
             return [(0, 1.0)]
-        along = (rows - self.rows[high - 1]) / (self.rows[high] - self.rows[high - 1])
-        return [(high - 1, 1 - along), (high, along)]
+        low = high - 1
+        gap = self.num_tokens[high] - self.num_tokens[low]
+        fraction = (num_tokens - self.num_tokens[low]) / gap
+        return [(low, 1 - fraction), (high, fraction)]
+
+
+class _Graphs(NamedTuple):
+    """The graphs that have room for some number of requests, smallest first."""
+
+    num_tokens: Ints  # and a last 0, for a step that fits none
+    spare: Ints  # the most tokens beyond one for each request that a graph, or a smaller one, has
 
 
 @dataclass
@@ -72,56 +88,57 @@ class CostModel:
     draft: Curve = field(default_factory=lambda: Curve([], []))
     per_request: float = 0.0
     per_key: float = 0.0  # to read one token's KV
-    per_pair: float = 0.0  # for one row to attend to one key
-    graphs: Sequence[tuple[int, int]] = ()  # (rows, requests), rising: a step costs what its graph does
+    per_pair: float = 0.0  # for one query to attend to one key
+    graphs: Sequence[tuple[int, int]] = ()  # (tokens, requests), rising; a step is padded to one
     speed: float = 1.0  # scales all the above
-    error: float = 0.0
-    _fitting: dict[int, "_Graphs"] = field(default_factory=dict, init=False, repr=False, compare=False)
+    error: float = 0.0  # relative, of recent predictions
+    _by_requests: dict[int, _Graphs] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def seconds(self, load: Load) -> float:
-        rows = self._padded(load)
-        attention = load.context * (self.per_key + self.per_pair * load.rows / load.requests)
-        return self.speed * (self.verify.at(rows) + self.per_request * load.requests + attention + self._drafting(load))
+        verify = self.verify.at(self._padded_tokens(load))
+        overhead = self.per_request * load.requests
+        attention = load.context * (self.per_key + self.per_pair * load.num_tokens / load.requests)
+        return self.speed * (verify + overhead + attention + self._drafting(load))
 
-    def with_more_rows(self, load: Load, most: int) -> Seconds:
-        """`seconds` with 1, 2, ... `most` rows added to the load."""
-        rows = np.arange(load.rows + 1, load.rows + most + 1)
-        padded = rows
+    def with_more_tokens(self, load: Load, most: int) -> Seconds:
+        """`seconds` with 1, 2, ... `most` tokens added to the load."""
+        num_tokens = np.arange(load.num_tokens + 1, load.num_tokens + most + 1)
+        padded = num_tokens
         if self.graphs:
             graphs = self._graphs_for(load.requests)
-            graph_rows = graphs.rows[graphs.spare.searchsorted(rows - load.requests)]
-            padded = np.maximum(graph_rows, rows)
+            smallest = graphs.spare.searchsorted(num_tokens - load.requests)
+            padded = np.maximum(graphs.num_tokens[smallest], num_tokens)
+        attention = num_tokens * (load.context * self.per_pair / load.requests)
         fixed = self.per_request * load.requests + load.context * self.per_key + self._drafting(load)
-        return self.speed * (self.verify.along(padded) + rows * (load.context * self.per_pair / load.requests) + fixed)
+        return self.speed * (self.verify.along(padded) + attention + fixed)
 
     def observe(self, load: Load, seconds: float) -> None:
+        """Moves the model towards the time that a step really took."""
         predicted = self.seconds(load)
-        self.error += 0.05 * (abs(predicted - seconds) / seconds - self.error)
-        miss = max(-_OUTLIER, min(math.log(seconds / predicted), _OUTLIER))
-        drafting = self.speed * self._drafting(load) / predicted
+        relative_error = abs(predicted - seconds) / seconds
+        self.error += _ERROR_RATE * (relative_error - self.error)
+
+        miss = math.log(seconds / predicted)
+        miss = max(-_OUTLIER, min(miss, _OUTLIER))
+        draft_share = self.speed * self._drafting(load) / predicted
         self.speed *= math.exp(_SPEED_RATE * miss)
-        self.verify.stretch(self._padded(load), _SHAPE_RATE * miss * (1 - drafting))
-        self.draft.stretch(load.draft_rows, _SHAPE_RATE * miss * drafting)
+        self.verify.stretch(self._padded_tokens(load), _SHAPE_RATE * miss * (1 - draft_share))
+        self.draft.stretch(load.num_extend_tokens, _SHAPE_RATE * miss * draft_share)
 
     def _drafting(self, load: Load) -> float:
-        return load.depth * self.draft.at(load.draft_rows) + self.draft.at(load.lag)
+        return load.depth * self.draft.at(load.num_extend_tokens) + self.draft.at(load.draft_backlog)
 
-    def _padded(self, load: Load) -> int:
+    def _padded_tokens(self, load: Load) -> int:
         if not self.graphs:
-            return load.rows
+            return load.num_tokens
         graphs = self._graphs_for(load.requests)
-        return max(int(graphs.rows[graphs.spare.searchsorted(load.rows - load.requests)]), load.rows)
+        smallest = graphs.spare.searchsorted(load.num_tokens - load.requests)
+        return max(int(graphs.num_tokens[smallest]), load.num_tokens)
 
-    def _graphs_for(self, requests: int) -> "_Graphs":
-        if requests not in self._fitting:
-            sizes = np.array([size for size in self.graphs if size[1] >= requests], np.int64).reshape(-1, 2)
-            spare = np.maximum.accumulate(sizes[:, 0] - sizes[:, 1])
-            self._fitting[requests] = _Graphs(np.append(sizes[:, 0], 0), spare)
-        return self._fitting[requests]
-
-
-class _Graphs(NamedTuple):
-    """Those that have room for some number of requests, smallest first."""
-
-    rows: Ints  # and a last 0, for a step that fits none
-    spare: Ints  # the most rows beyond one for each request that a graph, or a smaller one, has
+    def _graphs_for(self, requests: int) -> _Graphs:
+        if requests not in self._by_requests:
+            large_enough = [graph for graph in self.graphs if graph[1] >= requests]
+            num_tokens, batch_sizes = np.array(large_enough, np.int64).reshape(-1, 2).T
+            spare = np.maximum.accumulate(num_tokens - batch_sizes)
+            self._by_requests[requests] = _Graphs(np.append(num_tokens, 0), spare)
+        return self._by_requests[requests]

@@ -4,15 +4,20 @@ import logging
 
 log = logging.getLogger(__name__)
 
-_FIRST_WINDOW, _WINDOW = 32, 256  # steps. The first ends before the budget can rest a draft that is never right
-_COLLAPSED, _RECOVERED = 0.1, 0.2
+# In steps. The first window ends before the budget can turn off a draft that is never right.
+_FIRST_WINDOW = 32
+_WINDOW = 256
+
+_COLLAPSED_RATE = 0.1
+_RECOVERED_RATE = 0.2
 
 
 class AcceptanceMonitor:
-    """Scores the draft model's best first guess, whether or not the budget had it verified."""
+    """Follows how often the draft model's likeliest token is right, whether or not it is verified."""
 
     def __init__(self) -> None:
-        self._steps = self._hits = 0
+        self._steps = 0
+        self._hits = 0
         self._window = _FIRST_WINDOW
         self._warned = False
 
@@ -23,11 +28,16 @@ class AcceptanceMonitor:
         if self._steps < self._window:
             return
         rate = self._hits / self._steps
-        if rate < _COLLAPSED and not self._warned:
+        if self._warned:
+            self._warned = rate < _RECOVERED_RATE
+        elif rate < _COLLAPSED_RATE:
+            self._warned = True
             log.warning(
-                "Acceptance has collapsed: the draft's first guess was right in %.0f%% of the last %d steps. Answers "
-                "are still correct, but slower. Try `pdspec check-draft` with this target and draft.",
-                *(100 * rate, self._steps),
+                "Acceptance has collapsed: the first draft token was right in %.0f%% of the last %d steps. "
+                "Responses are still correct, but slower. Try `pdspec check-draft` with this target and draft.",
+                100 * rate,
+                self._steps,
             )
-        self._warned = rate < (_RECOVERED if self._warned else _COLLAPSED)
-        self._steps, self._hits, self._window = 0, 0, _WINDOW
+        self._steps = 0
+        self._hits = 0
+        self._window = _WINDOW

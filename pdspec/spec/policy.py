@@ -1,74 +1,90 @@
-"""Decides a step's speculation: each request's guesses, and whether the draft model works for it."""
-
-from dataclasses import dataclass
+"""Decides a step's speculation: how many draft tokens each request verifies, and who drafts next."""
 
 import numpy as np
 
-from pdspec.core.config import TreeShape
-from pdspec.core.step import Flags, Ints
+from pdspec.core.draft_needs import DraftNeeds
+from pdspec.core.step import Flags, Ints, SchedulerOutput
 from pdspec.scheduling.table import RequestTable
 from pdspec.spec.budget import Budget
+from pdspec.spec.cost import Load
 
-_MOST_LAG = 2048  # rows that a draft model catches up on in one step
-
-
-@dataclass(frozen=True, slots=True)
-class DraftNeeds:
-    """What a draft model asks of the scheduler."""
-
-    tree: TreeShape | None = None
-    lookahead: int = 0  # slots that it writes past a step's last row
-    overhang: int = 0  # tokens after a page that its KV depends on
-    lead: int = 0  # slots that its KV runs ahead. Such a model needs only tokens, so it may also lag
-    context_length: int = 0  # beyond this it is not asked for guesses
+_MAX_BACKLOG = 2048  # tokens that a draft model catches up on in one step
 
 
 class Speculation:
-    """Arrays have an entry for each of `seats`."""
+    """Each array that it returns has an entry for each of `req_indices`."""
 
-    def __init__(self, needs: DraftNeeds, most_guesses: int, budget: Budget | None = None) -> None:
-        """Without a budget, every guess is verified and every tree is grown whole."""
+    def __init__(self, needs: DraftNeeds, max_draft_tokens: int, budget: Budget | None = None) -> None:
+        """Without a budget, every draft token is verified and every tree is grown to full depth."""
         self.needs = needs
-        self.most_guesses = most_guesses  # in any drafter's tree
+        self.max_draft_tokens = max_draft_tokens  # in any drafter's tree
         self.budget = budget
         self.enabled = True  # an operator's switch
         self.deepest = needs.tree.steps if needs.tree else 0
-        self.depth = self.deepest  # of the trees that were last ordered
+        self.depth = self.deepest  # of the trees that were last scheduled
 
-    def wanted(self, table: RequestTable, seats: Ints) -> Flags:
-        return (table.max_guesses[seats] > 0) & self.enabled
+    def wanted(self, table: RequestTable, req_indices: Ints) -> Flags:
+        """Whether neither the request nor the operator has turned speculation off."""
+        return (table.max_draft_tokens[req_indices] > 0) & self.enabled
 
-    def starts_drafting(self, table: RequestTable, seats: Ints) -> Flags:
-        """For requests that are not decoding yet."""
-        paying = not self.budget or self.budget.drafting
-        return self._can_draft(table, seats, table.lag(seats)) & paying
+    def starts_drafting(self, table: RequestTable, req_indices: Ints) -> Flags:
+        """Whether the draft model reads the prompt of each request that is not decoding yet."""
+        pays = not self.budget or self.budget.drafting
+        return self._can_draft(table, req_indices, table.draft_backlog(req_indices)) & pays
 
-    def guesses(self, table: RequestTable, seats: Ints, pool_tokens: int, prompt_rows: int) -> Ints:
-        """How many of each one's offers to verify."""
-        if not self.most_guesses or not self.enabled:
-            return np.zeros(len(seats), np.int64)
-        sizes = np.minimum(table.offer_sizes, table.max_guesses)[seats]
-        sizes = np.minimum(sizes, pool_tokens - table.longest(seats))
-        if not self.budget:  # a fixed tree stays whole to the end, so that its steps do not depend on what is pending
+    def num_draft_tokens(
+        self, table: RequestTable, req_indices: Ints, pool_tokens: int, num_prompt_tokens: int
+    ) -> Ints:
+        """How many of each request's proposed draft tokens to verify."""
+        if not self.max_draft_tokens or not self.enabled:
+            return np.zeros(len(req_indices), np.int64)
+        sizes = np.minimum(table.tree_sizes, table.max_draft_tokens)[req_indices]
+        sizes = np.minimum(sizes, pool_tokens - table.longest(req_indices))
+        if not self.budget:
+            # A fixed tree is not cut near a response's end, so steps do not depend on what is pending.
             return np.maximum(sizes, 0)
-        sizes = np.minimum(sizes, table.room(seats) - 1)
-        offers = table.offers[seats] * (np.arange(self.most_guesses) < sizes[:, None])
-        return self.budget.share(offers, int(table.computed[seats].sum()), prompt_rows)
+        sizes = np.minimum(sizes, table.room(req_indices) - 1)
+        usable = np.arange(self.max_draft_tokens) < sizes[:, None]  # [requests, draft tokens]
+        accept_probs = table.accept_probs[req_indices] * usable
+        context = int(table.computed[req_indices].sum())
+        return self.budget.allocate(accept_probs, context, num_prompt_tokens)
 
-    def drafters(self, table: RequestTable, seats: Ints) -> Flags:
-        """Whether each gets a new tree. Sets `depth`."""
+    def drafters(self, table: RequestTable, req_indices: Ints) -> Flags:
+        """Whether the draft model grows each request a new tree. Sets `depth`."""
         self.depth = self.deepest
         if not self.needs.tree:
-            return np.zeros(len(seats), bool)
-        lags = table.lag(seats)
-        chosen = self._can_draft(table, seats, lags)
+            return np.zeros(len(req_indices), bool)
+        draft_backlogs = table.draft_backlog(req_indices)
+        chosen = self._can_draft(table, req_indices, draft_backlogs)
         if self.budget and chosen.any():
-            able = seats[chosen]
+            able = req_indices[chosen]
             context = int(table.computed[able].sum())
-            self.depth, pays = self.budget.choose(context, lags[chosen], (table.max_len - table.length)[able])
+            tokens_left = (table.max_len - table.length)[able]
+            self.depth, pays = self.budget.choose_depth(context, draft_backlogs[chosen], tokens_left)
             chosen[chosen.nonzero()] = pays
-        catching_up = chosen & (lags > 1)
-        return chosen & ~(catching_up & ((lags * catching_up).cumsum() > _MOST_LAG))
+        catching_up = chosen & (draft_backlogs > 1)
+        backlog_so_far = (draft_backlogs * catching_up).cumsum()
+        deferred = catching_up & (backlog_so_far > _MAX_BACKLOG)
+        return chosen & ~deferred
 
-    def _can_draft(self, table: RequestTable, seats: Ints, lags: Ints) -> Flags:
-        return self.wanted(table, seats) & (table.length[seats] < self.needs.context_length) & (lags <= _MOST_LAG)
+    def observe_step_time(self, table: RequestTable, scheduler_output: SchedulerOutput, seconds: float) -> None:
+        """Refits the cost model to a decode step that has just been read."""
+        if not self.budget:
+            return
+        entries = scheduler_output.entries
+        requests = len(entries.req_indices)
+        num_tokens = requests + int(entries.num_draft_tokens.sum())
+        context = int(table.computed[entries.req_indices].sum())
+        load = Load(requests, num_tokens, context, depth=scheduler_output.depth)
+        if tree := self.needs.tree:
+            drafting = entries.next_tree_size > 0
+            catching_up = drafting & (entries.draft_backlog > 1)
+            load = load._replace(
+                num_extend_tokens=int(drafting.sum()) * tree.topk,
+                draft_backlog=int(entries.draft_backlog[catching_up].sum()),
+            )
+        self.budget.costs.observe(load, seconds)
+
+    def _can_draft(self, table: RequestTable, req_indices: Ints, draft_backlogs: Ints) -> Flags:
+        fits = table.length[req_indices] < self.needs.context_length
+        return self.wanted(table, req_indices) & fits & (draft_backlogs <= _MAX_BACKLOG)

@@ -1,285 +1,296 @@
-"""The host's part in speculation: n-gram guesses, fusion and forced tokens, for a whole batch at a time."""
+"""The host's part in speculation: chooses each request's tree, for a batch at a time.
+
+A tree is the draft model's, n-grams, a fusion of both, or any of those as a grammar refines it.
+For each step the engine calls `propose`, schedules, calls `attach_trees`, and once it has read
+the step, `observe_step`.
+"""
 
 import time
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from pdspec._drafts import Forest
 from pdspec.core.config import NgramConfig
-from pdspec.core.step import Flags, Floats, Ints, Outcomes, Phase, Plan, Tree
-from pdspec.engine.masks import Masker
+from pdspec.core.step import Flags, Floats, Ints, Phase, SchedulerOutput, StepOutput, Tree
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.steps import Committed
 from pdspec.scheduling.table import RequestTable
+from pdspec.spec.acceptance_samples import NO_REQUESTS, AcceptanceSampler
+from pdspec.spec.budget import StepForecast
 from pdspec.spec.host_budget import HostBudget
+from pdspec.spec.model_trees import ModelTrees
 from pdspec.spec.ngram import NgramDrafter
 from pdspec.spec.policy import Speculation
 from pdspec.spec.record import Source, TrackRecord
 
-_SURVEYED_AT_ONCE = 4
-_NO_SEATS = np.zeros(0, np.int64)
+
+class TreeRefiner(Protocol):
+    """Fits trees to their requests' grammars."""
+
+    def __bool__(self) -> bool:
+        """Whether any request has a grammar."""
+
+    def refine(self, trees: dict[Sequence, Tree], max_draft_tokens: int, /) -> dict[Sequence, Tree]:
+        """Each tree less what its grammar forbids, plus what it forces. Late requests are left out."""
 
 
 @dataclass(slots=True)
 class Proposal:
-    """The trees of one step. Arrays are by seat."""
+    """The trees of one step. The first three fields are by request index."""
 
     trees: Forest
-    planted: Flags  # whether the host made it. If not, it is the draft model's, which the device has
+    host_made: Flags  # if not, the tree is the draft model's, which the device already has
     sources: Ints
-    on_time: Ints  # the seats for which the host knew the last tokens, and tried to guess
-    claims: dict[Source, Forest] = field(default_factory=dict)  # each drafter's own trees, to calibrate it by
-    surveyed: Ints = field(default_factory=lambda: _NO_SEATS)
+    on_time: Ints  # the requests for which the host drafted with their last tokens in hand
+    by_source: dict[Source, Forest] = field(default_factory=dict)  # each drafter's own, to calibrate it
+    sampled_requests: Ints = field(default_factory=lambda: NO_REQUESTS)  # see AcceptanceSampler
 
 
-class Guesses:
+class Proposer:
     def __init__(
-        self, speculation: Speculation, table: RequestTable, ngram: NgramConfig | None, masker: Masker
+        self, speculation: Speculation, table: RequestTable, ngram: NgramConfig | None, refiner: TreeRefiner
     ) -> None:
-        seats = len(table.running)
-        self.host = HostBudget(seats)
+        max_requests = len(table.running)
+        budget = speculation.budget
+        self.host = HostBudget(max_requests)
+        self.record = TrackRecord(table.sampled, calibrated=bool(budget))
         self.learning = False  # whether a request waits for the trie, so that another turn is due
         self._speculation = speculation
-        self._budget = speculation.budget
+        self._budget = budget
         self._table = table
-        self._masker = masker
-        self._ngram = NgramDrafter(ngram, seats, in_order=not self._budget) if ngram else None
-        self._most = speculation.most_guesses
-        self._columns = np.arange(self._most)
-        self._model = Forest(seats)  # the draft model's latest trees that the host has read
-        self._model_chances = np.zeros((seats, self._most), np.float32)  # as calibrated, and guessed beyond their ends
-        self._usual_chances = (0.6 / (1 + self._columns)).astype(np.float32)
-        self._latest = self.nothing()  # of the last step that verified trees
+        self._refiner = refiner
+        self._max_draft_tokens = speculation.max_draft_tokens
+        self._columns = np.arange(self._max_draft_tokens)
+        self._model = ModelTrees(max_requests, self._max_draft_tokens, self.record)
+        self._ngram = NgramDrafter(ngram, max_requests, in_order=not budget) if ngram else None
+        self._sampler = AcceptanceSampler(budget, self.record, self._max_draft_tokens) if budget else None
+        self._latest = self.empty_proposal()  # of the last step that verified trees
         self._lone: Sequence | None = None  # a request that has had the worker to itself so far
-        self._survey_due = _NO_SEATS
-        self._survey_depth = 0
-        self.record = TrackRecord(table.sampled, calibrated=bool(self._budget))
 
-    def seat(self, sequence: Sequence, alone: bool) -> None:
-        if not self._most:
+    def add_request(self, sequence: Sequence, alone: bool) -> None:
+        if not self._max_draft_tokens:
             return
-        seat = sequence.seat
+        req_index = sequence.req_index
         self._lone = sequence if alone else None
-        self._model.set(seat, (), (), ())
-        self._model_chances[seat] = self._usual_chances
-        self.host.seat(seat)
+        self._model.add_request(req_index)
+        self.host.add_request(req_index)
         if self._ngram and sequence.route is not Route.OUTBOUND:
-            self._ngram.seat(seat, sequence.tokens, sequence.request.cache_salt)
+            self._ngram.add_request(req_index, sequence.tokens, sequence.request.cache_salt)
 
     def first_token(self, sequence: Sequence) -> None:
         """Another worker has given a reserved request its first token."""
-        if self._ngram and sequence.seat >= 0:
-            self._ngram.extend(np.array([sequence.seat]), np.array([sequence.tokens[-1:]]), np.ones(1, np.int64))
+        if self._ngram and sequence.admitted:
+            req_indices = np.array([sequence.req_index])
+            tokens = np.array([sequence.tokens[-1:]])
+            self._ngram.extend(req_indices, tokens, counts=np.ones(1, np.int64))
 
     def flush(self) -> None:
         if self._ngram:
             self._ngram.reset()
 
-    def nothing(self) -> Proposal:
-        seats = len(self._table.running)
-        return Proposal(Forest(seats), np.zeros(seats, bool), np.zeros(seats, np.int64), _NO_SEATS)
+    def empty_proposal(self) -> Proposal:
+        max_requests = len(self._table.running)
+        host_made = np.zeros(max_requests, bool)
+        sources = np.zeros(max_requests, np.int64)
+        return Proposal(Forest(max_requests), host_made, sources, on_time=NO_REQUESTS)
 
     def worth_waiting(self) -> bool:
-        """Whether to read the pending step before planning the next, so that the host can guess on time."""
+        """Whether to read the pending step before scheduling the next, so the host can draft on time."""
         matching = self._ngram and self.host.proposes
-        if not self._most or not (matching or self._masker):
+        if not self._max_draft_tokens or not (matching or self._refiner):
             return False
         decoding, _ = self._table.active()
-        seats = decoding[self._speculation.wanted(self._table, decoding)]
+        req_indices = decoding[self._speculation.wanted(self._table, decoding)]
         if not matching:
-            seats = seats[self._table.constrained[seats]]
+            req_indices = req_indices[self._table.constrained[req_indices]]
         if not self._budget:
-            return 0 < len(seats) == len(decoding)
-        return self.host.waits(seats, len(decoding))
+            return 0 < len(req_indices) == len(decoding)
+        return self.host.waits(req_indices, len(decoding))
 
     def propose(self) -> Proposal:
-        """Puts each decoding request's offers in the table."""
-        if not self._most:
+        """Puts the size and acceptance probabilities of each decoding request's tree in the table."""
+        if not self._max_draft_tokens:
             return self._latest
         table = self._table
-        proposal = self.nothing()
-        table.offer_sizes[:] = 0
+        proposal = self.empty_proposal()
+        table.tree_sizes[:] = 0
         self._await_trie()
         decoding, _ = table.active()
-        seats = decoding[self._speculation.wanted(table, decoding)]
-        if not len(seats):
+        req_indices = decoding[self._speculation.wanted(table, decoding)]
+        if not len(req_indices):
             return proposal
-        settled = table.settled(seats)
-        fresh = seats[settled]
-        if self._speculation.needs.tree:
-            table.offers[seats] = self._model_chances[seats]
-            table.offer_sizes[seats] = np.where(settled, self._model.sizes(seats), table.pending_drafts[seats])
+        settled = table.settled(req_indices)
+        on_time = req_indices[settled]
 
+        if self._speculation.needs.tree:
+            read_sizes = self._model.trees.sizes(req_indices)
+            pending_sizes = table.pending_tree_size[req_indices]
+            table.tree_sizes[req_indices] = np.where(settled, read_sizes, pending_sizes)
+            table.accept_probs[req_indices] = self._model.accept_probs[req_indices]
         if self._ngram and self.host.proposes:
             began = time.perf_counter()
-            proposal.on_time = fresh
-            self._match(proposal, self._ngram, fresh, len(seats))
-            self._look_ahead(proposal, self._ngram, seats[~settled], len(seats))
+            batch_size = len(req_indices)
+            proposal.on_time = on_time
+            self._propose_ngrams(proposal, self._ngram, on_time, batch_size)
+            self._propose_ngrams_ahead(proposal, self._ngram, req_indices[~settled], batch_size)
             if self._budget:
                 self.host.proposed(time.perf_counter() - began)
-        self._survey(proposal)
-        if self._masker:
-            self._refine(proposal, fresh[table.constrained[fresh]])
+        if self._sampler:
+            self._sampler.sample(self._model.trees, proposal.by_source.get(Source.NGRAM), table.running)
+        if self._refiner:
+            self._apply_grammars(proposal, on_time[table.constrained[on_time]])
         return proposal
 
-    def plant(self, proposal: Proposal, plan: Plan) -> None:
-        """Adds to a plan the trees that the host made, as far as it verifies them."""
-        if not self._most:
+    def attach_trees(self, proposal: Proposal, scheduler_output: SchedulerOutput) -> None:
+        """Adds to a step the trees that the host made, as far as the step verifies them."""
+        if not self._max_draft_tokens:
             return
         self._latest = proposal
-        work = plan.work
-        planted = proposal.planted[work.seats]
-        if (guesses := work.guesses * planted).any():
-            plan.nodes = proposal.trees.nodes(work.seats, guesses)
+        entries = scheduler_output.entries
+        num_host_tokens = entries.num_draft_tokens * proposal.host_made[entries.req_indices]
+        if num_host_tokens.any():
+            scheduler_output.nodes = proposal.trees.nodes(entries.req_indices, num_host_tokens)
         if self._budget:
-            self._account(proposal, plan, guesses)
-            if self._budget.surveying:
-                proposal.surveyed = work.seats[work.drafts > 0][:_SURVEYED_AT_ONCE]
+            self._credit_host(proposal, scheduler_output, num_host_tokens, self._budget.forecast)
+        if self._sampler:
+            proposal.sampled_requests = self._sampler.choose(entries)
 
-    def tree(self, proposal: Proposal, seat: int) -> Tree:
-        """What a seat verifies in the oldest pending step."""
-        return Tree(*(proposal.trees if proposal.planted[seat] else self._model).get(seat))
+    def tree(self, proposal: Proposal, req_index: int) -> Tree:
+        """What a request verifies in the oldest pending step."""
+        trees = proposal.trees if proposal.host_made[req_index] else self._model.trees
+        return Tree(*trees.get(req_index))
 
-    def landed(self, proposal: Proposal, plan: Plan, committed: Committed, outcomes: Outcomes) -> None:
-        """Judges the step's guesses by the tokens that it committed, and takes the draft model's next ones."""
-        if not self._most:
+    def observe_step(
+        self, proposal: Proposal, scheduler_output: SchedulerOutput, committed: Committed, step_output: StepOutput
+    ) -> None:
+        """Compares the step's trees with the tokens that it committed, and takes the next ones."""
+        if not self._max_draft_tokens:
             return
-        seats = plan.work.seats
-        tokens = outcomes.tokens
+        entries = scheduler_output.entries
+        req_indices = entries.req_indices
+        tokens = step_output.tokens
         counts = committed.counts
         if self._ngram:
-            self._ngram.extend(seats, tokens, counts * ~self._table.outbound[seats])
+            stays_here = ~self._table.outbound[req_indices]
+            self._ngram.extend(req_indices, tokens, counts * stays_here)
         if self._speculation.needs.tree:
-            proposal.claims[Source.MODEL] = self._model
-        if plan.work.guesses.any():
-            verified = self._verified(proposal, seats)
-            self.record.count(verified, proposal.sources[seats], seats, plan.work.guesses, tokens, counts)
-        self.record.judge(proposal.claims, seats, tokens, counts)
-        if self._speculation.needs.tree:
-            self._take_model_trees(plan, committed, outcomes)
-            if plan.phase is not Phase.RESUME:
-                self._survey_due = proposal.surveyed
-                self._survey_depth = plan.depth
+            proposal.by_source[Source.MODEL] = self._model.trees
+        if entries.num_draft_tokens.any():
+            verified = self._verified_trees(proposal, req_indices)
+            sources = proposal.sources[req_indices]
+            self.record.count_accepted(verified, sources, req_indices, entries.num_draft_tokens, tokens, counts)
+        self.record.update_calibration(proposal.by_source, req_indices, tokens, counts)
 
-    def _take_model_trees(self, plan: Plan, committed: Committed, outcomes: Outcomes) -> None:
-        seats = plan.work.seats
-        self.record.monitor(self._model, seats, outcomes.tokens, committed.counts)
-        live = committed.live
-        seats = seats[live]
-        sizes = outcomes.tree_sizes[live]
-        columns = outcomes.tree_tokens[live], outcomes.tree_parents[live], outcomes.tree_chances[live]
-        self._model.assign(seats, sizes, *columns)
-        # The device has these trees in the drafter's order, and verifies a prefix of each.
-        chances = self.record.trusted(Source.MODEL, self._model, seats, rank=False).chances(seats, self._most)
-        # While a request's next tree is still growing, the chances of this one stand in for it.
-        padded = np.where(self._columns < sizes[:, None], chances, self._usual_chances)
-        self._model_chances[seats] = np.minimum.accumulate(padded, axis=1)
+        if self._speculation.needs.tree:
+            self.record.watch_for_collapse(self._model.trees, req_indices, tokens, counts)
+            self._model.update(req_indices, committed.live, step_output)
+            if self._sampler and scheduler_output.phase is not Phase.RESUME:
+                self._sampler.trees_grown(proposal.sampled_requests, scheduler_output.depth)
 
     def _await_trie(self) -> None:
-        """Without a budget, a lone request's guesses must not depend on timing. It holds nobody up by waiting."""
+        """Without a budget, a lone request's trees must not depend on timing. Its wait delays nobody."""
         if not self._ngram or self._budget:
             return
-        was_learning = self.learning
+        if self.learning:
+            self._table.paused[:] = False
+        self.learning = False
         caught_up = self._ngram.catch_up()
         lone = self._lone
-        self.learning = not caught_up and lone is not None and lone.seat >= 0 and lone.answering
-        if was_learning:
-            self._table.paused[:] = False
-        if lone and self.learning:
-            self._table.paused[lone.seat] = True
+        if not caught_up and lone and lone.admitted and lone.has_output:
+            self.learning = True
+            self._table.paused[lone.req_index] = True
 
-    def _match(self, proposal: Proposal, ngram: NgramDrafter, seats: Ints, batch: int) -> None:
-        if not len(seats):
+    def _propose_ngrams(self, proposal: Proposal, ngram: NgramDrafter, req_indices: Ints, batch_size: int) -> None:
+        """For requests whose last tokens the host has. A match is fused with the draft model's tree."""
+        if not len(req_indices):
             return
-        matches = proposal.claims[Source.NGRAM] = ngram.propose(seats, batch)
-        seats = seats[matches.sizes(seats) > 0]
-        trusted = self.record.trusted(Source.NGRAM, matches, seats)
-        self._offer(proposal, Source.NGRAM, trusted, seats)
+        calibrated = self.record.calibrated
+        matches = ngram.propose(req_indices, batch_size)
+        proposal.by_source[Source.NGRAM] = matches
+        matched = req_indices[matches.sizes(req_indices) > 0]
+        ngram_trees = calibrated(Source.NGRAM, matches, matched)
+        self._use_trees(proposal, Source.NGRAM, ngram_trees, matched)
         if self._speculation.needs.tree:
-            both = seats[self._model.sizes(seats) > 0]
-            fused = self.record.trusted(Source.MODEL, self._model, both).fuse(trusted, both, self._most)
-            proposal.claims[Source.FUSED] = fused
-            self._offer(proposal, Source.FUSED, self.record.trusted(Source.FUSED, fused, both), both)
+            both = matched[self._model.trees.sizes(matched) > 0]
+            model_trees = calibrated(Source.MODEL, self._model.trees, both)
+            fused = model_trees.fuse(ngram_trees, both, self._max_draft_tokens)
+            proposal.by_source[Source.FUSED] = fused
+            self._use_trees(proposal, Source.FUSED, calibrated(Source.FUSED, fused, both), both)
 
-    def _look_ahead(self, proposal: Proposal, ngram: NgramDrafter, seats: Ints, batch: int) -> None:
-        """Guesses for requests whose last tokens are still on the device. A wrong guess at those costs only rows."""
+    def _propose_ngrams_ahead(
+        self, proposal: Proposal, ngram: NgramDrafter, req_indices: Ints, batch_size: int
+    ) -> None:
+        """For requests whose last tokens are still on the device. If mispredicted, a tree is only wasted."""
         table = self._table
-        seats = seats[table.promised[seats] == 1]
-        if not len(seats):
+        req_indices = req_indices[table.pending_samples[req_indices] == 1]
+        if not len(req_indices):
             return
-        pending = self._verified(self._latest, seats)
-        matches = ngram.propose_ahead(seats, batch, pending, table.pending_guesses[seats])
-        proposal.claims[Source.AHEAD] = matches
-        trusted = self.record.trusted(Source.AHEAD, matches, seats)
-        expected = trusted.chances(seats, self._most).sum(1)
-        better = expected > self._expected(table.offers[seats], table.offer_sizes[seats])
-        self._offer(proposal, Source.NGRAM, trusted, seats[better])
+        pending = self._verified_trees(self._latest, req_indices)
+        pending_sizes = table.pending_draft_tokens[req_indices]
+        matches = ngram.propose_ahead(req_indices, batch_size, pending, pending_sizes)
+        proposal.by_source[Source.AHEAD] = matches
+        ngram_trees = self.record.calibrated(Source.AHEAD, matches, req_indices)
+        from_ngrams = ngram_trees.accept_probs(req_indices, self._max_draft_tokens).sum(1)
+        from_model = self._expected_accepted(table.accept_probs[req_indices], table.tree_sizes[req_indices])
+        self._use_trees(proposal, Source.NGRAM, ngram_trees, req_indices[from_ngrams > from_model])
 
-    def _refine(self, proposal: Proposal, seats: Ints) -> None:
-        if not len(seats):
+    def _apply_grammars(self, proposal: Proposal, req_indices: Ints) -> None:
+        """A request whose grammar is late is paused."""
+        if not len(req_indices):
             return
         table = self._table
-        trees = {table.sequences[seat]: self.tree(proposal, seat) for seat in seats.tolist()}
-        refined = self._masker.refine(trees, self._most)
+        trees = {table.sequences[index]: self.tree(proposal, index) for index in req_indices.tolist()}
+        refined = self._refiner.refine(trees, self._max_draft_tokens)
         for sequence in trees:
             if tree := refined.get(sequence):
-                proposal.trees.set(sequence.seat, tree.tokens, tree.parents, tree.chances)
+                proposal.trees.set(sequence.req_index, tree.tokens, tree.parents, tree.accept_probs)
             else:
-                table.paused[sequence.seat] = True
-        from_nobody = seats[~proposal.planted[seats] & (self._model.sizes(seats) == 0)]
-        proposal.sources[from_nobody] = Source.NGRAM
+                table.paused[sequence.req_index] = True
+        # Metrics count a tree of forced tokens alone as n-grams.
+        only_forced = ~proposal.host_made[req_indices] & (self._model.trees.sizes(req_indices) == 0)
+        proposal.sources[req_indices[only_forced]] = Source.NGRAM
         if not len(proposal.on_time):
-            proposal.on_time = seats
-        self._offer(proposal, None, proposal.trees, seats)
+            proposal.on_time = req_indices
+        self._show_scheduler(proposal, proposal.trees, req_indices)
 
-    def _offer(self, proposal: Proposal, source: Source | None, forest: Forest, seats: Ints) -> None:
-        if source is not None:
-            proposal.trees.copy(forest, seats)
-            proposal.sources[seats] = source
-        proposal.planted[seats] = True
-        self._table.offers[seats] = forest.chances(seats, self._most)
-        self._table.offer_sizes[seats] = forest.sizes(seats)
+    def _use_trees(self, proposal: Proposal, source: Source, trees: Forest, req_indices: Ints) -> None:
+        proposal.trees.copy(trees, req_indices)
+        proposal.sources[req_indices] = source
+        self._show_scheduler(proposal, trees, req_indices)
 
-    def _verified(self, proposal: Proposal, seats: Ints) -> Forest:
+    def _show_scheduler(self, proposal: Proposal, trees: Forest, req_indices: Ints) -> None:
+        """Has these requests scheduled by the host's trees, in place of the draft model's."""
+        proposal.host_made[req_indices] = True
+        self._table.accept_probs[req_indices] = trees.accept_probs(req_indices, self._max_draft_tokens)
+        self._table.tree_sizes[req_indices] = trees.sizes(req_indices)
+
+    def _verified_trees(self, proposal: Proposal, req_indices: Ints) -> Forest:
         """The trees of the oldest pending step, the draft model's too."""
         if self._speculation.needs.tree:
-            proposal.trees.copy(self._model, seats[~proposal.planted[seats]])
+            proposal.trees.copy(self._model.trees, req_indices[~proposal.host_made[req_indices]])
         return proposal.trees
 
-    def _account(self, proposal: Proposal, plan: Plan, guesses: Ints) -> None:
+    def _credit_host(
+        self, proposal: Proposal, scheduler_output: SchedulerOutput, num_host_tokens: Ints, forecast: StepForecast
+    ) -> None:
         """Credits the host with what its trees are expected to gain over the draft model's."""
-        assert self._budget
-        bargain = self._budget.last
-        seats = plan.work.seats
-        shares = np.zeros(len(self._table.running))
-        saved = 0.0
-        if plan.nodes is not None:
-            expected = self._expected(self._table.offers[seats], guesses)
-            without = self._expected(self._model_chances[seats], np.minimum(guesses, self._model.sizes(seats)))
-            gained = np.maximum(expected - without, 0)
-            shares[seats] = gained / (1 + expected)
-            saved = bargain.saved_seconds * float(gained.sum()) / bargain.tokens
+        req_indices = scheduler_output.entries.req_indices
+        shares = np.zeros(len(self._table.running))  # by request index
+        saved_seconds = 0.0
+        if scheduler_output.nodes is not None:
+            from_host = self._expected_accepted(self._table.accept_probs[req_indices], num_host_tokens)
+            num_model_tokens = np.minimum(num_host_tokens, self._model.trees.sizes(req_indices))
+            from_model = self._expected_accepted(self._model.accept_probs[req_indices], num_model_tokens)
+            gained = np.maximum(from_host - from_model, 0)
+            shares[req_indices] = gained / (1 + from_host)
+            saved_seconds = forecast.saved_seconds * float(gained.sum()) / forecast.accepted_tokens
         self.host.gained(proposal.on_time, shares[proposal.on_time])
-        self.host.stepped(bargain.seconds, saved)
+        self.host.stepped(forecast.seconds, saved_seconds)
 
-    def _expected(self, chances: Floats, guesses: Ints) -> Floats:
-        """The accepted guesses, if each request verifies so many."""
-        expected: Floats = (chances * (self._columns < guesses[:, None])).sum(1)
+    def _expected_accepted(self, accept_probs: Floats, num_draft_tokens: Ints) -> Floats:
+        """[requests]: the accepted tokens to expect, if each verifies its first `num_draft_tokens`."""
+        verified = self._columns < num_draft_tokens[:, None]
+        expected: Floats = (accept_probs * verified).sum(1)
         return expected
-
-    def _survey(self, proposal: Proposal) -> None:
-        """Tells the budget what some new trees would have been worth at each depth."""
-        due = self._survey_due
-        self._survey_due = _NO_SEATS
-        if not self._budget or not len(due):
-            return
-        seats = due[self._table.running[due] & (self._model.sizes(due) > 0)]
-        matches = self.record.trusted(Source.NGRAM, proposal.claims.get(Source.NGRAM, Forest(due.max() + 1)), seats)
-        both = seats[matches.sizes(seats) > 0]
-        by_depth = {0: matches}
-        for depth in range(1, self._survey_depth + 1):
-            trees = by_depth[depth] = self.record.trusted(Source.MODEL, self._model.cut(seats, depth), seats)
-            trees.copy(self.record.trusted(Source.FUSED, trees.fuse(matches, both, self._most), both), both)
-        for seat in seats.tolist():
-            self._budget.survey({depth: trees.get(seat)[2] for depth, trees in by_depth.items()})

@@ -1,4 +1,4 @@
-"""How right each drafter has been: to correct its chances by, for metrics, and to warn of one that has collapsed."""
+"""How right each drafter has been: to calibrate it, for metrics, and to warn of one that has collapsed."""
 
 import enum
 from collections.abc import Mapping
@@ -13,41 +13,50 @@ from pdspec.spec.monitor import AcceptanceMonitor
 
 
 class Source(enum.IntEnum):
+    """The drafter that made a tree."""
+
     MODEL = 0
     NGRAM = 1
     FUSED = 2
-    AHEAD = 3  # n-grams that were proposed before the last tokens were known. Metrics count them as NGRAM
+    AHEAD = 3  # n-grams that were proposed a step early. Metrics count them as NGRAM
 
 
 class TrackRecord:
-    """Arrays have an entry for each of `seats`. A step committed the first `counts` of each row of `tokens`."""
+    """Arrays have an entry for each of `req_indices`. A step committed the first `counts` of `tokens`."""
 
     def __init__(self, sampled: Ints, calibrated: bool) -> None:
-        """`sampled` is by seat, and is kept up to date by the caller. Fixed trees are not `calibrated`."""
+        """`sampled` is by request index, and the caller keeps it current. Fixed trees are not `calibrated`."""
         self._sampled = sampled
-        self._calibrations = {source: Calibration() for source in Source} if calibrated else {}
+        self._calibrations: dict[Source, Calibration] = {}
+        if calibrated:
+            self._calibrations = {source: Calibration() for source in Source}
         self._monitor = AcceptanceMonitor()
         self._reached = np.zeros((Source.AHEAD, MASK_BITS - 1), np.int64)  # by source and depth
         self._accepted = np.zeros_like(self._reached)
 
-    def trusted(self, source: Source, forest: Forest, seats: Ints, rank: bool = True) -> Forest:
-        """The trees with corrected chances. With `rank`, likeliest first again."""
+    def calibrated(self, source: Source, trees: Forest, req_indices: Ints, reorder: bool = True) -> Forest:
+        """The trees with corrected acceptance probabilities. With `reorder`, likeliest first again."""
         if not self._calibrations:
-            return forest
-        return self._calibrations[source].apply(forest, seats, self._sampled, rank)
+            return trees
+        return self._calibrations[source].apply(trees, req_indices, self._sampled, reorder)
 
-    def judge(self, claims: Mapping[Source, Forest], seats: Ints, tokens: Ints, counts: Ints) -> None:
-        """Each drafter's own trees, whether or not they were verified."""
-        if self._calibrations:
-            for source, forest in claims.items():
-                self._calibrations[source].observe(forest, seats, self._sampled, tokens, counts)
+    def update_calibration(
+        self, by_source: Mapping[Source, Forest], req_indices: Ints, tokens: Ints, counts: Ints
+    ) -> None:
+        """From each drafter's own trees, whether or not they were verified."""
+        if not self._calibrations:
+            return
+        for source, trees in by_source.items():
+            self._calibrations[source].observe(trees, req_indices, self._sampled, tokens, counts)
 
-    def count(self, verified: Forest, sources: Ints, seats: Ints, guesses: Ints, tokens: Ints, counts: Ints) -> None:
-        verified.count_accepted(seats, guesses, tokens, counts, sources, self._reached, self._accepted)
+    def count_accepted(
+        self, verified: Forest, sources: Ints, req_indices: Ints, num_draft_tokens: Ints, tokens: Ints, counts: Ints
+    ) -> None:
+        verified.count_accepted(req_indices, num_draft_tokens, tokens, counts, sources, self._reached, self._accepted)
 
-    def monitor(self, model: Forest, seats: Ints, tokens: Ints, counts: Ints) -> None:
-        judged = (model.sizes(seats) > 0) & (counts > 0)
-        hits = model.first_tokens(seats[judged]) == tokens[judged, 0]
+    def watch_for_collapse(self, model_trees: Forest, req_indices: Ints, tokens: Ints, counts: Ints) -> None:
+        comparable = (model_trees.sizes(req_indices) > 0) & (counts > 0)
+        hits = model_trees.first_tokens(req_indices[comparable]) == tokens[comparable, 0]
         self._monitor.observe(len(hits), int(hits.sum()))
 
     def acceptance(self) -> tuple[Acceptance, ...]:

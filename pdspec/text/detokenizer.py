@@ -1,4 +1,4 @@
-"""The log of one answer's committed tokens, and all that derives from it.
+"""The log of one choice's committed tokens, and all that derives from it.
 
 Text, stops and usage advance one token at a time, so they cannot depend on how the tokens were grouped into steps.
 """
@@ -7,9 +7,9 @@ import codecs
 from dataclasses import dataclass
 
 from pdspec.core.messages import Tokens
-from pdspec.core.request import Request, Score
+from pdspec.core.request import Logprob, Request
 from pdspec.text.stops import StopMatcher
-from pdspec.text.tokenizer import Codec
+from pdspec.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +17,9 @@ class TextOptions:
     stops: tuple[str, ...] = ()
     keep_stop: bool = False
     skip_special_tokens: bool = True
-    opens_text: bool = False  # a chat reply begins a text, where a completion continues one
-    markers: frozenset[int] = frozenset()  # special tokens that are kept all the same, for a parser to find
+    opens_text: bool = False  # a chat response begins a text, where a completion continues one
+    # Special tokens that are kept all the same, for a parser to find.
+    markers: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,20 +28,20 @@ class Finish:
     matched: int | str | None = None
 
 
-class Transcript:
-    def __init__(self, request: Request, options: TextOptions, codec: Codec) -> None:
+class Detokenizer:
+    def __init__(self, request: Request, options: TextOptions, tokenizer: Tokenizer) -> None:
         self.request = request
         self.tokens: list[int] = []
-        self.scores: list[Score] = []  # one for each token, if logprobs were asked for
-        self.echoed: tuple[Score, ...] = ()
+        self.token_logprobs: list[Logprob] = []  # one for each token, if the request wants them
+        self.prompt_logprobs: tuple[Logprob, ...] = ()
         self.step_lengths: list[int] = []
         self.finish: Finish | None = None
         self.cached_tokens = 0
-        self.guesses = 0
+        self.num_draft_tokens = 0
         self._pieces: list[str] = []
-        self._taken = 0
+        self._pieces_taken = 0
         self._options = options
-        self._codec = codec
+        self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._matcher = StopMatcher(options.stops, options.keep_stop)
         self._opening = options.opens_text
@@ -50,33 +51,45 @@ class Transcript:
         return "".join(self._pieces)
 
     @property
-    def steps(self) -> int:
-        """Of the target, after the one that gave the first token."""
+    def num_verify_steps(self) -> int:
+        """The target's steps after the one that gave the first token."""
         return max(len(self.step_lengths) - 1, 0)
 
     @property
-    def accepted(self) -> int:
-        """How many of the tokens were guesses. Each step ends with one that was not."""
-        return max(len(self.tokens) - len(self.step_lengths), 0)
+    def acceptance_length(self) -> float:
+        steps = self.num_verify_steps
+        return len(self.tokens) / steps if steps else 0.0
+
+    @property
+    def acceptance_rate(self) -> float:
+        """The share of verified draft tokens that were accepted."""
+        if not self.num_draft_tokens:
+            return 0.0
+        # Each step ends with one token that was not drafted.
+        num_accepted = max(len(self.tokens) - len(self.step_lengths), 0)
+        return num_accepted / self.num_draft_tokens
 
     def take_text(self) -> str:
         """The text since the last call."""
-        new, self._taken = self._pieces[self._taken :], len(self._pieces)
-        return "".join(new)
+        new_pieces = self._pieces[self._pieces_taken :]
+        self._pieces_taken = len(self._pieces)
+        return "".join(new_pieces)
 
     def commit(self, step: Tokens) -> None:
         if self.finish:
             return
         if not self.step_lengths:
-            self.cached_tokens, self.echoed = step.cached_tokens, step.echoed
-        self.guesses += step.guesses
+            self.cached_tokens = step.cached_tokens
+            self.prompt_logprobs = step.echoed
+        self.num_draft_tokens += step.num_draft_tokens
         before = len(self.tokens)
         for token in step.tokens:
             self._push(token)
             if self.finish:
                 break
-        self.step_lengths.append(len(self.tokens) - before)
-        self.scores += step.scores[: self.step_lengths[-1]]
+        num_kept = len(self.tokens) - before
+        self.step_lengths.append(num_kept)
+        self.token_logprobs += step.token_logprobs[:num_kept]
         if step.finished and not self.finish:
             self.end(Finish("length"))
 
@@ -90,9 +103,11 @@ class Transcript:
         options = self._options
         self.tokens.append(token)
         stopping = token in self.request.sampling.stop_token_ids
-        skipped = options.skip_special_tokens and token in self._codec.special_ids and token not in options.markers
+        special = token in self._tokenizer.special_ids and token not in options.markers
+        skipped = special and options.skip_special_tokens
         if not skipped and (options.keep_stop or not stopping):
-            self._show(self._utf8.decode(self._codec.piece(token, self._opening)))
+            piece = self._tokenizer.piece(token, self._opening)
+            self._show(self._utf8.decode(piece))
             self._opening = False
         if stopping:
             self.end(Finish("stop", token))
@@ -101,4 +116,5 @@ class Transcript:
         if text and not self.finish:
             shown, stop = self._matcher.push(text)
             self._pieces.append(shown)
-            self.finish = None if stop is None else Finish("stop", stop)
+            if stop is not None:
+                self.finish = Finish("stop", stop)

@@ -21,7 +21,8 @@ from llguidance import LLMatcher, gbnf_to_lark
 _LONG_EBNF_CHARS = 1 << 10
 _LONG_WITH_REFERENCES_CHARS = 4 << 10
 _LONG_GRAMMAR_CHARS = 16 << 10
-_STACK_BYTES = 7 << 20  # a worker's threads have 8 MiB, so what is compiled here can be compiled there
+# A worker's threads have 8 MiB, so what is compiled here can be compiled there.
+_STACK_BYTES = 7 << 20
 _CPU_SECONDS = 10
 _PROBLEM_CHARS = 500
 # llguidance's own test for Lark holds the GIL for minutes on a long run of blank lines.
@@ -77,9 +78,11 @@ def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     source, is_ebnf, cpu_seconds = json.load(sys.stdin)
-    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # ends the process; a busy machine does not bring it nearer
+    # This timer ends the process. It counts CPU time, so a busy machine does not bring it nearer.
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     with ThreadPoolExecutor(1) as thread:
-        json.dump(thread.submit(_check, source, is_ebnf).result(), sys.stdout)
+        verdict = thread.submit(_check, source, is_ebnf).result()
+    json.dump(verdict, sys.stdout)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from bisect import bisect_left
 class StopMatcher:
     """Passes text through, holding back any tail that could yet turn out to begin a stop.
 
-    A character is tried once as the end of a stop, and ruled out once as the start of one. So the work follows the
+    A character is tried once as the end of a stop, and ruled out once as the start of one. So the cost follows the
     length of the text, however long the stops are and however much is held, and there are no tables to build.
     """
 
@@ -27,9 +27,13 @@ class StopMatcher:
             if text[end - 1] in self._lasts and text.endswith(self._stops, 0, end):
                 stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
                 self.held = ""
-                return text[: end if self._keep_stop else end - len(stop)], stop
+                if self._keep_stop:
+                    return text[:end], stop
+                return text[: end - len(stop)], stop
         safe = 0
-        while safe < len(text) and not (text[safe] in self._firsts and self._begins_stop(text[safe:])):
+        while safe < len(text):
+            if text[safe] in self._firsts and self._begins_stop(text[safe:]):
+                break
             safe += 1
         self.held = text[safe:]
         return text[:safe], None

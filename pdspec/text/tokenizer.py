@@ -7,27 +7,32 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.sandbox
-from tokenizers import Tokenizer
+import tokenizers
 
 from pdspec.core.errors import RequestError
 from pdspec.core.worker import TextAssets
 
 # Byte-level BPE spells printable bytes as themselves, and the rest as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + i): byte for i, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF_CHARACTER = {
+    **{chr(byte): byte for byte in _PRINTABLE},
+    **{chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)},
 }
+# transformers always defines tools and documents, and templates test them with `is none`.
+_TEMPLATE_DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 
 
-class Codec:
+class Tokenizer:
     def __init__(self, assets: TextAssets) -> None:
         self.eos_token_ids = assets.eos_token_ids
         self.sampling_defaults: dict[str, Any] = json.loads(assets.sampling_defaults_json)
-        self._tokenizer = Tokenizer.from_str(assets.tokenizer_json)
+        self._tokenizer = tokenizers.Tokenizer.from_str(assets.tokenizer_json)
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = {id for id, token in added.items() if token.special}
         self.added_tokens = {token.content: id for id, token in added.items()}
-        self.template_source, self.tool_format = assets.chat_template, assets.tool_format
+        self.template_source = assets.chat_template
+        self.tool_format = assets.tool_format
         self.has_template = bool(assets.chat_template)
         self._template: jinja2.Template | None = None
         self._variables = json.loads(assets.special_tokens_json)
@@ -36,7 +41,8 @@ class Codec:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form lets go of the GIL.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
         return ids
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
@@ -44,9 +50,7 @@ class Codec:
             raise RequestError("messages", "the model has no chat template; start its workers with --chat-template")
         try:
             self._template = self._template or _compile(self.template_source)
-            return self._template.render(
-                {"add_generation_prompt": True} | self._variables | variables, messages=messages
-            )
+            return self._template.render(_TEMPLATE_DEFAULTS | self._variables | variables, messages=messages)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError("messages", f"the chat template refused them: {error}") from error
 
@@ -62,14 +66,15 @@ class Codec:
         return self.piece(token).decode(errors="replace")
 
     def _decode(self, before: list[int], token: int) -> bytes:
-        lead, whole = (self._tokenizer.decode(ids, skip_special_tokens=False) for ids in (before, [*before, token]))
-        if "\ufffd" in whole:  # part of a character: its bytes are in the token's spelling
+        prefix = self._tokenizer.decode(before, skip_special_tokens=False)
+        text = self._tokenizer.decode([*before, token], skip_special_tokens=False)
+        if "\ufffd" in text:  # part of a character: its bytes are in the token's spelling
             spelling = self._tokenizer.id_to_token(token) or ""
             if match := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
                 return bytes.fromhex(match[1])
             if all(character in _BYTE_OF_CHARACTER for character in spelling):
                 return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
-        return str(whole[len(lead) :]).encode()
+        return str(text[len(prefix) :]).encode()
 
 
 def _compile(source: str) -> jinja2.Template:
@@ -86,4 +91,5 @@ def _compile(source: str) -> jinja2.Template:
     jinja.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
     # {% generation %} marks spans for training, and renders as its contents.
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
-    return jinja.from_string(re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source))
+    source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
+    return jinja.from_string(source)

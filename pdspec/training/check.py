@@ -1,6 +1,7 @@
 """Measures a draft on a few prompts. A misread head is otherwise silent: it costs only speed."""
 
 import dataclasses
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from pdspec.core.request import Request, Sampling
 from pdspec.core.worker import TextAssets
 from pdspec.engine import offline
 from pdspec.engine.build import build_engine, load
-from pdspec.text.tokenizer import Codec
+from pdspec.text.tokenizer import Tokenizer
 from pdspec.training.prompts import read_prompts, tokenise
 
 _QUESTIONS = [
@@ -28,8 +29,8 @@ _QUESTIONS = [
 @dataclasses.dataclass(frozen=True, slots=True)
 class Report:
     dialect: str
-    features: str
-    tried: list[int]  # at each depth: the steps that had a guess there, with all before it accepted
+    aux_hidden_states: str
+    tried: list[int]  # at each depth: steps with a draft token there, and all before it accepted
     accepted: list[int]
 
     @property
@@ -37,19 +38,25 @@ class Report:
         return [hits / max(total, 1) for hits, total in zip(self.accepted, self.tried, strict=True)]
 
     def __str__(self) -> str:
-        lines = [f"Dialect:  {self.dialect}", f"Features: {self.features}", "Depth  Accepted"]
-        for depth, (rate, hits, total) in enumerate(zip(self.rates, self.accepted, self.tried, strict=True), 1):
-            lines.append(f"{depth:5}  {rate:8.0%}  ({hits} of {total})")
-        return "\n".join([*lines, f"Tokens a step, as a chain: {1 + sum(self.accepted) / max(self.tried[0], 1):.2f}"])
+        lines = [
+            f"Dialect:       {self.dialect}",
+            f"Hidden states: {self.aux_hidden_states}",
+            "Depth  Accepted",
+        ]
+        for index, rate in enumerate(self.rates):
+            lines.append(f"{index + 1:5}  {rate:8.0%}  ({self.accepted[index]} of {self.tried[index]})")
+        acceptance_length = 1 + sum(self.accepted) / max(self.tried[0], 1)
+        lines.append(f"Acceptance length, as a chain: {acceptance_length:.2f}")
+        return "\n".join(lines)
 
 
 def check_draft(config: EngineConfig, text: TextAssets, data: Path | None, samples: int, new_tokens: int) -> Report:
-    """Decodes greedily with one whole chain of guesses in each step."""
-    if not (draft := config.speculation.draft):
+    """Decodes greedily, verifying a chain of draft tokens of full depth in each step."""
+    draft = config.speculation.draft
+    if not draft:
         raise ConfigError("give the draft to check with --speculative-draft-model-path")
-    codec, depth = Codec(text), draft.tree.steps
-    questions = (tokenise([{"role": "user", "content": question}], codec) for question in _QUESTIONS)
-    prompts = list(islice(read_prompts(data, codec) if data else questions, samples))
+    prompts = list(islice(_prompts(data, Tokenizer(text)), samples))
+    depth = draft.tree.steps
     chain = dataclasses.replace(draft, tree=TreeShape(depth, 1, depth + 1))
     config = dataclasses.replace(config, speculation=SpeculationConfig(chain, adaptive=False))
     loaded = load(config)
@@ -57,13 +64,26 @@ def check_draft(config: EngineConfig, text: TextAssets, data: Path | None, sampl
 
     longest = min(engine.info.context_length, engine.info.pool_tokens)
     sampling = Sampling(new_tokens, stop_token_ids=text.eos_token_ids)
-    requests = [Request(tuple(p), len(p), sampling) for p in prompts if len(p) + new_tokens <= longest]
+    fitting = [prompt for prompt in prompts if len(prompt) + new_tokens <= longest]
+    requests = [Request(tuple(prompt), len(prompt), sampling) for prompt in fitting]
     if not requests:
         raise ConfigError(f"there is no prompt that fits in {longest} tokens with --max-new-tokens {new_tokens}")
-    tried, accepted = [0] * depth, [0] * depth
+
+    tried = [0] * depth
+    accepted = [0] * depth
     for step in offline.generate(engine, ((str(i), request) for i, request in enumerate(requests))):
-        for level in range(0 if step.finished else min(step.guesses, len(step.tokens))):
+        if step.finished:  # its accepted tokens may have been cut short
+            continue
+        num_accepted = len(step.tokens) - 1
+        for level in range(min(step.num_draft_tokens, num_accepted + 1)):
             tried[level] += 1
-            accepted[level] += level < len(step.tokens) - 1
-    head = loaded.draft.head if loaded.draft else None
-    return Report(head.dialect if head else "a standalone model", head.features if head else "none", tried, accepted)
+            if level < num_accepted:
+                accepted[level] += 1
+    assert loaded.draft
+    return Report(loaded.draft.dialect, loaded.draft.reads, tried, accepted)
+
+
+def _prompts(data: Path | None, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    if data:
+        return read_prompts(data, tokenizer)
+    return (tokenise([{"role": "user", "content": question}], tokenizer) for question in _QUESTIONS)

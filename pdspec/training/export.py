@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from pdspec.spec.drafters.eagle.config import LAYER_IDS
 from pdspec.training.head import TrainableHead
 
 
-def export_head(head: TrainableHead, ids: Tensor, taps: tuple[int, ...], dtype: str, folder: Path) -> None:
+def export_head(head: TrainableHead, ids: Tensor, aux_layers: tuple[int, ...], dtype: str, folder: Path) -> None:
     config = head.config
     tensors = {name: tensor.to("cpu", getattr(torch, dtype)).contiguous() for name, tensor in head.tensors().items()}
     tensors["d2t"] = ids - torch.arange(len(ids))
@@ -20,9 +20,9 @@ def export_head(head: TrainableHead, ids: Tensor, taps: tuple[int, ...], dtype: 
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
-        "hidden_size": config.width,
-        "target_hidden_size": config.width,
-        "intermediate_size": config.mlp_width,
+        "hidden_size": config.hidden_size,
+        "target_hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
         "num_attention_heads": config.heads,
         "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_dim,
@@ -34,9 +34,11 @@ def export_head(head: TrainableHead, ids: Tensor, taps: tuple[int, ...], dtype: 
         "draft_vocab_size": len(ids),
         "tie_word_embeddings": False,
         "torch_dtype": dtype,
-        # vLLM reads the first, as the layers that the features enter; SGLang the second, as those that they leave.
-        LAYER_IDS: list(taps),
-        "eagle_config": {LAYER_IDS: [tap - 1 for tap in taps], "use_aux_hidden_state": True},
+        # vLLM reads the first, as the layers that the hidden states enter.
+        # SGLang reads the second, as those that they leave.
+        LAYER_IDS: list(aux_layers),
+        "eagle_config": {LAYER_IDS: [aux_layer - 1 for aux_layer in aux_layers], "use_aux_hidden_state": True},
     }
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    # safetensors.save_file would give the file mode 600, whatever the umask.
+    (folder / "model.safetensors").write_bytes(save(tensors, metadata={"format": "pt"}))
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""Has the target answer the prompts, and keeps on disk the features that it computes on the way."""
+"""Has the target respond to the prompts, and keeps its hidden states on disk."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,30 +6,32 @@ from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from pdspec.core.config import EngineConfig
 from pdspec.core.request import Request
 from pdspec.core.worker import TextAssets
+from pdspec.device.batch import ForwardBatch
 from pdspec.engine import offline
 from pdspec.engine.build import build_engine, load
-from pdspec.kernels.interface import Rows
 from pdspec.scheduling.sequence import Sequence
 
+_STORED_NAMES = ("tokens", "features", "hidden")  # of the fields of Response, in a file
 
-class Answer(NamedTuple):
-    tokens: Tensor  # [n]: the prompt, then the answer
-    features: Tensor  # [n - 1, 3 * width]
-    hidden: Tensor  # [answer tokens - 1, width]: the target's last hidden state at each answer token but the last
+
+class Response(NamedTuple):
+    tokens: Tensor  # [n]: the prompt, then the response
+    aux_hidden_states: Tensor  # [n - 1, 3 * hidden_size]
+    hidden: Tensor  # [response tokens - 1, hidden_size]: the target's last hidden states
 
     @property
     def prompt_len(self) -> int:
-        return len(self.features) - len(self.hidden)
+        return len(self.aux_hidden_states) - len(self.hidden)
 
 
-class AnswerStore:
-    """One file for each answer, so that memory does not grow with the data and an interrupt loses little."""
+class ResponseStore:
+    """One file for each response, so that memory does not grow with the data and an interrupt loses little."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -38,49 +40,56 @@ class AnswerStore:
     def __contains__(self, index: int) -> bool:
         return self._path(index).exists()
 
-    def write(self, index: int, answer: Answer) -> None:
+    def write(self, index: int, response: Response) -> None:
         partial = self._path(index).with_suffix(".partial")
-        save_file({name: tensor.contiguous() for name, tensor in answer._asdict().items()}, partial)
+        tensors = {name: tensor.contiguous() for name, tensor in zip(_STORED_NAMES, response, strict=True)}
+        partial.write_bytes(save(tensors))
         partial.replace(self._path(index))
 
-    def read(self, index: int) -> Answer:
+    def read(self, index: int) -> Response:
         with safe_open(self._path(index), "pt") as file:
-            return Answer(*(file.get_tensor(name) for name in Answer._fields))
+            return Response(*(file.get_tensor(name) for name in _STORED_NAMES))
 
     def _path(self, index: int) -> Path:
         return self._folder / f"{index}.safetensors"
 
 
-def write_answers(
+def write_responses(
     config: EngineConfig,
     text: TextAssets,
-    taps: tuple[int, ...],
+    aux_layers: tuple[int, ...],
     requests: Iterable[tuple[int, Request]],
-    store: AnswerStore,
+    store: ResponseStore,
 ) -> Iterable[int]:
-    """Yields the length of each answer once it is stored."""
-    loaded = load(config, taps)
+    """Yields the length of each response once it is stored."""
+    loaded = load(config, aux_layers)
     engine = build_engine(config, text, loaded)
-    size, width = config.scheduler.page_size, loaded.target.config.width
-    # By slot, like the KV, so that a prefix from the cache has its features too. bf16 has the range that they need.
-    by_slot = torch.empty(len(loaded.pool) * size, 4 * width, dtype=torch.bfloat16)
-
-    def observe(rows: Rows, outputs: tuple[Tensor, ...]) -> None:
-        by_slot[rows.slots.cpu()] = torch.cat(outputs, 1).to("cpu", torch.bfloat16)
-
+    page_size = config.scheduler.page_size
+    hidden_size = loaded.target.config.hidden_size
+    # Each token's last hidden state, then its three auxiliary ones. They are kept by slot, like the KV,
+    # so that a prefix from the cache has them too. bf16 has the range that they need.
+    by_page = torch.empty(len(loaded.pool), page_size, 4 * hidden_size, dtype=torch.bfloat16)
+    by_slot = by_page.flatten(0, 1)
     lengths = []
 
+    def observe(batch: ForwardBatch, outputs: tuple[Tensor, ...]) -> None:
+        by_slot[batch.slots.cpu()] = torch.cat(outputs, 1).to("cpu", torch.bfloat16)
+
     def keep(sequence: Sequence) -> None:
-        outputs = by_slot.view(-1, size, 4 * width)[sequence.pages].flatten(0, 1)[: len(sequence.tokens) - 1]
+        num_computed = len(sequence.tokens) - 1
         prompt_len = sequence.request.prompt_len
-        store.write(
-            int(sequence.id), Answer(torch.tensor(sequence.tokens), outputs[:, width:], outputs[prompt_len:, :width])
+        outputs = by_page[sequence.pages].flatten(0, 1)[:num_computed]  # [tokens, 4 * hidden_size]
+        response = Response(
+            tokens=torch.tensor(sequence.tokens),
+            aux_hidden_states=outputs[:, hidden_size:],
+            hidden=outputs[prompt_len:, :hidden_size],
         )
+        store.write(int(sequence.id), response)
         lengths.append(len(sequence.tokens) - prompt_len)
 
-    loaded.step.observer, engine.on_finished = observe, keep
-    for _ in offline.generate(
-        engine, ((str(index), request) for index, request in requests), config.scheduler.max_running
-    ):
+    loaded.step.observer = observe
+    engine.on_finished = keep
+    named = ((str(index), request) for index, request in requests)
+    for _ in offline.generate(engine, named, config.scheduler.max_running):
         yield from lengths
         lengths.clear()

@@ -14,11 +14,11 @@ class Connection(Protocol):
     def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
         """Copies the peer's pages into this pool's, or raises TransferError.
 
-        Either way, once it returns nothing more will be written. It may block for ever on a peer that has stopped.
+        Either way, once it returns nothing more is written. It may block for ever on a stopped peer.
         """
 
     def alive(self) -> bool:
-        """False once the peer is known to have gone. Asked between reads, and moves no data."""
+        """False once the peer has been seen to go. It is called between reads, and moves no data."""
 
     def close(self) -> None: ...
 
@@ -29,6 +29,6 @@ class Transport(Protocol):
     metadata: bytes  # what a peer's `connect` needs
 
     def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> Connection:
-        """For reading `spans` of each page, or else whole pages. Only the calling thread uses the connection."""
+        """For reading `spans` of each page, or else all of it. Only the calling thread uses the result."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""What can be known about the link between two pools, and what makes one slow. Does not import torch."""
+"""Describes the network link between two pools, and what makes one slow. Does not import torch."""
 
 import os
 import re
@@ -15,9 +15,9 @@ _ALLOCATORS_WITHOUT_IPC = re.compile(r"expandable_segments\s*:\s*True|backend\s*
 
 class LinkInfo(NamedTuple):
     description: str
-    gpu: bool  # whether the pages land in device memory
+    gpu: bool  # whether the pages are read into device memory
     advice: str  # what to try if it is slow
-    obstacles: tuple[str, ...] = ()  # what is known to rule out CUDA IPC
+    obstacles: tuple[str, ...] = ()  # settings that rule out CUDA IPC
 
     def problem(self, bytes_per_second: float) -> str:
         """Empty for a sound link. A CPU computes KV more slowly than any network moves it."""
@@ -31,7 +31,7 @@ class LinkInfo(NamedTuple):
 
 
 class Location(NamedTuple):
-    """Where a process runs, by the two things that UCX compares before it uses CUDA IPC. Empty where unknown."""
+    """Where a process runs, by what UCX compares before it uses CUDA IPC. Empty where unknown."""
 
     machine: str = ""
     pid_namespace: str = ""
@@ -47,7 +47,7 @@ class Location(NamedTuple):
 
 
 def ucx_link(ours: Location, theirs: Location, gpu: bool) -> LinkInfo:
-    """NIXL does not tell which of UCX's transports a connection uses, so this says what UCX can choose from."""
+    """NIXL does not tell which of UCX's transports is in use, so this says what UCX can choose from."""
     over_network = "use RDMA, and name the cards with --disaggregation-ib-device so that TCP is ruled out"
     if not ours.machine or not theirs.machine:
         return LinkInfo("UCX", gpu, over_network)

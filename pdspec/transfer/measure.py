@@ -1,6 +1,6 @@
-"""Measures a read between two processes, since within one UCX takes other paths and never uses CUDA IPC.
+"""Measures a read between two processes, since within one UCX never uses CUDA IPC.
 
-The caller serves a pool. A child, which runs this module, reads it, so that a crash or a hang there can be reported.
+The caller serves a pool. A child runs this module to read it, so a crash or a hang can be reported.
 """
 
 import contextlib
@@ -58,8 +58,9 @@ def measure_link(
     if "error" in result:
         raise TransferError(result["error"])
     measurement = Measurement(**result)
-    if row := _LARGE_READS.search(ucx_output):
-        return measurement._replace(link=f"{row[1]} over {row[2]}")
+    if match := _LARGE_READS.search(ucx_output):
+        protocol, transport = match.groups()
+        return measurement._replace(link=f"{protocol} over {transport}")
     return measurement
 
 
@@ -95,8 +96,8 @@ def _run_reader(job: dict[str, str], environment: Mapping[str, str]) -> str:
     except subprocess.TimeoutExpired:
         raise TransferError(f"the read had not ended after {_CHILD_SECONDS} s") from None
     if _RESULT not in child.stdout:
-        last_words = " ".join((child.stdout + child.stderr).splitlines()[-3:])
-        raise TransferError(f"the reading process exited with status {child.returncode}: {last_words}")
+        last_lines = " ".join((child.stdout + child.stderr).splitlines()[-3:])
+        raise TransferError(f"the reading process exited with status {child.returncode}: {last_lines}")
     return child.stdout
 
 
@@ -125,7 +126,8 @@ def _main() -> None:
     job = json.load(sys.stdin)
     result: dict[str, Any]
     try:
-        result = _read(job["backend"], torch.device(job["device"]), bytes.fromhex(job["metadata"]))._asdict()
+        measurement = _read(job["backend"], torch.device(job["device"]), bytes.fromhex(job["metadata"]))
+        result = measurement._asdict()
     except PdspecError as error:
         result = {"error": str(error)}
     print(f"\n{_RESULT}{json.dumps(result)}", flush=True)

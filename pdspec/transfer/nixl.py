@@ -1,4 +1,4 @@
-"""One-sided reads through NIXL: over UCX, which picks CUDA IPC, shared memory, RDMA or TCP, or over libfabric."""
+"""One-sided reads through NIXL: over UCX (CUDA IPC, shared memory, RDMA or TCP) or libfabric."""
 
 import contextlib
 import importlib
@@ -43,7 +43,7 @@ _PLUGINS = {"nixl": _UCX, "libfabric": _LIBFABRIC}
 
 
 class _Pool(NamedTuple):
-    """Heads a worker's metadata. NIXL's own descriptor lists are pickles, so they never cross the wire."""
+    """The start of a worker's metadata. NIXL's descriptor lists are pickles, so they are never sent."""
 
     address: int
     pages: int
@@ -56,18 +56,20 @@ class _Pool(NamedTuple):
 
     def describe(self, pages: Sequence[int], pieces: Sequence[tuple[int, int]]) -> Any:
         """Each (offset, size) of each page."""
-        rows = np.zeros((len(pages), len(pieces), 3), np.uint64)  # address, length, device
-        rows[:, :, :2] = pieces
-        rows[:, :, 0] += self.address + np.array(pages, np.uint64)[:, None] * self.page_bytes
-        rows[:, :, 2] = max(self.gpu, 0)
-        return nixl.nixlXferDList(self.memory, rows.reshape(-1, 3))
+        page_addresses = self.address + np.array(pages, np.uint64) * self.page_bytes
+        descriptors = np.zeros((len(pages), len(pieces), 3), np.uint64)  # address, length, device
+        descriptors[:, :, :2] = pieces
+        descriptors[:, :, 0] += page_addresses[:, None]
+        descriptors[:, :, 2] = max(self.gpu, 0)
+        return nixl.nixlXferDList(self.memory, descriptors.reshape(-1, 3))
 
 
 class NixlTransport:
     def __init__(self, pool: Tensor, boot_id: str, settings: str, name: str = "nixl") -> None:
         """`name` is nixl for UCX, with the `settings` that are in force, or libfabric."""
         self.name = name
-        self._plugin = plugin = _PLUGINS[name]
+        plugin = _PLUGINS[name]
+        self._plugin = plugin
         self.link = f"UCX with {settings}" if plugin is _UCX else "libfabric"
         # The public wrapper fixes the progress thread's delay at 0, which spins a whole core.
         config = nixl.nixlAgentConfig()
@@ -75,8 +77,9 @@ class NixlTransport:
         config.pthrDelay = plugin.idle_poll_microseconds
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._pool = pool
-        self._own = own = _Pool(pool.data_ptr(), len(pool), pool.shape[1], pool.get_device())
-        # The location rides in the agent's name, which every release takes as it comes.
+        own = _Pool(pool.data_ptr(), len(pool), pool.shape[1], pool.get_device())
+        self._own = own
+        # The location goes in the agent's name, which no release of pdspec checks.
         agent_name = "@".join([f"pdspec-{boot_id}", *Location.here()])
         try:
             with using(pool.device):
@@ -106,7 +109,8 @@ class _Connection:
         self._spans = spans or [Span(0, 0, ours.page_bytes)]
         self._read_at = time.monotonic()
         with _as_transfer_error():
-            self._theirs = theirs = _Pool(*_POOL.unpack_from(peer.metadata))
+            theirs = _Pool(*_POOL.unpack_from(peer.metadata))
+        self._theirs = theirs
         needed = max(span.remote + span.size for span in self._spans)
         if theirs.page_bytes < needed or (not spans and theirs.page_bytes > needed):
             raise TransferError(f"the peer's pages are {theirs.page_bytes} bytes, and {needed} were expected")
@@ -130,7 +134,8 @@ class _Connection:
     def alive(self) -> bool:
         if self._plugin is not _UCX:  # libfabric keeps no watch on a peer
             return time.monotonic() < self._read_at + _LIBFABRIC_IDLE_SECONDS
-        # A read of no bytes sends nothing, and fails once UCX has seen the peer's socket close or its keepalive fail.
+        # A read of no bytes sends nothing. It fails once UCX has seen the peer's socket close, or
+        # its keepalive fail.
         nothing = [(0, 0)]
         try:
             self._transfer(self._ours.describe([0], nothing), self._theirs.describe([0], nothing))

@@ -1,4 +1,4 @@
-"""Runs reads off the engine's thread, with one thread for each peer, so that a stuck peer holds up only itself."""
+"""Runs reads on one thread for each peer, so that a stuck peer holds up only itself."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ from pdspec.transfer.interface import Connection, Transport
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1.0  # between looks at whether an idle peer has gone
-_POSTS_IN_TIMEOUT = 4  # so a link may slow down by this factor before it is taken for stuck
+_CALLS_IN_TIMEOUT = 4  # so a link may slow down by this factor before it is taken for stuck
 
 _MEASURE_BYTES = 64 << 20
 _MEASURE_PAGES = 256
@@ -29,7 +29,7 @@ class Read:
     source: Endpoint
     remote: Sequence[int]
     local: Sequence[int]
-    probe: bool = False  # its one page holds nothing, so it can be read again and again to measure the link
+    probe: bool = False  # its one page holds nothing, so it can be reread to measure the link
     began: bool = False
     seconds: float = 0.0  # its share of the time of the batch that it went in
     cancelled: bool = False
@@ -41,14 +41,14 @@ class _Peer:
     endpoint: Endpoint
     wake: threading.Condition
     reads: deque[Read] = field(default_factory=deque)
-    progress_at: float = math.inf  # when its thread last got something done; infinite while that thread is idle
+    progress_at: float = math.inf  # when its thread last got something done; infinite if idle
     # The rest belongs to the peer's thread.
     connection: Connection | None = None
     measured: bool = False
-    post_pages: float = math.inf  # the most in one post, going by the speed of the last
+    pages_per_call: float = math.inf  # the most in one call to the transport, by the last one's speed
 
 
-class Puller:
+class KvReader:
     """Only a peer's own thread opens, uses and closes its connection, so none is closed under a read."""
 
     def __init__(
@@ -60,9 +60,9 @@ class Puller:
         batch_pages: int = 0,
         timeout: float = math.inf,
     ) -> None:
-        """`on_end` is called once for each read, on another thread, when nothing more will be written to its pages.
+        """`on_end` is called once for each read, on another thread, once nothing more can be written.
 
-        Each call into a transport waits for the GIL, so queued reads go as one batch, of at most `batch_pages`.
+        Each call into a transport waits for the GIL, so queued reads go together, up to `batch_pages`.
         """
         self._transport = transport
         self._on_end = on_end
@@ -79,7 +79,7 @@ class Puller:
             if peer is None:
                 peer = _Peer(read.source, threading.Condition(self._lock))
                 self._peers[read.source] = peer
-                threading.Thread(target=self._serve, args=[peer], name="puller", daemon=True).start()
+                threading.Thread(target=self._serve, args=[peer], name="kv-reader", daemon=True).start()
             peer.reads.append(read)
             peer.wake.notify()
 
@@ -90,7 +90,7 @@ class Puller:
             return read.cancelled
 
     def stuck(self) -> set[Endpoint]:
-        """The peers from which nothing has come for the whole timeout, though it was asked for."""
+        """The peers whose reads have made no progress for the length of the timeout."""
         long_ago = time.monotonic() - self._timeout
         with self._lock:
             return {peer.endpoint for peer in self._peers.values() if peer.progress_at < long_ago}
@@ -106,8 +106,9 @@ class Puller:
             if batch := self._next_batch(peer):
                 self._run(peer, batch)
                 continue
-            # A connection can keep a dead peer's device memory from being freed. A live one is never dropped for
-            # being idle, since UCX keeps only its first mapping of a GPU's memory open between reads.
+            # A connection can keep a dead peer's device memory from being freed. A live one is
+            # never dropped for being idle, since UCX keeps only its first mapping of a GPU's memory
+            # open between reads.
             if peer.connection and (self._closing or not peer.connection.alive()):
                 self._disconnect(peer)
             with self._lock:
@@ -123,7 +124,7 @@ class Puller:
                 peer.wake.wait(_CHECK_SECONDS)
             peer.progress_at = time.monotonic()
             batch: list[Read] = []
-            room = min(self._batch_pages, peer.post_pages)
+            room = min(self._batch_pages, peer.pages_per_call)
             while peer.reads:
                 read = peer.reads[0]
                 if read.cancelled:
@@ -157,35 +158,36 @@ class Puller:
             self._on_end(read)
 
     def _copy(self, peer: _Peer, connection: Connection, remote: list[int], local: list[int]) -> float:
-        """Returns the seconds taken. A post shows no progress until it ends, so a slow link gets smaller ones."""
+        """Returns the seconds taken. A call shows no progress until it ends, so a slow link gets smaller ones."""
         began = time.monotonic()
         first = 0
         while first < len(local):
-            count = int(min(len(local) - first, peer.post_pages))
-            posted_at = time.monotonic()
+            count = int(min(len(local) - first, peer.pages_per_call))
+            called_at = time.monotonic()
             connection.read(remote[first : first + count], local[first : first + count])
             peer.progress_at = time.monotonic()
-            pages_per_second = count / max(peer.progress_at - posted_at, 1e-9)
-            peer.post_pages = max(1, pages_per_second * self._timeout / _POSTS_IN_TIMEOUT)
+            pages_per_second = count / max(peer.progress_at - called_at, 1e-9)
+            peer.pages_per_call = max(1, pages_per_second * self._timeout / _CALLS_IN_TIMEOUT)
             first += count
         return max(time.monotonic() - began, 1e-9)
 
     def _measure(self, peer: _Peer, connection: Connection, probe: Read) -> None:
         """Logs the link's speed, as the best of a few reads that grow while they are quick."""
-        most = max(1, min(_MEASURE_BYTES // self._page_bytes, _MEASURE_PAGES))
+        max_pages = max(1, min(_MEASURE_BYTES // self._page_bytes, _MEASURE_PAGES))
         pages = 1
         speed = 0.0
         for _ in range(_MEASURE_ROUNDS):
             seconds = self._copy(peer, connection, [*probe.remote] * pages, [*probe.local] * pages)
             speed = max(speed, pages * self._page_bytes / seconds)
             if seconds < _MEASURE_SECONDS:
-                pages = min(pages * _MEASURE_GROWTH, most)
+                pages = min(pages * _MEASURE_GROWTH, max_pages)
         peer.measured = True
-        news = f"Reading KV from {peer.endpoint.host} at {speed / 1e9:.3g} GB/s, through {connection.link.description}"
-        if problem := connection.link.problem(speed):
-            log.warning("%s: %s", news, problem)
+        link = connection.link
+        summary = f"Reading KV from {peer.endpoint.host} at {speed / 1e9:.3g} GB/s, through {link.description}"
+        if problem := link.problem(speed):
+            log.warning("%s: %s", summary, problem)
         else:
-            log.info("%s", news)
+            log.info("%s", summary)
 
     def _disconnect(self, peer: _Peer) -> None:
         if peer.connection:

@@ -1,5 +1,6 @@
-"""The decode side of hand-overs: which reads are under way, and the pages that they hold."""
+"""The decode side of KV transfers: which reads are under way, and the pages that they hold."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -7,11 +8,12 @@ from collections.abc import Sequence as Pages
 from dataclasses import dataclass, field
 
 from pdspec.cache.pages import PagePool
-from pdspec.core.messages import Endpoint, Handoff, Pulled
-from pdspec.core.step import SINK_PAGE
+from pdspec.cache.tables import real_pages
+from pdspec.core.messages import Endpoint, KvTransfer, Pulled
+from pdspec.core.step import PADDING_PAGE
 from pdspec.scheduling.sequence import Sequence
 from pdspec.transfer.interface import Transport
-from pdspec.transfer.reader import Puller, Read
+from pdspec.transfer.reader import KvReader, Read
 
 log = logging.getLogger(__name__)
 
@@ -21,20 +23,21 @@ _RETURN_SECONDS = 1.0  # for which streams wait for the pages of a revoked reser
 
 
 @dataclass(slots=True)
-class _Arrival:
+class _Transfer:
     reads: set[Read] = field(default_factory=set)
     announced: int = 0  # pages
     complete: bool = False  # whether that is all of them
     error: str = ""
     reported: bool = False
-    revoked: bool = False  # the streams needed its pages, which is no fault of the link
+    revoked: bool = False  # the streams needed its pages, which is no fault of the transport
 
 
-class Arrivals:
-    """A read that has begun cannot be cancelled, so it holds its pages until it ends, even after its request has moved
-    on. A peer has one batch of reads under way at a time, so a stuck peer holds at most one batch's worth of pages.
+class KvReceiver:
+    """A read that has begun cannot be cancelled, so it holds its pages until it ends.
 
-    A request gives up when its peer has sent nothing for `timeout`, however long it has queued behind other requests.
+    A peer has one batch of reads under way at a time, so a stuck peer holds at most one batch's
+    pages. A request gives up when its peer has sent nothing for `timeout`, however long it has
+    queued behind other requests.
     """
 
     def __init__(
@@ -45,25 +48,28 @@ class Arrivals:
         page_bytes: int,
         timeout: float,
         on_end: Callable[[Read], None],
+        tables: int = 1,
     ) -> None:
-        self.bytes_received = self.failures = 0
+        self._tables = tables
+        self.bytes_received = 0
+        self.failures = 0
         self.seconds = 0.0
         self._pool = pool
         self._page_size = page_size
         self._page_bytes = page_bytes
         self._pages_at_once = max(1, min(_READ_BYTES // page_bytes, pool.total // _READ_SHARE))
         self._timeout = timeout
-        self._puller: Puller | None = None
+        self._reader: KvReader | None = None
         if transport:
-            self._puller = Puller(
+            self._reader = KvReader(
                 transport, on_end, page_bytes=page_bytes, batch_pages=self._pages_at_once, timeout=timeout
             )
-        self._arrivals: dict[str, _Arrival] = {}
+        self._transfers: dict[str, _Transfer] = {}
         self._stalled: set[Read] = set()
         self._revoked_at = 0.0
 
     def __len__(self) -> int:
-        return len(self._arrivals)
+        return len(self._transfers)
 
     @property
     def stalled_pages(self) -> int:
@@ -76,46 +82,47 @@ class Arrivals:
 
     def complete(self, id: str) -> bool:
         """Whether all of the request's pages have been announced."""
-        return id in self._arrivals and self._arrivals[id].complete
+        return id in self._transfers and self._transfers[id].complete
 
-    def pull(self, sequence: Sequence, handoff: Handoff) -> None:
+    def pull(self, sequence: Sequence, kv_transfer: KvTransfer) -> None:
         """Starts to read those of the announced pages that the prefix cache did not have."""
-        arrival, start = self._arrivals.setdefault(sequence.id, _Arrival()), handoff.first_page
-        end, needed, last = (
-            start + len(handoff.pages),
-            -(-len(sequence.tokens) // self._page_size),
-            handoff.first_token >= 0,
-        )
-        if start != arrival.announced or end > needed or (last and end < needed):
-            arrival.error = f"the hand-over names pages {start} to {end} of {needed}"
-        arrival.announced = end
-        for first in range(max(start, sequence.hits), end, self._pages_at_once):
-            stop = min(first + self._pages_at_once, end)
-            remote = handoff.pages[first - start : stop - start]
-            self._read(Read(sequence.id, handoff.source, remote, sequence.pages[first:stop]))
+        transfer = self._transfers.setdefault(sequence.id, _Transfer())
+        start = kv_transfer.first_page
+        end = start + len(kv_transfer.pages) // self._tables
+        needed = -(-len(sequence.tokens) // self._page_size)
+        last = kv_transfer.first_token >= 0
+        if start != transfer.announced or end > needed or (last and end < needed):
+            transfer.error = f"the KV transfer names pages {start} to {end} of {needed}"
+        transfer.announced = end
+        remote, local = self._missing(sequence, kv_transfer)
+        if PADDING_PAGE in remote or len(kv_transfer.pages) % self._tables:
+            transfer.error = f"the KV transfer lacks some of pages {start} to {end}"
+        for first in range(0, len(local), self._pages_at_once):
+            some = slice(first, first + self._pages_at_once)
+            self._read(Read(sequence.id, kv_transfer.source, remote[some], local[some]))
         if last:
-            arrival.complete = True
+            transfer.complete = True
 
     def revoke(self, id: str) -> None:
-        """The request has lost its pages. Its hand-over runs to its end, with nothing more read."""
-        arrival = self._arrivals.setdefault(id, _Arrival())
-        arrival.revoked = not arrival.error
-        self._give_up(arrival, "revoked")
+        """The request has lost its pages. Its KV transfer runs to its end, with nothing more read."""
+        transfer = self._transfers.setdefault(id, _Transfer())
+        transfer.revoked = not transfer.error
+        self._give_up(transfer, "revoked")
         self._revoked_at = time.monotonic()
 
     def probe(self, id: str, source: Endpoint) -> None:
-        self._arrivals[id] = _Arrival(complete=True)
-        self._read(Read(id, source, [SINK_PAGE], [SINK_PAGE], probe=True))
+        self._transfers[id] = _Transfer(complete=True)
+        self._read(Read(id, source, [PADDING_PAGE], [PADDING_PAGE], probe=True))
 
     def end(self, read: Read) -> None:
         self._pool.release(_held(read))
         if read in self._stalled:
             self._stalled.remove(read)
             return
-        arrival = self._arrivals[read.id]
-        arrival.reads.remove(read)
+        transfer = self._transfers[read.id]
+        transfer.reads.remove(read)
         if read.error:
-            self._give_up(arrival, read.error)
+            self._give_up(transfer, read.error)
         elif _held(read):
             self.bytes_received += len(read.local) * self._page_bytes
             self.seconds += read.seconds
@@ -123,54 +130,68 @@ class Arrivals:
     def finished(self) -> list[Pulled]:
         """The requests that have just got all their pages, or given up on them."""
         events = []
-        stuck = self._puller.stuck() if self._puller and self._arrivals else ()
-        for id, arrival in self._arrivals.items():
-            if stuck and any(read.source in stuck for read in arrival.reads):
-                self._give_up(arrival, f"no pages came in {self._timeout:g} s (--disaggregation-transfer-timeout)")
-            if arrival.complete and not arrival.reads and not arrival.reported:
-                arrival.reported = True
-                events.append(Pulled(id, "" if arrival.revoked else arrival.error))
+        stuck = self._reader.stuck() if self._reader and self._transfers else ()
+        for id, transfer in self._transfers.items():
+            if stuck and any(read.source in stuck for read in transfer.reads):
+                self._give_up(transfer, f"no pages came in {self._timeout:g} s (--disaggregation-transfer-timeout)")
+            if transfer.complete and not transfer.reads and not transfer.reported:
+                transfer.reported = True
+                error = "" if transfer.revoked else transfer.error
+                events.append(Pulled(id, error))
         return events
 
     def settle(self, id: str, intact: bool) -> bool:
         """Whether the request's pages can be trusted: they all came, and the lease held throughout."""
-        arrival = self._arrivals[id]
-        reason = arrival.error or (
-            "its pages are still moving" if arrival.reads else "" if intact else "the lease lapsed"
-        )
+        transfer = self._transfers[id]
+        reason = transfer.error
+        if not reason and transfer.reads:
+            reason = "its pages are still moving"
+        if not reason and not intact:
+            reason = "the lease lapsed"
         self.abandon(id)
-        if reason and not arrival.revoked:
+        if reason and not transfer.revoked:
             self.failures += 1
-            log.warning("The hand-over of %s failed, so its prompt is computed here: %s", id, reason)
+            log.warning("The KV transfer of %s failed, so its prompt is computed here: %s", id, reason)
         return not reason
 
     def abandon(self, id: str) -> None:
-        if arrival := self._arrivals.pop(id, None):
-            self._give_up(arrival, "abandoned")
+        if transfer := self._transfers.pop(id, None):
+            self._give_up(transfer, "abandoned")
 
     def close(self) -> None:
-        if self._puller:
-            self._puller.close()
+        if self._reader:
+            self._reader.close()
+
+    def _missing(self, sequence: Sequence, kv_transfer: KvTransfer) -> tuple[list[int], list[int]]:
+        """The peer's ids and this worker's, of the announced pages that the request has to fill."""
+        first = max(kv_transfer.first_page, sequence.hits)
+        theirs = kv_transfer.pages[(first - kv_transfer.first_page) * self._tables :]
+        ours = sequence.pages[first * self._tables : first * self._tables + len(theirs)]
+        remote = list(itertools.compress(theirs, ours))  # the padding page is 0
+        return remote, real_pages(ours)
 
     def _read(self, read: Read) -> None:
-        arrival = self._arrivals[read.id]
-        if not self._puller:
-            self._give_up(arrival, "no transport")
-        elif read.source in self._puller.stuck():
-            self._give_up(arrival, "an earlier read from that peer is stuck")
-        elif not arrival.error:
-            arrival.reads.add(read)
+        transfer = self._transfers[read.id]
+        if not self._reader:
+            self._give_up(transfer, "no transport")
+        elif read.source in self._reader.stuck():
+            self._give_up(transfer, "an earlier read from that peer is stuck")
+        elif not transfer.error:
+            transfer.reads.add(read)
             self._pool.hold(_held(read))
-            self._puller.start(read)
+            self._reader.start(read)
 
-    def _give_up(self, arrival: _Arrival, reason: str) -> None:
-        arrival.error = arrival.error or reason
-        while arrival.reads and self._puller:
-            if self._puller.cancel(read := arrival.reads.pop()):
+    def _give_up(self, transfer: _Transfer, reason: str) -> None:
+        transfer.error = transfer.error or reason
+        while transfer.reads and self._reader:
+            read = transfer.reads.pop()
+            if self._reader.cancel(read):
                 self._pool.release(_held(read))
             else:
                 self._stalled.add(read)
 
 
 def _held(read: Read) -> Pages[int]:
-    return () if read.local[0] == SINK_PAGE else read.local
+    if read.local[0] == PADDING_PAGE:  # a probe
+        return ()
+    return read.local

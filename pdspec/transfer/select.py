@@ -21,10 +21,10 @@ UCX_SHOW_READS = {"UCX_PROTO_INFO": "*ucp_get*"}
 _UCX_FOR_GPUS = {
     # Otherwise UCX reads by CUDA IPC only on a host with NVLink.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
-    # The cache keeps a peer's pool mapped, and so allocated, until this process exits: even once the peer has died
-    # and its connection is closed.
+    # The cache keeps a peer's pool mapped, and so allocated, until this process exits: even once
+    # the peer has died and its connection is closed.
     "UCX_CUDA_IPC_CACHE": "n",
-    # Without a socket to close, this is how a peer's death is noticed. Its replacement will soon need the memory.
+    # With no socket to close, this notices a peer's death. Its replacement will soon need the memory.
     "UCX_KEEPALIVE_INTERVAL": "2s",
 }
 
@@ -76,7 +76,8 @@ def ucx_settings(config: TransferConfig, gpu: bool = False) -> dict[str, str]:
         settings["UCX_TLS"] = ",".join(["sm", "tcp", *gpu_transports])
         settings["UCX_NET_DEVICES"] = "lo"
     elif interface:
-        # RDMA ports are not IP interfaces, so --host says nothing about them. `lo` is for a peer that has only that.
+        # RDMA ports are not IP interfaces, so --host says nothing about them.
+        # `lo` is for a peer that has only that.
         ports = [port for port, state in rdma_ports().items() if state == "ACTIVE"]
         settings["UCX_NET_DEVICES"] = ",".join([interface, "lo", *ports])
         settings["UCX_TCP_BRIDGE_ENABLE"] = "y"  # or UCX would pass over the interface if it is a bridge
@@ -101,10 +102,10 @@ def open_transport(config: TransferConfig, pool: "Tensor", boot_id: str) -> Tran
 
 
 def _interface_of(host: str) -> str | None:
-    """The network interface that has the host's address. None for a wildcard, which asks for all of them."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    """The network interface that has the host's address. None for a wildcard address."""
+    address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        address = ipaddress.ip_address(socket.getaddrinfo(host, None, family)[0][4][0])
+        address = ipaddress.ip_address(socket.getaddrinfo(host, None, address_family)[0][4][0])
     except OSError:
         return None
     if address.is_loopback:

@@ -1,4 +1,4 @@
-"""Reads between workers of any tensor-parallel sizes. Each rank takes its own heads from whichever ranks have them."""
+"""Reads between any tensor-parallel sizes. Each rank takes its heads from the ranks that have them."""
 
 import dataclasses
 import struct
@@ -12,12 +12,12 @@ from pdspec.transfer.interface import Connection, Transport
 
 _LENGTH = struct.Struct("<I")
 
-# Has the other ranks start the same read. Each future gives an error, or None, once that rank's read has ended.
+# Has the other ranks start the same read. Each future gives its rank's error, or None.
 Delegate = Callable[[Endpoint, Sequence[int], Sequence[int]], list[Future[str | None]]]
 
 
 class ShardedTransport:
-    """One rank's transport, addressed by whole workers. A worker's metadata is that of each of its ranks in turn."""
+    """One rank's transport, addressed by worker. A worker's metadata is that of each rank in turn."""
 
     def __init__(
         self,
@@ -27,16 +27,21 @@ class ShardedTransport:
         others: Sequence[bytes] = (),
         delegate: Delegate = lambda peer, remote, local: [],
     ) -> None:
-        self.name, self.link = own.name, own.link
+        self.name = own.name
+        self.link = own.link
         self.metadata = b"".join(_LENGTH.pack(len(each)) + each for each in (own.metadata, *others))
-        self._own, self._layout, self._rank, self._delegate = own, layout, rank, delegate
+        self._own = own
+        self._layout = layout
+        self._rank = rank
+        self._delegate = delegate
 
     def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> Connection:
         ranks = _split(peer.metadata)
         parts: list[Connection] = []
         try:
             for source, wanted in self._layout.spans(self._rank, len(ranks)).items():
-                parts.append(self._own.connect(dataclasses.replace(peer, metadata=ranks[source]), wanted))
+                source_rank = dataclasses.replace(peer, metadata=ranks[source])
+                parts.append(self._own.connect(source_rank, wanted))
         except BaseException:
             for part in parts:
                 part.close()
@@ -51,7 +56,8 @@ class _Connection:
     def __init__(self, parts: list[Connection], peer: Endpoint, delegate: Delegate) -> None:
         self.parts = parts
         self.link = parts[0].link  # a worker's ranks share a host
-        self._peer, self._delegate = peer, delegate
+        self._peer = peer
+        self._delegate = delegate
 
     def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
         delegated = self._delegate(self._peer, remote, local)

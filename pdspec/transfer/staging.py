@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from pdspec.device.copies import using
 Buffers = list[NDArray[np.uint8]]  # for each page, each piece
 Pieces = Sequence[tuple[int, int]]  # offset and size
 
+_Memory = TypeVar("_Memory", Tensor, NDArray[np.uint8])
+
 
 class HostPages:
     """For a pool in host memory: the pages themselves."""
@@ -21,7 +24,7 @@ class HostPages:
         self.pool = pool
 
     def fetch(self, pages: Sequence[int], pieces: Pieces) -> Buffers:
-        return _cut(self.pool.numpy(), pages, pieces)
+        return _views(self.pool.numpy(), pages, pieces)
 
     @contextlib.contextmanager
     def fill(self, pages: Sequence[int], pieces: Pieces) -> Iterator[Buffers]:
@@ -30,10 +33,11 @@ class HostPages:
 
 
 class StagedPages(HostPages):
-    """For a pool on a GPU: pinned copies, made on a stream of their own so that they never queue behind a step.
+    """For a pool on a GPU: pinned copies, on a CUDA stream of their own so that no step delays them.
 
-    Its callers are the transport's threads, which start on GPU 0. Leaving a stream returns to the current device, and
-    would make a CUDA context there, so every CUDA call is made with the pool's device current.
+    Its callers are the transport's threads, which start on GPU 0. Leaving a stream returns to the
+    current device, and would make a CUDA context there, so every CUDA call is made with the pool's
+    device current.
     """
 
     def __init__(self, pool: Tensor) -> None:
@@ -42,27 +46,28 @@ class StagedPages(HostPages):
 
     def fetch(self, pages: Sequence[int], pieces: Pieces) -> Buffers:
         staged = self._allocate(len(pages))
-        self._copy([(staged[i, a : a + n], self.pool[p, a : a + n]) for i, p in enumerate(pages) for a, n in pieces])
-        return _cut(staged.numpy(), range(len(pages)), pieces)
+        self._copy(_views(staged, range(len(pages)), pieces), _views(self.pool, pages, pieces))
+        return _views(staged.numpy(), range(len(pages)), pieces)
 
     @contextlib.contextmanager
     def fill(self, pages: Sequence[int], pieces: Pieces) -> Iterator[Buffers]:
         staged = self._allocate(len(pages))
-        yield _cut(staged.numpy(), range(len(pages)), pieces)
-        self._copy([(self.pool[p, a : a + n], staged[i, a : a + n]) for i, p in enumerate(pages) for a, n in pieces])
+        yield _views(staged.numpy(), range(len(pages)), pieces)
+        self._copy(_views(self.pool, pages, pieces), _views(staged, range(len(pages)), pieces))
 
     def _allocate(self, pages: int) -> Tensor:
         with using(self.pool.device):
             return torch.empty(pages, self.pool.shape[1], dtype=torch.uint8, pin_memory=self.pool.is_cuda)
 
-    def _copy(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    def _copy(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
         with using(self.pool.device):
             with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-                for destination, source in pairs:
+                for destination, source in zip(destinations, sources, strict=True):
                     destination.copy_(source, non_blocking=True)
             if self._stream:
                 self._stream.synchronize()
 
 
-def _cut(memory: NDArray[np.uint8], pages: Sequence[int], pieces: Pieces) -> Buffers:
+def _views(memory: _Memory, pages: Sequence[int], pieces: Pieces) -> list[_Memory]:
+    """Each piece of each page, of a [pages, page bytes] array."""
     return [memory[page, offset : offset + size] for page in pages for offset, size in pieces]

@@ -1,7 +1,8 @@
 """Pages over TCP, for hosts without NIXL.
 
-A request is three frames: the server's secret, page ids, and the offset and size of each piece wanted of a page, all as
-little-endian uint32. The reply is one frame for each piece of each page, or one empty frame for a refusal.
+A request is three frames: the server's secret, page ids, and the offset and size of each piece
+wanted of a page. Numbers are little-endian uint32. The response is one frame for each piece of each
+page, or one empty frame for a refusal.
 """
 
 import hmac
@@ -40,12 +41,13 @@ class ZmqTransport:
         server = self._context.socket(zmq.ROUTER)
         server.setsockopt(zmq.MAXMSGSIZE, 4 * _PAGES_AT_ONCE)
         server.setsockopt(zmq.IPV6, ":" in host)
-        public, private = zmq.curve_keypair() if encrypted else (b"", b"")
+        public_key = b""
         if encrypted:
-            server.curve_secretkey, server.curve_server = private, True
+            public_key, server.curve_secretkey = zmq.curve_keypair()
+            server.curve_server = True
         port = server.bind_to_random_port(_url(host))
         self.link = f"ZeroMQ over {_url(host)}:{port}"
-        self.metadata = _METADATA.pack(port, self._secret, public)
+        self.metadata = _METADATA.pack(port, self._secret, public_key)
         threading.Thread(target=self._serve, args=[server], name="zmq-pages", daemon=True).start()
 
     def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> "_Connection":
@@ -61,18 +63,28 @@ class ZmqTransport:
                 while True:
                     sender, *request = server.recv_multipart()
                     pieces = [buffer.data for buffer in self._fetch(request)]
-                    server.send_multipart([sender, *pieces] if pieces else [sender, b""], copy=False)
+                    if pieces:
+                        server.send_multipart([sender, *pieces], copy=False)
+                    else:
+                        server.send_multipart([sender, b""])
             except zmq.ContextTerminated:
                 return
 
     def _fetch(self, request: list[bytes]) -> Buffers:
-        if len(request) != 3 or not hmac.compare_digest(request[0], self._secret):
+        """Empty for a request that is refused."""
+        if len(request) != 3:
             return []
-        if len(request[1]) % 4 or len(request[2]) % 8:
+        secret, packed_pages, packed_pieces = request
+        if not hmac.compare_digest(secret, self._secret):
             return []
-        pages, pieces = np.frombuffer(request[1], "<u4").tolist(), list(struct.iter_unpack("<II", request[2]))
-        count, page_bytes = self._pages.pool.shape
-        if any(page >= count for page in pages) or any(offset + size > page_bytes for offset, size in pieces):
+        if len(packed_pages) % 4 or len(packed_pieces) % 8:
+            return []
+        pages = np.frombuffer(packed_pages, "<u4").tolist()
+        pieces = list(struct.iter_unpack("<II", packed_pieces))
+        num_pages, page_bytes = self._pages.pool.shape
+        if any(page >= num_pages for page in pages):
+            return []
+        if any(offset + size > page_bytes for offset, size in pieces):
             return []
         return self._pages.fetch(pages, pieces)
 
@@ -87,9 +99,15 @@ class _Connection:
         if any(key):
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
             socket.curve_serverkey = key
-        socket.heartbeat_ivl, socket.heartbeat_timeout, socket.handshake_ivl = 2000, 5000, 5000  # for a stopped peer
+        # In milliseconds. These notice a peer that has stopped without closing its socket.
+        socket.heartbeat_ivl = 2000
+        socket.heartbeat_timeout = 5000
+        socket.handshake_ivl = 5000
         socket.maxmsgsize = 1024 + max(span.size for span in spans)
-        self._socket, self._pages, self._spans, self._timeout = socket, pages, spans, timeout
+        self._socket = socket
+        self._pages = pages
+        self._spans = spans
+        self._timeout = timeout
         self._lost = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
         socket.setsockopt(zmq.IPV6, ":" in peer.host)
         socket.connect(f"{_url(peer.host)}:{port}")
@@ -98,17 +116,25 @@ class _Connection:
         self._poller.register(self._lost, zmq.POLLIN)
 
     def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
-        step = max(1, min(_BYTES_AT_ONCE // self._pages.pool.shape[1], _PAGES_AT_ONCE))
-        wanted = np.array([(span.remote, span.size) for span in self._spans], "<u4").tobytes()
-        for first in range(0, len(remote), step):
-            self._socket.send_multipart([self._secret, np.array(remote[first : first + step], "<u4").tobytes(), wanted])
-            ready = dict(self._poller.poll(int(self._timeout * 1000)))
-            if self._socket not in ready:
-                raise TransferError("the connection was lost" if ready else f"no reply in {self._timeout:g} s")
-            with self._pages.fill(local[first : first + step], [(s.local, s.size) for s in self._spans]) as buffers:
-                for buffer in buffers:  # a message arrives whole, so this does not wait
+        page_bytes = self._pages.pool.shape[1]
+        at_once = max(1, min(_BYTES_AT_ONCE // page_bytes, _PAGES_AT_ONCE))
+        remote_pieces = np.array([(span.remote, span.size) for span in self._spans], "<u4").tobytes()
+        local_pieces = [(span.local, span.size) for span in self._spans]
+        for first in range(0, len(remote), at_once):
+            remote_pages = np.array(remote[first : first + at_once], "<u4").tobytes()
+            self._socket.send_multipart([self._secret, remote_pages, remote_pieces])
+            self._await_response()
+            with self._pages.fill(local[first : first + at_once], local_pieces) as buffers:
+                for buffer in buffers:  # a message's frames arrive together, so this does not wait
                     if self._socket.recv_into(buffer.data, flags=zmq.NOBLOCK) != len(buffer):
                         raise TransferError("the peer refused the read, or its pages are of another size")
+
+    def _await_response(self) -> None:
+        ready = dict(self._poller.poll(int(self._timeout * 1000)))
+        if not ready:
+            raise TransferError(f"no response in {self._timeout:g} s")
+        if self._socket not in ready:
+            raise TransferError("the connection was lost")
 
     def alive(self) -> bool:
         try:

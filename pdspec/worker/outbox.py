@@ -6,40 +6,41 @@ from collections.abc import AsyncIterator
 from pdspec.core.messages import Event, Tokens
 
 _EVENTS_IN_A_BATCH = 1024
-_SCORES_IN_A_BATCH = 1024  # each may have 20 alternatives, so these cost far more to pack than events do
+# Each may have 20 top logprobs, so these cost far more to pack than events do.
+_LOGPROBS_IN_A_BATCH = 1024
 
 
 class Outbox:
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._news = asyncio.Event()
+        self._wake = asyncio.Event()
         self._closed = False
 
     def put(self, event: Event) -> None:
         if not self._events:
-            self._news.set()
+            self._wake.set()
         self._events.append(event)
 
     def close(self) -> None:
         self._closed = True
-        self._news.set()
+        self._wake.set()
 
     async def batches(self) -> AsyncIterator[list[Event]]:
-        """The events that have gathered, until it is closed. A whole step is normally one batch."""
+        """The events that have gathered, until it is closed. One step's are normally one batch."""
         while self._events or not self._closed:
             if self._events:
                 yield self._take()
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._wake.clear()
+                await self._wake.wait()
 
     def _take(self) -> list[Event]:
         batch = self._events[:_EVENTS_IN_A_BATCH]
-        scores = 0
+        num_logprobs = 0
         for count, event in enumerate(batch, 1):
-            if type(event) is Tokens and (event.scores or event.echoed):
-                scores += len(event.scores) + len(event.echoed)
-                if scores >= _SCORES_IN_A_BATCH:
+            if type(event) is Tokens and (event.token_logprobs or event.echoed):
+                num_logprobs += len(event.token_logprobs) + len(event.echoed)
+                if num_logprobs >= _LOGPROBS_IN_A_BATCH:
                     batch = batch[:count]
                     break
         del self._events[: len(batch)]

@@ -1,4 +1,4 @@
-"""Serves an engine over gRPC, and routes its events to the balancer that asked for them."""
+"""Serves an engine over gRPC, and routes its events to the balancer whose requests they are."""
 
 import asyncio
 import dataclasses
@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_WORK = {m.Generate: "generate", m.Prefill: "prefill", m.Reserve: "decode"}
+_SPAN_NAMES = {m.Generate: "generate", m.Prefill: "prefill", m.Reserve: "decode"}
+# For requests that a balancer placed before it learnt of the drain.
+_DRAIN_GRACE_SECONDS = 0.3
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class WorkerService:
@@ -34,19 +37,24 @@ class WorkerService:
         self._text = text
         self._security = security
         self._sessions: set[Outbox] = set()
-        self._owners: dict[str, Outbox] = {}  # from an id's first command to its Abort, which always comes
-        self._spans: dict[str, tracing.Span] = {}  # of the owned ids that are requests, and not probes or flushes
+        # An id is owned from its first command until its Abort, which always comes.
+        self._owners: dict[str, Outbox] = {}
+        # Of the owned ids that are requests, and not probes or flushes.
+        self._spans: dict[str, tracing.Span] = {}
         loop = asyncio.get_running_loop()
         engine.on_events = lambda events: loop.call_soon_threadsafe(self._route, events)
 
     async def start(self, host: str, port: int) -> tuple[grpc.aio.Server, int, int]:
         """The server, its port, and a loopback port without TLS for the worker's own HTTP routes."""
-        server, security = grpc.aio.server(options=CHANNEL_OPTIONS), self._security
+        server = grpc.aio.server(options=CHANNEL_OPTIONS)
+        security = self._security
         worker_pb2_grpc.add_WorkerServicer_to_server(self, server)  # type: ignore[no-untyped-call]
         try:
             if security.certificate and security.private_key:
-                pair = Path(security.private_key).read_bytes(), Path(security.certificate).read_bytes()
-                port = server.add_secure_port(address(host, port), grpc.ssl_server_credentials([pair]))
+                private_key = Path(security.private_key).read_bytes()
+                certificate = Path(security.certificate).read_bytes()
+                credentials = grpc.ssl_server_credentials([(private_key, certificate)])
+                port = server.add_secure_port(address(host, port), credentials)
             else:
                 port = server.add_insecure_port(address(host, port))
             own_port = server.add_insecure_port("127.0.0.1:0")
@@ -58,9 +66,9 @@ class WorkerService:
     async def drain(self) -> None:
         """Tells each balancer to send no more, and returns once all that they had sent is done."""
         self._enter(DRAINING)
-        await asyncio.sleep(0.3)  # for requests that were placed before the news came
+        await asyncio.sleep(_DRAIN_GRACE_SECONDS)
         while self._owners:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def Describe(self, request: Any, context: Context) -> Any:
         await self._authorise(context)
@@ -76,14 +84,16 @@ class WorkerService:
 
     async def Configure(self, request: Any, context: Context) -> Any:
         await self._authorise(context)
-        change, engine = convert.from_message(Change, request), self._engine
+        change = convert.from_message(Change, request)
+        engine = self._engine
         if problem := self._objection(change):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
         log.info("An operator asks for %s", change)
         if change.speculation:
             engine.speculation.enabled = change.speculation == "on"
         if change.role:
-            engine.info, self.state = dataclasses.replace(engine.info, role=change.role), SERVING
+            engine.info = dataclasses.replace(engine.info, role=change.role)
+            self.state = SERVING
             for outbox in self._sessions:  # each balancer connects again, and finds the new role
                 outbox.close()
         elif change.state:
@@ -136,16 +146,24 @@ class WorkerService:
             log.warning("Ignoring a command for %s, which belongs to another session", command.id)
             return
         if isinstance(command, m.Generate | m.Prefill | m.Reserve):
-            work, request = _WORK[type(command)], command.request
-            log.info(
-                "Request %s: %s, from %d tokens", command.id, work, len(request.tokens), extra={"request": command.id}
-            )
-            self._spans[command.id] = tracing.start(work, request.trace, command.id)
+            self._begin_request(command)
         elif isinstance(command, m.Abort):
             del self._owners[command.id]
             if span := self._spans.pop(command.id, None):
                 span.end()
         self._engine.submit(command)
+
+    def _begin_request(self, command: m.Generate | m.Prefill | m.Reserve) -> None:
+        name = _SPAN_NAMES[type(command)]
+        request = command.request
+        log.info(
+            "Request %s: %s, from %d tokens",
+            command.id,
+            name,
+            len(request.tokens),
+            extra={"request": command.id},
+        )
+        self._spans[command.id] = tracing.start(name, request.trace, command.id)
 
     def _route(self, events: list[m.Event]) -> None:
         for event in events:
@@ -153,10 +171,16 @@ class WorkerService:
                 outbox.put(event)
 
     async def _authorise(self, context: Context) -> None:
-        token, offered = self._security.token, _header(context, TOKEN_HEADER)
-        if token and not (isinstance(offered, bytes) and hmac.compare_digest(offered, token.encode())):
+        token = self._security.token
+        if not token:
+            return
+        offered = _header(context, TOKEN_HEADER)
+        if not isinstance(offered, bytes) or not hmac.compare_digest(offered, token.encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster token is missing or wrong")
 
 
 def _header(context: Context, name: str) -> str | bytes | None:
-    return next((value for key, value in context.invocation_metadata() or () if key == name), None)
+    for key, value in context.invocation_metadata() or ():
+        if key == name:
+            return value
+    return None

@@ -38,11 +38,16 @@ def _run(engine: Engine) -> None:
 
 
 async def _watch(engine: Engine, seconds: float) -> None:
-    while (left := seconds - (time.monotonic() - (engine.busy_since or time.monotonic()))) > 0:
-        await asyncio.sleep(left)
+    while (busy := _busy_seconds(engine)) < seconds:
+        await asyncio.sleep(seconds - busy)
     log.error("One step has taken over --watchdog-timeout (%g s): %s", seconds, engine.describe())
     faulthandler.dump_traceback()
     _die()
+
+
+def _busy_seconds(engine: Engine) -> float:
+    since = engine.busy_since  # read once, as the engine's thread writes it
+    return time.monotonic() - since if since else 0.0
 
 
 def _die() -> NoReturn:

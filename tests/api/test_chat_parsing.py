@@ -1,4 +1,4 @@
-"""Reasoning, content and tool calls, however the reply's tokens are grouped into steps."""
+"""Reasoning, content and tool calls, however the response's tokens are grouped into steps."""
 
 import itertools
 import json
@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from pdspec.api.openai import conversation
 from pdspec.api.openai.chat import ChatWriter
 from pdspec.core.messages import Tokens
-from pdspec.core.request import Request, Sampling, Score
+from pdspec.core.request import Logprob, Request, Sampling
 from pdspec.core.step import Tree
 from pdspec.core.worker import TextAssets
 from pdspec.sampling.constraint import Grammars
-from pdspec.text.detokenizer import TextOptions, Transcript
-from pdspec.text.tokenizer import Codec
+from pdspec.text.detokenizer import Detokenizer, TextOptions
+from pdspec.text.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, byte_tokenizer
 
 TOOLS = [
@@ -30,64 +30,70 @@ TEMPLATES = {
 }
 
 
-def make_text(family):
+def make_text(format_name):
     tokenizer = byte_tokenizer().backend_tokenizer
     tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]"])
     tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
-    return TextAssets(tokenizer.to_str(), TEMPLATES[family] + "{{ tail }}", "{}", (EOS,), "{}")
+    return TextAssets(tokenizer.to_str(), TEMPLATES[format_name] + "{{ tail }}", "{}", (EOS,), "{}")
 
 
-CODECS = {family: Codec(make_text(family)) for family in TEMPLATES}
+TOKENIZERS = {format_name: Tokenizer(make_text(format_name)) for format_name in TEMPLATES}
 
 
-def choices(family, steps, **options):
-    """The choice of each chunk, or of the whole reply, for an answer that comes in these steps."""
-    codec = CODECS[family]
+def choices(format_name, steps, **options):
+    """The choice of each chunk, or of the full response, for tokens that come in these steps."""
+    tokenizer = TOKENIZERS[format_name]
     body = conversation.ChatBody(messages=[{"role": "user"}], tools=TOOLS, logprobs=True, **options)
-    talk, request = conversation.prepare(body, codec), Request((0,), 1, Sampling(9999, stop_token_ids=(EOS,)))
-    transcript = Transcript(request, TextOptions(("STOP",), markers=talk.markers), codec)
-    model, reply = (
-        SimpleNamespace(codec=codec, info=SimpleNamespace(model_name="")),
-        SimpleNamespace(id="", transcripts=[transcript]),
-    )
-    writer = ChatWriter(model, body, reply, talk.expected)
+    spec, parser_options = conversation.prepare(body, tokenizer)
+    request = Request((0,), 1, Sampling(9999, stop_token_ids=(EOS,)))
+    text_options = TextOptions(("STOP",), markers=spec.options.markers)
+    detokenizer = Detokenizer(request, text_options, tokenizer)
+    model = SimpleNamespace(tokenizer=tokenizer, name="")
+    live = SimpleNamespace(id="", model=model, detokenizers=[detokenizer])
+    writer = ChatWriter(body, live, parser_options)
     for number, tokens in enumerate(steps, 1):
-        transcript.commit(
-            Tokens("", tuple(tokens), 0, 0, number == len(steps), 0, tuple(Score(-t, (), ()) for t in tokens))
-        )
+        logprobs = tuple(Logprob(-token, (), ()) for token in tokens)
+        finished = number == len(steps)
+        detokenizer.commit(Tokens("", tuple(tokens), 0, 0, finished, token_logprobs=logprobs))
         if body.stream:
             writer._opening(0)
-        if (body.stream or transcript.finish) and (choice := writer._news(0)):
+        if (body.stream or detokenizer.finish) and (choice := writer._delta(0)):
             yield choice
-        if transcript.finish:
+        if detokenizer.finish:
             return
 
 
 def assemble(choices):
-    content, reasoning, calls, logprobs = "", "", [], []
+    content = ""
+    reasoning = ""
+    calls = []
+    logprobs = []
     for choice in choices:
         part = choice.get("delta") or choice.get("message") or {}
-        content, reasoning = content + (part.get("content") or ""), reasoning + part.get("reasoning_content", "")
+        content += part.get("content") or ""
+        reasoning += part.get("reasoning_content", "")
         logprobs += choice["logprobs"]["content"]
         for call in part.get("tool_calls", ()):
-            calls += [[call["function"]["name"], ""]] if "id" in call else []
+            if "id" in call:
+                calls.append([call["function"]["name"], ""])
             calls[call.get("index", -1)][1] += call["function"]["arguments"]
     return reasoning, content, calls, choice["finish_reason"], logprobs
 
 
-def parse(family, text, **options):
-    tokens = [*CODECS[family].encode(text, False), EOS]
-    whole = assemble(choices(family, [tokens], **options))
-    assert assemble(choices(family, [[token] for token in tokens], stream=True, **options)) == whole
-    return whole[:4]
+def parse(format_name, text, **options):
+    tokens = [*TOKENIZERS[format_name].encode(text, False), EOS]
+    full = assemble(choices(format_name, [tokens], **options))
+    assert assemble(choices(format_name, [[token] for token in tokens], stream=True, **options)) == full
+    return full[:4]
 
 
-F, G = '{"name": "f", "arguments": {"x": "}\\"é"}}', '{"arguments": {}, "name": "g"}'
+F = '{"name": "f", "arguments": {"x": "}\\"é"}}'
+G = '{"arguments": {}, "name": "g"}'
 BOTH = [["f", '{"x": "}\\"é"}'], ["g", "{}"]]
 
 
 @pytest.mark.parametrize(
-    ("family", "text", "expected"),
+    ("format_name", "text", "expected"),
     [
         (
             "hermes",
@@ -99,13 +105,13 @@ BOTH = [["f", '{"x": "}\\"é"}'], ["g", "{}"]]
         ("mistral", f"[TOOL_CALLS] [{F}, {G}]", ("", "", BOTH)),
     ],
 )
-def test_calls_in_each_format(family, text, expected):
-    assert parse(family, text) == (*expected, "tool_calls")
-    assert parse(family, text, parallel_tool_calls=False)[2] == BOTH[:1]
+def test_calls_in_each_format(format_name, text, expected):
+    assert parse(format_name, text) == (*expected, "tool_calls")
+    assert parse(format_name, text, parallel_tool_calls=False)[2] == BOTH[:1]
 
 
 @pytest.mark.parametrize(
-    ("family", "text"),
+    ("format_name", "text"),
     [
         ("hermes", "a <tool_ b <think> c"),
         ("hermes", '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
@@ -114,8 +120,8 @@ def test_calls_in_each_format(family, text, expected):
         ("llama3", '{"cut": '),
     ],
 )
-def test_what_is_no_call_stays_content(family, text):
-    assert parse(family, text) == ("", text, [], "stop")
+def test_what_is_no_call_stays_content(format_name, text):
+    assert parse(format_name, text) == ("", text, [], "stop")
 
 
 def test_a_thought_that_the_prompt_opened():
@@ -123,19 +129,20 @@ def test_a_thought_that_the_prompt_opened():
 
 
 @pytest.mark.parametrize(
-    ("family", "form"),
+    ("format_name", "form"),
     [("hermes", "So: <tool_call>\n%s\n</tool_call>"), ("llama3", "<|python_tag|>%s"), ("mistral", "[TOOL_CALLS][%s]")],
 )
-def test_a_strict_tool_allows_any_text_but_only_exact_calls(family, form):
+def test_a_strict_tool_allows_any_text_but_only_exact_calls(format_name, form):
     tools = [{"function": TOOLS[0]["function"] | {"strict": True}}]
-    _, grammar = conversation.prepare(
-        conversation.ChatBody(messages=[{"role": "user"}], tools=tools), CODECS[family]
-    ).grammar
-    compiler, key = Grammars(make_text(family), 263), "parameters" if family == "llama3" else "arguments"
+    body = conversation.ChatBody(messages=[{"role": "user"}], tools=tools)
+    spec, _ = conversation.prepare(body, TOKENIZERS[format_name])
+    grammar = spec.options.grammar.grammar
+    compiler = Grammars(make_text(format_name), 263)
+    key = "parameters" if format_name == "llama3" else "arguments"
 
     def allowed(text):
         constraint = compiler.constrain(Request((0,), 1, Sampling(9, grammar=grammar)))
-        tokens = [*CODECS[family].encode(text, False), *make_text(family).eos_token_ids[:1]]
+        tokens = [*TOKENIZERS[format_name].encode(text, False), *make_text(format_name).eos_token_ids[:1]]
         chain = Tree(tokens, range(len(tokens)), [1.0] * len(tokens))
         return constraint.prune(chain).tokens == tokens
 
@@ -165,8 +172,13 @@ FRAGMENTS = [
     st.lists(st.sampled_from(FRAGMENTS) | st.integers(0, 262), min_size=1),
     st.randoms(),
 )
-def test_the_joined_stream_equals_the_whole_reply(family, parts, random):
-    tokens = [t for part in parts for t in ([part] if isinstance(part, int) else CODECS[family].encode(part, False))]
+def test_the_joined_stream_equals_the_full_response(format_name, parts, random):
+    tokens = []
+    for part in parts:
+        if isinstance(part, int):
+            tokens.append(part)
+        else:
+            tokens += TOKENIZERS[format_name].encode(part, False)
     cuts = [0, *sorted(random.sample(range(1, len(tokens)), random.randrange(len(tokens)))), len(tokens)]
     steps = [tokens[start:end] for start, end in itertools.pairwise(cuts)]
-    assert assemble(choices(family, steps, stream=True)) == assemble(choices(family, [tokens]))
+    assert assemble(choices(format_name, steps, stream=True)) == assemble(choices(format_name, [tokens]))

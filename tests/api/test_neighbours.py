@@ -1,4 +1,4 @@
-"""A heavy request does its work in pieces, between which the event loop serves other streams.
+"""A heavy request is handled in pieces, between which the event loop serves other streams.
 
 The pieces are counted, not timed.
 """
@@ -11,16 +11,16 @@ from collections import Counter
 
 import pytest
 
-from pdspec.api import fields
-from pdspec.api.generation import Model
-from pdspec.api.live_request import Reply
+from pdspec.api import parsing
+from pdspec.api.generation import ServedModel
+from pdspec.api.live_request import LiveRequest
 from pdspec.api.openai.completions import CompletionWriter
-from pdspec.balancer import request_state as journey
-from pdspec.balancer.worker_client import Link
+from pdspec.balancer import request_state
+from pdspec.balancer.worker_client import WorkerClient
 from tests.support.client import generate_body, random_prompt, wait_until
 from tests.support.cluster import PLAIN, colocated
 
-PADDING = " " * fields._LARGE_BODY_BYTES
+PADDING = " " * parsing._LARGE_BODY_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -55,19 +55,19 @@ def calls_by_turn(server, monkeypatch):
 
 
 def test_a_stream_flows_while_a_large_body_is_parsed(server, monkeypatch):
-    parse = fields._parse
-    parsing = threading.Event()
+    parse = parsing._parse
+    began = threading.Event()
     streamed = threading.Event()
 
     def slow(raw, *args):
         if len(raw) > 100_000:
-            parsing.set()
+            began.set()
             assert streamed.wait(30)
         return parse(raw, *args)
 
-    monkeypatch.setattr(fields, "_parse", slow)
+    monkeypatch.setattr(parsing, "_parse", slow)
     heavy = server.send("/generate", generate_body(random_prompt(100_000)))
-    assert parsing.wait(30)
+    assert began.wait(30)
     assert len(list(server.stream("/generate", generate_body("a")))[-1]["output_ids"]) == 24
     streamed.set()
     assert "has 100000 tokens" in json.load(heavy.getresponse())["error"]["message"]
@@ -77,27 +77,27 @@ def test_a_stream_flows_while_a_large_body_is_parsed(server, monkeypatch):
     "prompt", ["[[1, 2], [3]]", "[ [1] ,\n[2] ]", '["a", "["]', "[1, 2]", "[]", "[[1], 2]", "[[1], [-1]]", "[[1],]"]
 )
 def test_a_large_body_means_what_a_small_one_does(server, prompt):
-    def outcome(padding):
+    def result(padding):
         body = f'{{"prompt": {prompt}, "max_tokens": 2, "temperature": 0}}{padding}'
-        status, reply = server.call("/v1/completions", body.encode())
-        return status, reply.get("choices") or reply["error"]
+        status, response = server.call("/v1/completions", body.encode())
+        return status, response.get("choices") or response["error"]
 
-    assert outcome(PADDING) == outcome("")
+    assert result(PADDING) == result("")
 
 
 def test_a_long_prompt_of_bad_ids_is_one_error_for_each_form(server, monkeypatch):
-    describe = fields._describe
+    describe = parsing._describe
     counts = []
-    monkeypatch.setattr(fields, "_describe", lambda error: counts.append(error.error_count()) or describe(error))
-    status, reply = server.call("/v1/completions", {"prompt": [1] + [-1] * 1000})
-    assert (status, reply["error"]["param"]) == (400, "prompt.1")
+    monkeypatch.setattr(parsing, "_describe", lambda error: counts.append(error.error_count()) or describe(error))
+    status, response = server.call("/v1/completions", {"prompt": [1] + [-1] * 1000})
+    assert (status, response["error"]["param"]) == (400, "prompt.1")
     assert counts == [4]
 
 
 def test_a_batch_is_prepared_sent_and_written_in_pieces(server, calls_by_turn):
-    prepared = calls_by_turn(Model, "_choices")
-    placed = calls_by_turn(Link, "send")
-    written = calls_by_turn(CompletionWriter, "_news")
+    prepared = calls_by_turn(ServedModel, "_choices")
+    placed = calls_by_turn(WorkerClient, "send")
+    written = calls_by_turn(CompletionWriter, "_delta")
     server.ok("/v1/completions", {"prompt": [[n % 256] for n in range(300)], "max_tokens": 1})
     assert prepared.total() == written.total() == 300
     assert max(prepared.values()) <= 2
@@ -107,31 +107,31 @@ def test_a_batch_is_prepared_sent_and_written_in_pieces(server, calls_by_turn):
 
 def test_a_stream_of_large_events_lets_others_in(server, calls_by_turn, monkeypatch):
     monkeypatch.setattr("pdspec.api.responses._BYTES_AT_ONCE", 1000)
-    written = calls_by_turn(CompletionWriter, "_news")
+    written = calls_by_turn(CompletionWriter, "_delta")
     body = {"prompt": "a" * 400, "echo": True, "n": 64, "max_tokens": 1}
     assert len(list(server.stream("/v1/completions", body))) == 64
     assert max(written.values()) <= 4
 
 
 def test_the_choices_of_a_prompt_hash_it_once(server, monkeypatch):
-    block_keys = journey.block_keys
+    block_keys = request_state.block_keys
     hashed = []
 
-    def counted(tokens, salt, known):
-        keys = block_keys(tokens, salt, known)
+    def counted(tokens, salt, prefix_keys):
+        keys = block_keys(tokens, salt, prefix_keys)
         assert keys == block_keys(tokens, salt)
-        hashed.append(len(keys) - len(known))
+        hashed.append(len(keys) - len(prefix_keys))
         return keys
 
-    monkeypatch.setattr(journey, "block_keys", counted)
+    monkeypatch.setattr(request_state, "block_keys", counted)
     server.generate(random_prompt(320), 2, n=16)
     assert sum(hashed) == 10
 
 
 def test_a_finished_batch_is_freed_without_the_collector(server, monkeypatch):
-    close = Reply.close
+    close = LiveRequest.close
     closed = []
-    monkeypatch.setattr(Reply, "close", lambda reply: closed.append(weakref.ref(reply)) or close(reply))
+    monkeypatch.setattr(LiveRequest, "close", lambda live: closed.append(weakref.ref(live)) or close(live))
     gc.disable()
     try:
         server.generate(["a", "b"], 2)

@@ -39,19 +39,19 @@ OPTIONS = {
     "json_schema": ENDS | HOT | {"json_schema": json.dumps(SCHEMA), "repetition_penalty": 1.2},
     "max_draft_tokens": {"max_draft_tokens": 1},
 }
-SCORED = {"return_logprob": True, "top_logprobs_num": 3, "logprob_start_len": 5}
-BODIES = [generate_body(PROMPT, 48, **options) | extra for options in OPTIONS.values() for extra in ({}, SCORED)]
+WITH_LOGPROBS = {"return_logprob": True, "top_logprobs_num": 3, "logprob_start_len": 5}
+BODIES = [generate_body(PROMPT, 48, **options) | extra for options in OPTIONS.values() for extra in ({}, WITH_LOGPROBS)]
 
 
-def essence(reply):
-    return [
-        (
-            each["text"],
-            each["output_ids"],
-            {k: v for k, v in each["meta_info"].items() if "logprobs" in k or "finish" in k},
-        )
-        for each in (reply if isinstance(reply, list) else [reply])
-    ]
+def essence(response):
+    """For each choice, all that topology must not change."""
+    choices = response if isinstance(response, list) else [response]
+    essences = []
+    for choice in choices:
+        meta = choice["meta_info"]
+        kept = {name: meta[name] for name in meta if "logprobs" in name or "finish" in name}
+        essences.append((choice["text"], choice["output_ids"], kept))
+    return essences
 
 
 @pytest.fixture(scope="module")
@@ -65,53 +65,64 @@ def expected(plain):
     return [essence(plain.ok("/generate", body)) for body in BODIES]
 
 
+def check_each_option_speculates(server):
+    for name, options in OPTIONS.items():
+        response = server.generate(PROMPT, 48, **options | {"n": 1})
+        speculated = response["meta_info"]["spec_verify_ct"] < len(response["output_ids"]) - 1
+        # A draft model proposes its tokens without the bias.
+        assert speculated or "logit_bias" in options, name
+
+
 @pytest.mark.parametrize("start", [colocated, split])
 @pytest.mark.parametrize("drafter", ["NONE", "NGRAM", "STANDALONE", "EAGLE3", "EAGLE3,NGRAM", "adaptive"])
 def test_each_option_equals_plain_decoding(learned, learned_head, expected, start, drafter):
-    flags = f"{fixed_tree(learned if drafter == 'STANDALONE' else learned_head)} --speculative-algorithm {drafter}"
+    draft = learned if drafter == "STANDALONE" else learned_head
+    flags = f"{fixed_tree(draft)} --speculative-algorithm {drafter}"
     if drafter == "adaptive":
         flags = f"--speculative-algorithm STANDALONE,NGRAM --speculative-draft-model {learned}"
     with start(learned, f"{flags} --chunked-prefill-size 21") as server:
-        assert [essence(reply) for reply in server.all_at_once(BODIES)] == expected
-        for name, options in OPTIONS.items() if drafter not in ("NONE", "adaptive") else ():
-            reply = server.generate(PROMPT, 48, **options | {"n": 1})
-            speculated = reply["meta_info"]["spec_verify_ct"] < len(reply["output_ids"]) - 1
-            assert speculated or "logit_bias" in options, name  # a draft model guesses without the bias
+        assert [essence(response) for response in server.all_at_once(BODIES)] == expected
+        if drafter not in ("NONE", "adaptive"):
+            check_each_option_speculates(server)
     with start(learned, f"{flags} --max-total-tokens 240 --chunked-prefill-size 21") as server:
-        assert [essence(reply) for reply in server.all_at_once(BODIES)] == expected
+        assert [essence(response) for response in server.all_at_once(BODIES)] == expected
         assert server.total("preemptions") > 0
 
 
 def test_each_option_has_its_effect(expected):
-    answers = dict(zip(OPTIONS, expected[::2], strict=True))
-    assert len({str(answer) for answer in answers.values()}) == len(OPTIONS) - 1, (
-        answers
-    )  # all but max_draft_tokens differ
-    assert all(re.fullmatch(OPTIONS["regex"]["regex"], text) for text, *_ in answers["regex"])
-    assert re.fullmatch(r"\(x*(zzzzzz)?y*\)?", answers["ebnf"][0][0])
-    assert set(json.loads(answers["json_schema"][0][0])) == {"colour", "sizes"}
-    assert len(answers["min_new_tokens"][0][1]) == 14
-    assert len({text for text, *_ in answers["n"]}) == 3
+    responses = dict(zip(OPTIONS, expected[::2], strict=True))
+    distinct = {str(response) for response in responses.values()}
+    assert len(distinct) == len(OPTIONS) - 1, responses  # all but max_draft_tokens differ
+    assert all(re.fullmatch(OPTIONS["regex"]["regex"], text) for text, *_ in responses["regex"])
+    assert re.fullmatch(r"\(x*(zzzzzz)?y*\)?", responses["ebnf"][0][0])
+    assert set(json.loads(responses["json_schema"][0][0])) == {"colour", "sizes"}
+    assert len(responses["min_new_tokens"][0][1]) == 14
+    assert len({text for text, *_ in responses["n"]}) == 3
 
 
 def test_penalties_and_logprobs_equal_transformers(tiny, tiny_draft):
-    oracle, bias = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32), {"9": 2.5, "200": -3}
+    oracle = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+    bias = {"9": 2.5, "200": -3}
     options = {"repetition_penalty": 1.3, "frequency_penalty": -0.6, "presence_penalty": 0.8, "logit_bias": bias}
     with split(tiny, f"{fixed_tree(tiny_draft)} --dtype float32 --chunked-prefill-size 7") as cluster:
-        reply = cluster.ok("/generate", generate_body(PROMPT, 60, **options) | SCORED)
-    tokens, meta = torch.tensor(PROMPT + reply["output_ids"]), reply["meta_info"]
-    assert meta["spec_verify_ct"] < 58 and len(set(reply["output_ids"])) < 50
-    logits = oracle(tokens[None]).logits[0].detach()
+        response = cluster.ok("/generate", generate_body(PROMPT, 60, **options) | WITH_LOGPROBS)
+    tokens = torch.tensor(PROMPT + response["output_ids"])
+    meta = response["meta_info"]
+    assert meta["spec_verify_ct"] < 58 and len(set(response["output_ids"])) < 50
+    logits = oracle(tokens[None]).logits[0].detach()  # [tokens, vocab]
     for position in range(len(PROMPT), len(tokens)):
         x = logits[position - 1].index_add(0, torch.tensor([9, 200]), torch.tensor(list(bias.values())))
         x = RepetitionPenaltyLogitsProcessor(1.3)(tokens[None, :position], x[None])[0]
         counts = tokens[len(PROMPT) : position].bincount(minlength=len(x))
         assert (x + 0.6 * counts - 0.8 * (counts > 0)).argmax() == tokens[position]
 
-    logprobs, scored = logits.log_softmax(1)[5:-1], meta["input_token_logprobs"] + meta["output_token_logprobs"]
-    assert [entry[1] for entry in scored] == tokens[5:].tolist() and scored[0][0] is None
-    assert [entry[0] for entry in scored[1:]] == pytest.approx(logprobs.gather(1, tokens[6:, None])[:, 0], abs=1e-3)
-    tops = torch.tensor([[e[:2] for e in top] for top in meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]])
+    logprobs = logits.log_softmax(1)[5:-1]
+    entries = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+    assert [entry[1] for entry in entries] == tokens[5:].tolist() and entries[0][0] is None
+    assert [entry[0] for entry in entries[1:]] == pytest.approx(logprobs.gather(1, tokens[6:, None])[:, 0], abs=1e-3)
+    top_entries = meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]
+    # [tokens, 3, 2]: a logprob and its token
+    tops = torch.tensor([[entry[:2] for entry in top] for top in top_entries])
     torch.testing.assert_close((tops[..., 0], tops[..., 1].long()), tuple(logprobs.topk(3)), atol=1e-3, rtol=0)
 
 
@@ -121,10 +132,9 @@ def test_choices_share_one_prefill_and_one_transfer(learned, plain, cache):
     with split(learned, cache, counts=(2, 2)) as cluster:
         cluster.ids(prompts[0])
         once = cluster.total("handoff_bytes")
-        replies = cluster.generate(prompts[1], n=8, **HOT)
-        assert [r["output_ids"] for r in replies] == [
-            plain.ids(prompts[1], **HOT | {"sampling_seed": 3 + i}) for i in range(8)
-        ]
+        responses = cluster.generate(prompts[1], n=8, **HOT)
+        alone = [plain.ids(prompts[1], **HOT | {"sampling_seed": 3 + i}) for i in range(8)]
+        assert [response["output_ids"] for response in responses] == alone
         assert cluster.total("handoff_bytes") == 2 * once
         assert cluster.total("prompt_tokens") - cluster.total("cached_tokens") == 2 * 100 + 7 * 4
 
@@ -132,25 +142,24 @@ def test_choices_share_one_prefill_and_one_transfer(learned, plain, cache):
 def test_forced_tokens_are_drafted_and_a_request_can_decline_speculation(tiny):
     forced = {"regex": "The only possible answer[.]", "ignore_eos": False}
     with split(tiny, "--no-speculative-adaptive") as cluster:
-        replies = [cluster.generate("a", 40, **forced, max_draft_tokens=most) for most in (None, 2, 0)]
-    assert [(r["text"], r["meta_info"]["spec_verify_ct"]) for r in replies] == [
-        ("The only possible answer.", n) for n in (3, 9, 25)
-    ]
+        responses = [cluster.generate("a", 40, **forced, max_draft_tokens=most) for most in (None, 2, 0)]
+    assert {response["text"] for response in responses} == {"The only possible answer."}
+    assert [response["meta_info"]["spec_verify_ct"] for response in responses] == [3, 9, 25]
 
 
 def test_tenants_share_neither_pages_nor_ngrams(tiny):
     with split(tiny, "--no-speculative-adaptive") as cluster:
-        metas = [
-            cluster.ok("/generate", generate_body(random_prompt(40), 40) | {"cache_salt": s})["meta_info"]
-            for s in ("a", "b", "", "b")
-        ]
+        body = generate_body(random_prompt(40), 40)
+        salts = ("a", "b", "", "b")
+        metas = [cluster.ok("/generate", body | {"cache_salt": salt})["meta_info"] for salt in salts]
     assert [meta["cached_tokens"] for meta in metas] == [0, 0, 0, 32]
     first, *others, again = (meta["spec_verify_ct"] for meta in metas)
     assert others == [first, first] and again < first / 2
 
 
 def test_a_slow_grammar_holds_up_no_other_request(tiny, monkeypatch):
-    release, compile = threading.Event(), Grammars.constrain
+    release = threading.Event()
+    compile = Grammars.constrain
     monkeypatch.setattr(Grammars, "constrain", lambda *args: release.wait(20) and compile(*args))
     with split(tiny) as cluster:
         slow = cluster.send("/generate", generate_body("a", regex="b", ignore_eos=False))

@@ -24,16 +24,16 @@ def plain(tiny):
         yield server
 
 
-def test_chat_whole_and_streamed(cluster, plain):
-    whole = cluster.ok("/v1/chat/completions", CHAT)
+def test_chat_with_and_without_streaming(cluster, plain):
+    full = cluster.ok("/v1/chat/completions", CHAT)
     *chunks, last = cluster.stream("/v1/chat/completions", CHAT | {"stream_options": {"include_usage": True}})
-    assert whole["choices"] == plain.ok("/v1/chat/completions", CHAT)["choices"]
-    assert (whole["object"], whole["model"], last["object"]) == ("chat.completion", "tiny", "chat.completion.chunk")
+    assert full["choices"] == plain.ok("/v1/chat/completions", CHAT)["choices"]
+    assert (full["object"], full["model"], last["object"]) == ("chat.completion", "tiny", "chat.completion.chunk")
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     assert deltas[0]["role"] == "assistant"
-    assert "".join(delta["content"] for delta in deltas) == whole["choices"][0]["message"]["content"]
+    assert "".join(delta["content"] for delta in deltas) == full["choices"][0]["message"]["content"]
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
-    for usage in (whole["usage"], last["usage"]):
+    for usage in (full["usage"], last["usage"]):
         assert (usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]) == (21, 30, 51)
     assert (last["choices"], last["usage"]["prompt_tokens_details"]) == ([], {"cached_tokens": 16})
 
@@ -49,22 +49,23 @@ def test_completions_take_text_ids_and_batches(cluster):
 
 def test_generate_streams_cumulatively_and_takes_lists(cluster):
     body = generate_body("Hi", 30)
-    whole, events = cluster.ok("/generate", body), list(cluster.stream("/generate", body))
-    assert (events[-1]["text"], events[-1]["output_ids"]) == (whole["text"], whole["output_ids"])
-    assert all(whole["text"].startswith(event["text"]) for event in events)
+    full = cluster.ok("/generate", body)
+    events = list(cluster.stream("/generate", body))
+    assert (events[-1]["text"], events[-1]["output_ids"]) == (full["text"], full["output_ids"])
+    assert all(full["text"].startswith(event["text"]) for event in events)
     assert [event["meta_info"]["finish_reason"] for event in events[-2:]] == [None, {"type": "length", "length": 30}]
     params = [body["sampling_params"] | {"max_new_tokens": n} for n in (3, 5)]
-    replies = cluster.ok("/generate", {"text": ["Hi", "Hi"], "sampling_params": params, "rid": ["a", "b"]})
-    assert [(r["meta_info"]["id"], r["output_ids"]) for r in replies] == [
-        ("a", whole["output_ids"][:3]),
-        ("b", whole["output_ids"][:5]),
+    responses = cluster.ok("/generate", {"text": ["Hi", "Hi"], "sampling_params": params, "rid": ["a", "b"]})
+    assert [(r["meta_info"]["id"], r["output_ids"]) for r in responses] == [
+        ("a", full["output_ids"][:3]),
+        ("b", full["output_ids"][:5]),
     ]
 
 
 def test_stops_and_caps_at_every_offset_of_an_accepted_run(cluster, plain):
     def summary(server, **options):
-        reply = server.generate("Hello", **options)
-        return reply["text"], reply["output_ids"], reply["meta_info"]["finish_reason"]
+        response = server.generate("Hello", **options)
+        return response["text"], response["output_ids"], response["meta_info"]["finish_reason"]
 
     text, ids, _ = summary(plain)
     assert cluster.steps("Hello") == 5
@@ -133,27 +134,30 @@ def test_bad_input_gets_a_400_that_names_the_field_and_disturbs_nobody(cluster, 
     bystander = cluster.stream("/generate", generate_body("Hi", 500))
     next(bystander)
     for path, body, field in BAD:
-        status, reply = cluster.call(path, body)
+        status, response = cluster.call(path, body)
         assert status == 400, field
-        assert reply["error"]["param"] == field
-        assert field in reply["error"]["message"]
+        assert response["error"]["param"] == field
+        assert field in response["error"]["message"]
     assert list(bystander)[-1]["output_ids"] == plain.ids("Hi", 500)
 
 
-def test_nulls_neutral_values_extras_and_our_own_replies_are_served(cluster):
-    reply = cluster.ok("/v1/chat/completions", CHAT)
+def test_nulls_neutral_values_extras_and_our_own_responses_are_served(cluster):
+    response = cluster.ok("/v1/chat/completions", CHAT)
     nulls = dict.fromkeys(["temperature", "stop", "n", "tools", "stream", "stream_options", "logit_bias", "model"])
     neutral = {"frequency_penalty": 0.0, "logprobs": False, "user": "u", "unheard_of": [1]}
-    assert cluster.ok("/v1/chat/completions", CHAT | nulls | neutral)["choices"] == reply["choices"]
+    assert cluster.ok("/v1/chat/completions", CHAT | nulls | neutral)["choices"] == response["choices"]
     parts = {"role": "developer", "content": [{"type": "text", "text": "More"}]}
-    cluster.ok("/v1/chat/completions", CHAT | {"messages": [*CHAT["messages"], reply["choices"][0]["message"], parts]})
+    cluster.ok(
+        "/v1/chat/completions", CHAT | {"messages": [*CHAT["messages"], response["choices"][0]["message"], parts]}
+    )
     assert cluster.ok("/generate", {"text": "a" * 500, "sampling_params": None})["meta_info"]["completion_tokens"] <= 12
 
 
 def test_abort_ends_every_request_with_that_id(tiny):
     with split(tiny, "--max-running-requests 1") as cluster:
         cluster.intercept_reads(lambda read, pool, local: wait_until(lambda: aborted) and read())
-        aborted, body = False, generate_body(random_prompt(9), 500)
+        aborted = False
+        body = generate_body(random_prompt(9), 500)
         connections = [cluster.send("/generate", body | {"rid": rid}) for rid in ("same", "same", "other")]
         wait_until(lambda: cluster.total("queued_requests") == 2)
         aborted = cluster.ok("/abort_request", {"rid": "same"}) == ""
@@ -181,8 +185,6 @@ def test_the_body_that_sglangs_own_client_sends(cluster):
         "stop": ["Question"],
         "stop_token_ids": [],
         "stop_regex": [],
-    }
-    params |= {
         "top_k": -1,
         "frequency_penalty": 0.0,
         "regex": None,

@@ -7,12 +7,13 @@ from pdspec.core.config import Security
 
 
 def test_members_follow_a_names_addresses_and_outlive_a_failing_name_server(monkeypatch):
-    answers, seen = iter([["127.0.0.2", "::1"], None, ["127.0.0.2", "127.0.0.3"]]), []
+    lookups = iter([["127.0.0.2", "::1"], None, ["127.0.0.2", "127.0.0.3"]])
+    seen = []
     registry = Registry([], Security())
 
     def resolve(host, port, *args):
         seen.append(sorted(registry.members))
-        if not (addresses := next(answers, None)):
+        if not (addresses := next(lookups, None)):
             raise socket.gaierror("no answer")
         return [(0, 0, 0, "", (address, port)) for address in addresses]
 

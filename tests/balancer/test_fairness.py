@@ -60,19 +60,19 @@ def behind_proxy(server, address):
     return client
 
 
-def ids_of(replies):
-    return [reply["output_ids"] for reply in replies]
+def ids_of(responses):
+    return [response["output_ids"] for response in responses]
 
 
 @contextlib.contextmanager
 def flood(server, bodies):
     """Keeps the requests open for the block."""
-    answers = 0
+    choices = 0
     with contextlib.ExitStack() as stack:
         for body, count in bodies:
             stack.callback(server.send("/generate", body).close)
-            answers += count
-            wait_until(lambda answers=answers: server.frontend.waiting == answers)
+            choices += count
+            wait_until(lambda choices=choices: server.frontend.waiting == choices)
         yield
     wait_until(lambda: not server.frontend.waiting)
 
@@ -141,21 +141,21 @@ def test_a_request_that_is_refused_as_it_is_prepared_gives_up_its_places(plain):
 
 
 @pytest.mark.parametrize("side", [slice(0, 2), slice(2, 4)], ids=["prefill", "decode"])
-def test_a_full_queue_leads_to_a_try_at_another_worker(tiny, plain, side):
+def test_a_full_queue_causes_a_try_at_another_worker(tiny, plain, side):
     with split(tiny, PLAIN, counts=(2, 2), balancer="--policy round_robin") as cluster:
         full, other = map(Door, cluster.engines[side])
         full.refuses = lambda request: True
         for prompt in ("a", "b", "c"):
-            reply = cluster.generate(prompt)
-            assert reply["output_ids"] == plain.ids(prompt)
-            assert reply["meta_info"]["failovers"] == 0
+            response = cluster.generate(prompt)
+            assert response["output_ids"] == plain.ids(prompt)
+            assert response["meta_info"]["failovers"] == 0
         assert full.arrived
 
         other.refuses = lambda request: True
         full.arrived.clear()
         other.arrived.clear()
-        status, reply = cluster.call("/generate", generate_body("d"))
-        assert (status, reply["error"]["message"]) == (429, FULL)
+        status, response = cluster.call("/generate", generate_body("d"))
+        assert (status, response["error"]["message"]) == (429, FULL)
         assert len(full.arrived) == len(other.arrived) == 1
         assert cluster.call("/generate", batch(50) | {"stream": True})[0] == 429
 
@@ -194,8 +194,8 @@ def test_a_request_passes_two_batches_in_the_workers_own_queues(tiny, plain, que
     with split(tiny, f"{PLAIN} --max-running-requests 2 {queue}") as cluster, contextlib.ExitStack() as stack:
         for _ in range(2):
             stack.callback(cluster.send("/generate", batch(1000, tokens=40)).close)
-        wait_until(lambda: sum(bool(reply.completion_tokens) for reply in list(cluster.frontend.live)) == 2)
+        wait_until(lambda: sum(live.completion_tokens > 0 for live in list(cluster.frontend.live)) == 2)
         waiting = cluster.frontend.waiting
         for _ in range(3):
             assert cluster.ids("abc", 4) == expected
-        assert waiting - cluster.frontend.waiting < 100  # so few of the batches' answers went first
+        assert waiting - cluster.frontend.waiting < 100  # so few of the batches' choices went first

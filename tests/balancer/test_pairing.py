@@ -20,21 +20,23 @@ from tests.support.cluster import PLAIN, Cluster, colocated, make_config, split
 def test_workers_that_differ_are_never_paired(tiny, tiny_draft, decode, named):
     with split(tiny, decode=decode.format(other=tiny_draft), balancer="--no-prefill-fallback") as cluster:
         for path, body in (("/ready", None), ("/generate", generate_body("a") | {"stream": True})):
-            status, reply = cluster.call(path, body)
+            status, response = cluster.call(path, body)
             assert status == 503
-            assert named in reply["error"]["message"]
+            assert named in response["error"]["message"]
         assert cluster.call("/health")[0] == 200
 
 
 def test_two_models_behind_one_balancer_are_never_spliced(tiny, tiny_draft):
-    body, answers = generate_body(random_prompt(30), 200), set()
+    body = generate_body(random_prompt(30), 200)
+    expected = set()
     for model in (tiny, tiny_draft):
         with colocated(model) as server:
-            answers.add(tuple(server.ok("/generate", body)["output_ids"]))
-    with Cluster(
-        [make_config(m, role=role, backend="zmq") for role in ("prefill", "decode") for m in (tiny, tiny_draft)]
-    ) as cluster:
-        assert {tuple(reply["output_ids"]) for reply in cluster.all_at_once([body] * 24)} == answers
+            expected.add(tuple(server.ok("/generate", body)["output_ids"]))
+    configs = [
+        make_config(model, role=role, backend="zmq") for role in ("prefill", "decode") for model in (tiny, tiny_draft)
+    ]
+    with Cluster(configs) as cluster:
+        assert {tuple(response["output_ids"]) for response in cluster.all_at_once([body] * 24)} == expected
 
 
 @pytest.mark.parametrize("policy", ["cache_aware", "round_robin"])
@@ -50,13 +52,13 @@ def test_load_is_shared_among_all_workers(tiny, policy):
 @pytest.mark.parametrize("small", ["prefill", "decode"])
 def test_a_prompt_that_fits_only_one_side_is_refused_at_once(tiny, small):
     with split(tiny, **{small: "--max-total-tokens 32"}) as cluster:
-        status, reply = cluster.call("/generate", generate_body(random_prompt(33), 4) | {"stream": True})
+        status, response = cluster.call("/generate", generate_body(random_prompt(33), 4) | {"stream": True})
         assert status == 400
-        assert "33" in reply["error"]["message"]
-        assert "32" in reply["error"]["message"]
+        assert "33" in response["error"]["message"]
+        assert "32" in response["error"]["message"]
 
 
-def test_a_full_queue_answers_429(tiny):
+def test_a_full_queue_gives_429(tiny):
     allowed = threading.Event()
     with split(tiny, "--max-running-requests 1 --max-queued-requests 1") as cluster:
         cluster.intercept_reads(lambda read, pool, local: allowed.wait(20) and read())

@@ -35,42 +35,42 @@ def test_an_idle_worker_changes_its_role_forty_times_while_it_is_watched(tiny):
         assert cluster.ids("abc") == expected
 
 
-def test_a_reply_that_comes_after_the_session_has_ended_still_arrives(tiny, monkeypatch):
+def test_a_response_that_comes_after_the_session_has_ended_still_arrives(tiny, monkeypatch):
     configure = WorkerService.Configure
 
     async def late(service, request, context):
-        reply = await configure(service, request, context)
-        while request.role and not link.lost:
+        response = await configure(service, request, context)
+        while request.role and not client.lost:
             await asyncio.sleep(0.01)
-        return reply
+        return response
 
     monkeypatch.setattr(WorkerService, "Configure", late)
     with split(tiny, PLAIN) as cluster:
-        link = cluster.registry.links[0]
-        cluster.ok("/admin/configure", {"url": link.url, "cordon": True})
-        cluster.ok("/admin/configure", {"url": link.url, "role": "decode"})
+        client = cluster.registry.clients[0]
+        cluster.ok("/admin/configure", {"url": client.url, "cordon": True})
+        cluster.ok("/admin/configure", {"url": client.url, "role": "decode"})
 
 
-def test_a_call_to_a_worker_that_is_removed_meanwhile_is_answered(tiny, monkeypatch):
+def test_a_call_to_a_worker_that_is_removed_meanwhile_gets_its_response(tiny, monkeypatch):
     called = threading.Event()
 
     async def late(service, request, context):
         called.set()
-        while not link.lost:
+        while not client.lost:
             await asyncio.sleep(0.01)
         return worker_pb2.Empty()
 
     monkeypatch.setattr(WorkerService, "Configure", late)
     with split(tiny, PLAIN) as cluster:
-        link = cluster.registry.links[0]
-        connection = cluster.send("/admin/configure", {"url": link.url, "cordon": True})
+        client = cluster.registry.clients[0]
+        connection = cluster.send("/admin/configure", {"url": client.url, "cordon": True})
         assert called.wait(30)
-        cluster.ok("/admin/remove_worker", {"url": link.url})
+        cluster.ok("/admin/remove_worker", {"url": client.url})
         assert connection.getresponse().status == 200
 
 
 def test_an_unforeseen_error_has_the_usual_form(tiny):
     with colocated(tiny, PLAIN) as server:
         server.frontend.dispatcher.choose_group = lambda: 1 / 0
-        status, reply = server.call("/generate", {"text": "a"})
-        assert (status, reply["error"]["type"]) == (500, "server_error")
+        status, response = server.call("/generate", {"text": "a"})
+        assert (status, response["error"]["type"]) == (500, "server_error")

@@ -47,7 +47,9 @@ def test_a_section_that_goes_wrong_fails_the_command_and_the_next_still_runs(che
     status, sections = check("fails", "raises", "dies", "idles", "passes")
     assert status == 1
     assert [section["status"] for section in sections.values()] == ["failed"] * 4 + ["passed"]
-    claims = {name: [each["claim"] for each in section["checks"]] for name, section in sections.items()}
+    claims = {}
+    for name, section in sections.items():
+        claims[name] = [each["claim"] for each in section["checks"]]
     assert claims["fails"] == ["the first is wrong", "the second is right"]
     assert claims["raises"] == ["ValueError: no such kernel"]
     assert claims["dies"] == ["so far so good", "its process died: Killed"]
@@ -71,7 +73,8 @@ def test_bad_arguments_are_refused(check, arguments):
 
 
 def test_every_section_can_be_imported_on_a_bare_host():
-    absent = ["aiohttp", "fastapi", "grpc", "llguidance", "nixl_cu13", "pydantic", "starlette", "uvicorn", "zmq"]
+    absent = ["aiohttp", "fastapi", "grpc", "llguidance", "nixl_cu13"]
+    absent += ["pydantic", "starlette", "transformers", "uvicorn", "zmq"]
     modules = {section.function.partition(":")[0] for section in SECTIONS}
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -1,6 +1,6 @@
 """A rehearsal can fail: each fault that is planted here is found."""
 
-import dataclasses
+import sys
 
 import pytest
 
@@ -40,7 +40,11 @@ def test_an_accepted_path_whose_kv_is_not_moved_shows_in_tokens_and_logprobs(run
 
 def test_a_broken_kernel_is_named_though_the_worker_falls_back_and_serves(run, monkeypatch):
     rms_norm = NativeKernels.rms_norm
-    monkeypatch.setattr(NativeKernels, "rms_norm", lambda *arguments, **named: 2 * rms_norm(*arguments, **named))
+
+    def doubled(*arguments, **named):
+        return 2 * rms_norm(*arguments, **named)
+
+    monkeypatch.setattr(NativeKernels, "rms_norm", doubled)
     compare_kernels(run)
     check_defaults(run)
     assert [claim.partition(" (")[0] for claim in run.failures] == [
@@ -49,9 +53,21 @@ def test_a_broken_kernel_is_named_though_the_worker_falls_back_and_serves(run, m
     ]
 
 
+def test_an_engine_starts_on_a_host_without_transformers(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    model = made_up(run)
+    responses = engines.serve(run, model, engines.PLAIN, uneven_requests(model, 1, seed=0))
+    Judge(run, model).check("plain", responses)
+    assert not run.failures
+
+
 def test_hidden_states_of_the_wrong_layer_show_only_in_acceptance(run, monkeypatch):
-    absorb = Eagle3.absorb
-    monkeypatch.setattr(Eagle3, "absorb", lambda self, rows, *states, kv: absorb(self, rows, *states[::-1], kv=kv))
+    extend = Eagle3.extend
+
+    def swapped(self, batch, *states, caches):
+        return extend(self, batch, *states[::-1], caches=caches)
+
+    monkeypatch.setattr(Eagle3, "extend", swapped)
     check_eagle3(run)
     assert run.failures
     assert all("acceptance length" in claim for claim in run.failures)
@@ -72,12 +88,14 @@ def test_hidden_states_of_the_wrong_layer_show_only_in_acceptance(run, monkeypat
 )
 def test_a_sampling_option_that_the_engine_ignores(run, group, option, ignored):
     model = made_up(run)
-    asked = uneven_requests(model, 3, seed=0, **OPTIONS[group])
-    served = [with_options(request, **{option: ignored}) for request in asked]
-    answers = engines.serve(run, model, engines.PLAIN, served)
+    requested = uneven_requests(model, 3, seed=0, **OPTIONS[group])
+    served = [with_options(request, **{option: ignored}) for request in requested]
+    responses = engines.serve(run, model, engines.PLAIN, served)
     judge = Judge(run, model)
-    judge.check("as served", answers)
+    judge.check("as served", responses)
     assert not run.failures
 
-    judge.check("as asked", [dataclasses.replace(a, request=r) for a, r in zip(answers, asked, strict=True)])
+    for response, request in zip(responses, requested, strict=True):
+        response.request = request
+    judge.check("as requested", responses)
     assert run.failures

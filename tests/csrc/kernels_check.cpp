@@ -12,6 +12,8 @@ using namespace pdspec;
 using Floats = std::vector<float>;
 using Longs = std::vector<int64_t>;
 
+constexpr float kScale = 0.2f;  // of attention's scores
+
 static std::mt19937 generator(1);
 
 template <class T = float>
@@ -27,59 +29,66 @@ static void expect_near(const char* what, double got, double wanted) {
   std::exit(1);
 }
 
+static double activation(Gate gate, double x) {
+  if (gate == Gate::silu) return x / (1 + std::exp(-x));
+  return 0.5 * x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
+
 template <class T>
-static void check_linear(Cpu& cpu, DType dtype, bool gated, int64_t rows) {
+static void check_linear(Cpu& cpu, DType dtype, Gate gate, int64_t num_tokens) {
   const int64_t outputs = 75, inputs = 53;
   const auto matrix = noise<T>(outputs * inputs), up = noise<T>(outputs * inputs);
-  Packed weight{nullptr, nullptr, outputs, inputs, dtype, gated};
+  Packed weight{nullptr, nullptr, outputs, inputs, dtype, gate};
   std::vector<T> packed(cpu.packed_size(weight));
   weight.data = packed.data();
-  Floats x = noise(rows * inputs), out(rows * outputs);
+  Floats x = noise(num_tokens * inputs), out(num_tokens * outputs);
   cpu.pack({matrix.data(), up.data(), weight});
-  cpu.run(Linear{x.data(), weight, out.data()}, rows);
-  for (int64_t i = 0; i < rows * outputs; ++i) {
+  cpu.run(Linear{x.data(), weight, out.data()}, num_tokens);
+  for (int64_t i = 0; i < num_tokens * outputs; ++i) {
     double first = 0, second = 0;
     for (int64_t k = 0; k < inputs; ++k) {
       first += x[i / outputs * inputs + k] * to_float(matrix[i % outputs * inputs + k]);
       second += x[i / outputs * inputs + k] * to_float(up[i % outputs * inputs + k]);
     }
-    expect_near("linear", out[i], gated ? first / (1 + std::exp(-first)) * second : first);
+    expect_near("linear", out[i], gate == Gate::none ? first : activation(gate, first) * second);
   }
 }
 
-// Rows 0 to 39 are a prompt; the rest are siblings that each see the prompt and themselves. The angles are all zero.
+// Tokens 0 to 39 are a prompt; the rest are siblings that each see the prompt and themselves. The angles are all zero.
 template <class T>
 static void check_attention(Cpu& cpu, DType dtype, int64_t dim) {
-  const int64_t rows = 45, page_size = 5, q_heads = 3;
+  const int64_t num_tokens = 45, page_size = 5, q_heads = 3;
   const std::vector<int32_t> pages{8, 1, 7, 2, 6, 3, 5, 4, 0};
   std::vector<T> pool(pages.size() * 2 * page_size * dim);
   const LayerKv kv{pool.data(), dtype, 2 * page_size * dim, 0, 1, page_size, dim};
-  Floats qkv = noise(rows * (q_heads + 2) * dim), table(dim), q(rows * q_heads * dim), out(q.size());
+  Floats qkv = noise(num_tokens * (q_heads + 2) * dim), table(dim), q(num_tokens * q_heads * dim), out(q.size());
   std::fill_n(table.begin(), dim / 2, 1.f);
-  Longs zeros(rows), slots, prefixes;
+  Longs zeros(num_tokens), slots, prefixes;
   std::vector<uint64_t> masks;
-  for (int64_t row = 0; row < rows; ++row) {
-    slots.push_back(pages[row / page_size] * page_size + row % page_size);
-    prefixes.push_back(least(row, 40));
-    masks.push_back(uint64_t{1} << (row - prefixes[row]));
+  for (int64_t token = 0; token < num_tokens; ++token) {
+    slots.push_back(pages[token / page_size] * page_size + token % page_size);
+    prefixes.push_back(least(token, 40));
+    masks.push_back(uint64_t{1} << (token - prefixes[token]));
   }
-  cpu.run(Rope{qkv.data(), table.data(), nullptr, nullptr, 0, zeros.data(), slots.data(), kv, q_heads, q.data()}, rows);
-  cpu.run(Attention{q.data(), kv, pages.data(), 0, zeros.data(), prefixes.data(), masks.data(), q_heads, 0, out.data()},
-          rows);
-  const auto stored = [&](int64_t row, int64_t head, int64_t d) {
+  cpu.run(Rope{qkv.data(), table.data(), nullptr, nullptr, 0, zeros.data(), slots.data(), kv, q_heads, q.data()},
+          num_tokens);
+  cpu.run(Attention{q.data(), kv, pages.data(), 0, zeros.data(), prefixes.data(), masks.data(), q_heads, 0, kScale,
+                    out.data()},
+          num_tokens);
+  const auto stored = [&](int64_t token, int64_t head, int64_t d) {
     T value;
-    assign(value, qkv[(row * (q_heads + 2) + head) * dim + d]);
+    assign(value, qkv[(token * (q_heads + 2) + head) * dim + d]);
     return to_float(value);
   };
-  for (int64_t query = 0; query < rows * q_heads; ++query) {
-    const int64_t row = query / q_heads;
+  for (int64_t query = 0; query < num_tokens * q_heads; ++query) {
+    const int64_t token = query / q_heads;
     std::vector<double> sums(dim);
     double total = 0;
-    for (int64_t key = 0; key <= row; ++key) {
-      if (key >= prefixes[row] && key != row) continue;
+    for (int64_t key = 0; key <= token; ++key) {
+      if (key >= prefixes[token] && key != token) continue;
       double score = 0;
-      for (int64_t d = 0; d < dim; ++d) score += qkv[(query + 2 * row) * dim + d] * stored(key, q_heads, d);
-      const double weight = std::exp(score / std::sqrt(dim));
+      for (int64_t d = 0; d < dim; ++d) score += qkv[(query + 2 * token) * dim + d] * stored(key, q_heads, d);
+      const double weight = std::exp(score * kScale);
       total += weight;
       for (int64_t d = 0; d < dim; ++d) sums[d] += weight * stored(key, q_heads + 1, d);
     }
@@ -87,38 +96,39 @@ static void check_attention(Cpu& cpu, DType dtype, int64_t dim) {
   }
 }
 
-// The rows are a part's last key as far from its number as a mask can put it, a chain across the cut, and a short row.
-// Several threads split their keys, and must get the bits of one thread, which does not.
+// The tokens are a part's last key as far from its number as a mask can put it, a chain across the cut, and a short
+// context. Several threads split their keys, and must get the bits of one thread, which does not.
 static void check_long_attention(const std::string& name, int64_t window) {
   const int64_t slots = kKeysPerPart + 63, dim = 6;
   const std::vector<int32_t> pages{0};
   Floats pool = noise(2 * slots * dim);
   const LayerKv kv{pool.data(), DType::f32, 2 * slots * dim, 0, 1, slots, dim};
-  const Longs seats{0, 0, 0}, prefixes{kKeysPerPart - 1, kKeysPerPart - 9, 5};
+  const Longs req_indices{0, 0, 0}, prefixes{kKeysPerPart - 1, kKeysPerPart - 9, 5};
   const std::vector<uint64_t> masks{uint64_t{1} << 63, ~uint64_t{0}, 1};
   const Floats q = noise(3 * dim);
   Floats out(q.size()), unsplit(q.size());
-  Attention op{q.data(), kv, pages.data(), 0, seats.data(), prefixes.data(), masks.data(), 1, window, out.data()};
+  Attention op{q.data(),     kv, pages.data(), 0,      req_indices.data(), prefixes.data(),
+               masks.data(), 1,  window,       kScale, out.data()};
   Cpu(name, 3).run(op, 3);
   op.out = unsplit.data();
   Cpu(name, 1).run(op, 3);
   expect_near("split attention's bits", out == unsplit, true);
 
-  for (int64_t row = 0; row < 3; ++row) {
+  for (int64_t token = 0; token < 3; ++token) {
     Longs visible;
-    for (int64_t slot = 0; slot < least(slots, prefixes[row] + 64); ++slot)
-      if (slot < prefixes[row] || masks[row] >> (slot - prefixes[row]) & 1) visible.push_back(slot);
+    for (int64_t slot = 0; slot < least(slots, prefixes[token] + 64); ++slot)
+      if (slot < prefixes[token] || masks[token] >> (slot - prefixes[token]) & 1) visible.push_back(slot);
     if (window) visible.erase(visible.begin(), visible.end() - least(window, visible.size()));
     std::vector<double> sums(dim);
     double total = 0;
     for (int64_t slot : visible) {
       double score = 0;
-      for (int64_t d = 0; d < dim; ++d) score += q[row * dim + d] * pool[slot * dim + d];
-      const double weight = std::exp(score / std::sqrt(dim));
+      for (int64_t d = 0; d < dim; ++d) score += q[token * dim + d] * pool[slot * dim + d];
+      const double weight = std::exp(score * kScale);
       total += weight;
       for (int64_t d = 0; d < dim; ++d) sums[d] += weight * pool[(slots + slot) * dim + d];
     }
-    for (int64_t d = 0; d < dim; ++d) expect_near("long attention", out[row * dim + d], sums[d] / total);
+    for (int64_t d = 0; d < dim; ++d) expect_near("long attention", out[token * dim + d], sums[d] / total);
   }
 }
 
@@ -128,7 +138,7 @@ static void check_norm(Cpu& cpu) {
   for (size_t i = 0; i < out.size(); ++i) expect_near("norm", out[i], 0.75 * weight[i % 37]);
 }
 
-// Prints its draws, which the test compares with the reference's.
+// Prints its samples, which the test compares with the reference's.
 static void print_samples(Cpu& cpu) {
   const int64_t rows = 16, vocab = 101;
   Floats logits, settings;
@@ -149,8 +159,9 @@ int main() {
     Cpu cpu(name, 3);
     for (DType dtype : {DType::f32, DType::bf16, DType::f16})
       with_type(dtype, [&](auto type) {
-        for (int64_t rows : {1, 2, 5, 12, 25, 100})
-          for (bool gated : {false, true}) check_linear<decltype(type)>(cpu, dtype, gated, rows);
+        for (int64_t num_tokens : {1, 2, 5, 12, 25, 100})
+          for (Gate gate : {Gate::none, Gate::silu, Gate::gelu_tanh})
+            check_linear<decltype(type)>(cpu, dtype, gate, num_tokens);
         for (int64_t dim : {6, 64}) check_attention<decltype(type)>(cpu, dtype, dim);
       });
     for (int64_t window : {0, 20, 100}) check_long_attention(name, window);

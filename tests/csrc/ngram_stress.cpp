@@ -21,9 +21,10 @@ static void hammer(Corpus& corpus, int64_t capacity, unsigned seed) {
     const Tokens first = text(), second = text();
     const Tree launched = {{0, 0, 0.5f}, {1, 1, 0.2f}};
     const PendingStep pending{launched, int(random() % 3)};
-    for (const auto& tree : corpus.match({{first, 0, nullptr}, {second, 0, &pending}}, {1, 4, 1, 5, random() % 2 == 0, 12}))
-      for (size_t guess = 0; guess < tree.size(); ++guess)
-        if (tree[guess].parent > int(guess) || tree.size() > 12) std::abort();
+    const Search search{1, 4, 1, 5, random() % 2 == 0, 12};
+    for (const auto& tree : corpus.match({{first, 0, nullptr}, {second, 0, &pending}}, search))
+      for (size_t i = 0; i < tree.size(); ++i)
+        if (tree[i].parent > int(i) || tree.size() > 12) std::abort();
     if (corpus.size() > capacity) std::abort();
   }
 }

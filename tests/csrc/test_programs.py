@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pdspec.kernels.interface import Draws
+from pdspec.device.batch import SamplingTensors
 from pdspec.kernels.reference import ReferenceKernels
 
 HERE = Path(__file__).parent
@@ -33,16 +33,18 @@ def run_sanitized(tmp_path, sanitizer, *arguments):
     return run(*(fixed if usable else []), tmp_path / "program")
 
 
-def check_draws(output, instruction_sets):
+def check_sampling(output, instruction_sets):
     counter = torch.arange(16)
     logits = (torch.arange(101) * 37 % 101 / 32).repeat(16, 1)
-    tokens = ReferenceKernels().sample(logits, Draws(torch.tensor([[0.9, 60, 0.9, 0.05]] * 16), counter, counter))
+    settings = torch.tensor([[0.9, 60, 0.9, 0.05]] * 16)
+    tokens = ReferenceKernels().sample(logits, SamplingTensors(settings, counter, counter))
     assert output.splitlines() == [" ".join([name, *map(str, tokens.tolist())]) for name in instruction_sets]
 
 
 @sanitizers
 def test_the_trie_under_sanitizers(tmp_path, sanitizer):
-    sources = [CSRC / "ngram" / f"{name}.cpp" for name in ("trie", "expand", "corpus")] + [CSRC / "drafts" / "tree.cpp"]
+    names = ("ngram/trie.cpp", "ngram/propose.cpp", "ngram/corpus.cpp", "drafts/tree.cpp")
+    sources = [CSRC / name for name in names]
     assert run_sanitized(tmp_path, sanitizer, HERE / "ngram_stress.cpp", *sources) == "ok\n"
 
 
@@ -50,7 +52,7 @@ def test_the_trie_under_sanitizers(tmp_path, sanitizer):
 def test_kernels_at_the_widest_vectors_under_sanitizers(tmp_path, sanitizer):
     sources = [CSRC / "kernels" / name for name in ("cpu.cpp", "thread_pool.cpp", "isa/isa.cpp")]
     flags = ["-O0", "-DPDSPEC_ISA=portable", "-DPDSPEC_WIDE", "-DPDSPEC_PORTABLE_ONLY"]
-    check_draws(run_sanitized(tmp_path, sanitizer, *flags, HERE / "kernels_check.cpp", *sources), ["portable"])
+    check_sampling(run_sanitized(tmp_path, sanitizer, *flags, HERE / "kernels_check.cpp", *sources), ["portable"])
 
 
 @pytest.mark.skipif(
@@ -62,6 +64,7 @@ def test_kernels_built_for_arm(tmp_path):
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_CXX_COMPILER={compiler}"]
     run("cmake", "-S", CSRC, "-B", tmp_path, "-DCMAKE_BUILD_TYPE=Release", *target)
     run("cmake", "--build", tmp_path, "--parallel", "2")
-    program, library = tmp_path / "program", tmp_path / "libkernels.a"
+    program = tmp_path / "program"
+    library = tmp_path / "libkernels.a"
     run(compiler, "-std=c++17", "-static", "-pthread", f"-I{CSRC}", HERE / "kernels_check.cpp", library, "-o", program)
-    check_draws(run("qemu-aarch64", program), ["neon", "portable"])
+    check_sampling(run("qemu-aarch64", program), ["neon", "portable"])

@@ -1,7 +1,7 @@
 """Compiles each kernel that Llama-3.1-8B with an EAGLE-3 head launches, for a GPU that need not be here.
 
 Run as `python -m tests.cuda.compile_for 90`. It takes real steps on the meta device, and prints each kernel's use of
-resources as a line of JSON.
+resources as a line of JSON. Then it does the same for one layer of Gemma 3.
 """
 
 import dataclasses
@@ -19,11 +19,13 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.llama import llama_8b
 from pdspec.core.step import Phase
+from pdspec.device.batch import ForwardBatch
+from pdspec.kernels.interface import KvCache, Rotary
 from pdspec.kernels.triton import TritonKernels
 from pdspec.loader.checkpoint import Weights
 from pdspec.runner.graphs import buckets
 from pdspec.runner.load import load_runner, warm_up
-from pdspec.runner.step import Batch, Shape
+from pdspec.runner.step import ScheduledBatch, Shape
 from tests.support.meta import read_on_meta
 
 
@@ -57,10 +59,26 @@ def resources(kernel):
     return {"name": kernel.name, "warps": kernel.metadata.num_warps, "shared": kernel.metadata.shared} | found
 
 
+def launch_gemma_layer(kernels):
+    """What a sliding layer of Gemma-3-12B has and Llama lacks: heads of 256 with norms, a window and a GELU gate."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    kv = KvCache(empty(9, 8, 1, 2, 16, 256), empty(2, 512, dtype=torch.int32))
+    batch = ForwardBatch(*empty(6, 16, dtype=torch.int64))
+    norm = empty(256, dtype=torch.float32)
+    rotary = Rotary(empty(8192, 256, dtype=torch.float32), norm, norm, 1e-6)
+    q = kernels.rope_and_store(empty(16, 32 * 256), batch, rotary, kv, 0)
+    kernels.attention(q, batch, kv, 0, window=1024)
+    kernels.linear(empty(16, 3840), kernels.pack(empty(2 * 15360, 3840), gate="gelu_tanh"))
+
+
 def main(capability):
     triton.runtime.driver.set_active(PretendDriver(capability))
     Weights._read = read_on_meta
-    compiled, run = {}, JITFunction.run
+    compiled = {}
+    run = JITFunction.run
 
     def compile_only(self, *args, warmup, **options):
         kernel = run(self, *args, warmup=True, **options)
@@ -70,13 +88,19 @@ def main(capability):
     with tempfile.TemporaryDirectory() as folder:
         config = llama_8b(Path(folder), graph_sizes=(1, 3, 128), layers=7, tokens=4096)
         loaded = load_runner(config, TritonKernels("meta"))
-    warm_up(loaded.step, loaded.seats, config)
+    warm_up(loaded.step, loaded.states, config)
     at_start = set(compiled)
     eager = [Shape(Phase.PROMPT, 1, 8192, 1, 1, 8192, 0), Shape(Phase.PROMPT, 37, 1001, 333, 13, 777, 35, 3, True)]
-    for shape in [*buckets(config, lead=0), *eager]:
-        loaded.step(Batch(*torch.zeros(len(Batch._fields), shape.requests, dtype=torch.int64, device="meta")), shape)
+    for shape in [*buckets(config, draft_slots_ahead=0), *eager]:
+        zeros = torch.zeros(len(ScheduledBatch._fields), shape.requests, dtype=torch.int64, device="meta")
+        loaded.step(ScheduledBatch(*zeros), shape)
     for key, kernel in compiled.items():
-        print(json.dumps(resources(kernel) | {"late": key not in at_start}))
+        print(json.dumps(resources(kernel) | {"model": "llama", "late": key not in at_start}))
+
+    compiled.clear()
+    launch_gemma_layer(TritonKernels("meta"))
+    for kernel in compiled.values():
+        print(json.dumps(resources(kernel) | {"model": "gemma", "late": False}))
 
 
 if __name__ == "__main__":

@@ -36,3 +36,15 @@ def models(tmp_path_factory):
             folder / "head", config, heads.random_tensors(heads.LAYER, "midlayer", True, draft_vocab=200)
         ),
     }
+
+
+@pytest.fixture
+def triton_kernels(device, monkeypatch):
+    pytest.importorskip("triton")
+    from pdspec.kernels.triton import TritonKernels
+
+    if device.type == "cpu":
+        from tests.support.interpreter import skip_idle_work
+
+        skip_idle_work(monkeypatch)
+    return TritonKernels(device)

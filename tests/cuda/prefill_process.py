@@ -1,4 +1,4 @@
-"""Starts an engine for test_handover.py. It has a module of its own so that the prefill process can import it."""
+"""Starts an engine for test_kv_transfer.py. It has a module of its own so that the prefill process can import it."""
 
 import contextlib
 import os

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from pdspec.core.request import Request, Sampling
-from pdspec.core.step import Masks, PageGrant, Phase, Plan, Seating, Tree, Work
+from pdspec.core.step import Masks, NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
 from pdspec.engine import offline
 from pdspec.engine.costs import rough_costs
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.runner import graphs
 from pdspec.runner.load import load_runner
-from pdspec.runner.step import Batch, Shape, Step
+from pdspec.runner.step import ScheduledBatch, Shape, Step
 from tests.support import tape
 from tests.support.client import random_prompt
 from tests.support.costs import fix_costs
@@ -30,7 +30,7 @@ def launch(device, monkeypatch):
             from pdspec.kernels.triton import TritonKernels
 
             return start(config, TritonKernels(device))
-        monkeypatch.setattr(graphs, "_PROMPT_ROWS", (24, 64))  # the reference's attention is too slow for more
+        monkeypatch.setattr(graphs, "_PROMPT_TOKENS", (24, 64))  # the reference's attention is too slow for more
         return start(config, ReferenceKernels(), tape.record)
 
     return launch
@@ -66,18 +66,20 @@ def test_penalties_masks_and_logprobs_go_through_the_same_graphs(models, launch,
 
     def run(engine):
         events = sorted(offline.generate(engine, zip("abcd", requests, strict=True)), key=lambda event: event.id)
-        return [token for e in events for token in e.tokens], [score.logprob for e in events for score in e.scores]
+        tokens = [token for event in events for token in event.tokens]
+        logprobs = [each.logprob for event in events for each in event.token_logprobs]
+        return tokens, logprobs
 
-    (tokens, logprobs), engine = (
-        run(launch(small_config(models))[0]),
-        launch(small_config(models, drafter, graph_sizes=(4,), overlap=True))[0],
-    )
+    tokens, logprobs = run(launch(small_config(models))[0])
+    engine = launch(small_config(models, drafter, graph_sizes=(4,), overlap=True))[0]
     monkeypatch.setattr(Step, "_lay_out", lambda *_: pytest.fail("a step ran eagerly"))
     assert run(engine) == (tokens, pytest.approx(logprobs, abs=1e-3))
 
 
 @drafters
-def test_a_replay_runs_none_of_the_steps_python_and_padding_writes_only_the_sink(models, launch, monkeypatch, drafter):
+def test_a_replay_runs_none_of_the_steps_python_and_padding_writes_only_the_padding_page(
+    models, launch, monkeypatch, drafter
+):
     engine, loaded = launch(small_config(models, drafter, graph_sizes=(4,)))
     assert loaded.pool[0].any() and not loaded.pool[1:].any()  # capturing ran nothing but padding
     monkeypatch.setattr(Step, "_lay_out", lambda *_: pytest.fail("a step ran eagerly"))
@@ -90,15 +92,19 @@ def test_masks_come_between_a_steps_halves_and_a_late_or_short_one_affects_only_
     models, launch, graph_sizes
 ):
     loaded = launch(small_config(models, "STANDALONE", graph_sizes=graph_sizes))[1]
-    runner, mask_bytes = loaded.runner, -(-loaded.target.config.vocab_size // 32) * 4
-    seatings = [Seating(seat, [5], 0, Sampling(9), prompt_len=1) for seat in range(3)]
-    grants = [PageGrant(seat, 0, range(1 + 4 * seat, 5 + 4 * seat)) for seat in range(3)]
-    work = [Work(seat, 1, 2, tree=Tree([7, 8], [0, 1]), lag=1, masked=True) for seat in range(3)]
-    begun = runner.begin(Plan.of(seatings, grants, work, Phase.DECODE))
+    runner = loaded.runner
+    mask_bytes = -(-loaded.target.config.vocab_size // 32) * 4
+    new_requests = [NewRequest(req_index, [5], 0, Sampling(9), prompt_len=1) for req_index in range(3)]
+    grants = [PageGrant(req_index, 0, range(1 + 4 * req_index, 5 + 4 * req_index)) for req_index in range(3)]
+    entries = [
+        SchedulerEntry(req_index, 1, 2, tree=Tree([7, 8], [0, 1]), draft_backlog=1, masked=True)
+        for req_index in range(3)
+    ]
+    begun = runner.begin(SchedulerOutput.of(new_requests, grants, entries, Phase.DECODE))
     only = b"".join((1 << token).to_bytes(mask_bytes, "little") for token in (7, 8, 9, 7, 8))
-    whole, _, short = runner.finish(begun, Masks(np.arange(3), np.array([3, 0, 2]), only)).land()
-    assert (whole.tokens, short.tokens) == ([7, 8, 9], [7, 8])
-    assert loaded.seats.lengths[:3].tolist() == [3, 0, 2]
+    on_time, _, short = runner.finish(begun, Masks(np.arange(3), np.array([3, 0, 2]), only)).wait()
+    assert (on_time.tokens, short.tokens) == ([7, 8, 9], [7, 8])
+    assert loaded.states.lengths[:3].tolist() == [3, 0, 2]
     assert runner.graphs.replays == len(graph_sizes)
 
 
@@ -106,20 +112,20 @@ def test_a_prompt_chunk_has_a_graph_beside_any_batch_and_is_not_pushed_up_a_buck
     config = small_config(models, graph_sizes=(1, 8, 16, 64, 256))
     config = dataclasses.replace(config, scheduler=dataclasses.replace(config.scheduler, max_running=256))
     captured = load_runner(with_device(config, graph_sizes=()), ReferenceKernels("meta")).runner.graphs
-    captured.capture(graphs.buckets(config, lead=0), lambda function: lambda: None)
-    for rows, streams in itertools.product((128, 256, 512), (0, 5, 9, 200)):
-        requests = 1 + streams
-        bucket = captured.covering(Shape(Phase.PROMPT, requests, rows + streams, requests, 1, 0, 0))
-        assert bucket.rows - bucket.requests == rows - 1
-        assert streams or bucket.rows == rows
+    captured.capture(graphs.buckets(config, draft_slots_ahead=0), lambda function: lambda: None)
+    for chunk, decodes in itertools.product((128, 256, 512), (0, 5, 9, 200)):
+        requests = 1 + decodes
+        bucket = captured.covering(Shape(Phase.PROMPT, requests, chunk + decodes, requests, 1, 0, 0))
+        assert bucket.num_tokens - bucket.requests == chunk - 1
+        assert decodes or bucket.num_tokens == chunk
 
 
 @pytest.mark.parametrize(("options", "columns"), [({}, 2), ({"presence_penalty": 1.0}, 2), ({"logprobs": 1}, 43)])
-def test_logits_are_copied_and_logprobs_read_back_only_when_asked_for(models, launch, options, columns):
+def test_logits_are_copied_and_logprobs_read_back_only_when_requested(models, launch, options, columns):
     runner = launch(small_config(models, graph_sizes=(4,)))[1].runner
-    work = Work(0, 1, penalised="presence_penalty" in options, logprobs=options.get("logprobs", -1))
-    seating = Seating(0, [5], 0, Sampling(4, **options), prompt_len=1)
-    begun = runner.begin(Plan.of([seating], [PageGrant(0, 0, [1])], [work], Phase.DECODE))
+    entries = SchedulerEntry(0, 1, penalised="presence_penalty" in options, logprobs=options.get("logprobs", -1))
+    new_request = NewRequest(0, [5], 0, Sampling(4, **options), prompt_len=1)
+    begun = runner.begin(SchedulerOutput.of([new_request], [PageGrant(0, 0, [1])], [entries], Phase.DECODE))
     assert (begun.shape.requests, begun.shape.options) == (4, bool(options))
     assert runner.finish(begun).results.wait().shape == (1, columns)
 
@@ -130,7 +136,7 @@ def test_the_budget_and_the_last_position_give_plain_tokens_under_graphs(models,
     expected = joined(steps_of(launch(small_config(models))[0], requests))
     config = small_config(models, drafter, graph_sizes=(3,), overlap=True)
     config = dataclasses.replace(config, speculation=dataclasses.replace(config.speculation, adaptive=True))
-    fix_costs(monkeypatch, rough_costs("cuda"))  # under which guesses pay
+    fix_costs(monkeypatch, rough_costs("cuda"))  # under which draft tokens pay
     steps = steps_of(launch(config)[0], requests)
     assert joined(steps) == expected
     assert longest_step(steps) > 1
@@ -140,10 +146,12 @@ def test_the_budget_and_the_last_position_give_plain_tokens_under_graphs(models,
 def test_the_step_runs_on_the_meta_device(models, drafter):
     config = dataclasses.replace(small_config(models, drafter, graph_sizes=(1, 4)), role="decode")
     step = load_runner(config, ReferenceKernels("meta")).step
-    shapes = graphs.buckets(config, lead=1)
+    shapes = graphs.buckets(config, draft_slots_ahead=1)
     assert {shape.phase for shape in shapes} == set(Phase) - ({Phase.RESUME} if not drafter else set())
     for shape in {shape.phase: shape for shape in shapes}.values():
-        batch = Batch(*torch.zeros(len(Batch._fields), shape.requests, dtype=torch.int64, device="meta"))
+        batch = ScheduledBatch(
+            *torch.zeros(len(ScheduledBatch._fields), shape.requests, dtype=torch.int64, device="meta")
+        )
         assert step(batch, shape).shape == (
             shape.requests,
             1 + shape.width * (1 + 41 * shape.options) + 21 * bool(drafter),

@@ -13,11 +13,11 @@ from tests.support.offline import longest_step, make_requests, small_config, ste
 
 
 @pytest.mark.parametrize(("transport", "package"), [("nixl", "nixl_cu13"), ("zmq", "zmq")], ids=["nixl", "zmq"])
-def test_a_handover_between_two_processes_over(device, models, transport, package):
+def test_a_kv_transfer_between_two_processes_over(device, models, transport, package):
     if not importlib.util.find_spec(package):
         pytest.skip(f"this host cannot use {transport}: {package} is not installed")
-    gpu = device.type == "cuda"
-    config = small_config(models, "EAGLE3", graph_sizes=(1, 2) * gpu, overlap=True)
+    graph_sizes = (1, 2) if device.type == "cuda" else ()
+    config = small_config(models, "EAGLE3", graph_sizes=graph_sizes, overlap=True)
     config = dataclasses.replace(config, transfer=TransferConfig(transport))
     requests = make_requests(4, seed=11)
     start_prefill = functools.partial(start_on, device, dataclasses.replace(config, role="prefill"))
@@ -28,10 +28,10 @@ def test_a_handover_between_two_processes_over(device, models, transport, packag
         start_on(device, dataclasses.replace(config, role="decode")) as decode,
     ):
         expected = steps_of(colocated, requests)
-        answers = generate_split(prefill, decode, requests)
+        responses = generate_split(prefill, decode, requests)
         stats = decode.stats
 
-    assert [answer.steps for answer in answers] == expected
+    assert [response.steps for response in responses] == expected
     assert longest_step(expected) > 2
     assert stats.handoff_bytes > 0
     assert stats.handoff_failures == 0

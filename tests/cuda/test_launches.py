@@ -10,7 +10,7 @@ from benchmarks.llama import llama_8b
 from pdspec.core.step import Phase
 from pdspec.loader.checkpoint import Weights
 from pdspec.runner.load import load_runner
-from pdspec.runner.step import Batch, Shape
+from pdspec.runner.step import ScheduledBatch, Shape
 from tests.support.meta import read_on_meta
 
 PRODUCTS = {"mm", "addmm"}
@@ -37,8 +37,10 @@ def test_an_eagle3_step_of_llama_8b_launches_little_beside_its_networks(monkeypa
     monkeypatch.setattr(Weights, "_read", read_on_meta)
     monkeypatch.setattr(type(tree._accept), "run", lambda kernel, *_, **__: ours.update([kernel.fn.__name__]))
     step = load_runner(llama_8b(tmp_path, graph_sizes=(), tokens=1024), TritonKernels("meta")).step
-    batch = Batch(*torch.zeros(len(Batch._fields), 8, dtype=torch.int64, device="meta"))
-    shape = Shape(Phase.DECODE, requests=8, rows=128, nodes=128, width=16, draft_rows=32, drafting=8, depth=3)
+    batch = ScheduledBatch(*torch.zeros(len(ScheduledBatch._fields), 8, dtype=torch.int64, device="meta"))
+    shape = Shape(
+        Phase.DECODE, requests=8, num_tokens=128, nodes=128, width=16, num_extend_tokens=32, drafting=8, depth=3
+    )
     step(batch, shape)  # the first one compiles every tiling
     ours.clear()
     with TorchLaunches() as theirs:

@@ -49,9 +49,12 @@ def kube(run, tmp_path):
                 subprocess.Popen(command.split(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             )
             stack.callback(process.kill)
-        wait_until(
-            lambda: not run("kubectl", "get", "namespace", "default", env=environment, check=False).returncode, 90
-        )
+
+        def serving():
+            result = run("kubectl", "get", "namespace", "default", env=environment, check=False)
+            return result.returncode == 0
+
+        wait_until(serving, 90)
         yield lambda command, **options: run(*command.split(), env=environment, **options)
 
 
@@ -76,31 +79,32 @@ def test_a_wrong_value_is_named(run, setting, named):
 
 
 def test_the_service_monitor_selects_every_service(run):
-    objects = list(
-        yaml.safe_load_all(run("helm", "template", CHART, "--set", f"{EVERYTHING},serviceMonitor.enabled=true"))
-    )
+    rendered = run("helm", "template", CHART, "--set", f"{EVERYTHING},serviceMonitor.enabled=true")
+    objects = list(yaml.safe_load_all(rendered))
     (monitor,) = (each["spec"] for each in objects if each["kind"] == "ServiceMonitor")
     services = [each["metadata"]["labels"] for each in objects if each["kind"] == "Service"]
-    assert len(services) == 3 and all(
-        monitor["selector"]["matchLabels"].items() <= labels.items() for labels in services
-    )
+    assert len(services) == 3
+    for labels in services:
+        assert monitor["selector"]["matchLabels"].items() <= labels.items()
 
 
 def test_install_upgrade_and_roll_back_keep_the_secrets(kube):
     def state():
-        worker = json.loads(kube("kubectl get deployment pdspec-decode -o json"))["spec"]["template"]["spec"]
-        return worker["containers"][0], json.loads(kube("kubectl get secret pdspec -o json"))["data"]
+        deployment = json.loads(kube("kubectl get deployment pdspec-decode -o json"))
+        secret = json.loads(kube("kubectl get secret pdspec -o json"))
+        return deployment["spec"]["template"]["spec"]["containers"][0], secret["data"]
 
-    assert "port-forward" in kube(f"helm install pdspec {CHART} -f {CHART}/examples/cpu.yaml --set secrets.hubToken=h")
+    install = f"helm install pdspec {CHART} -f {CHART}/examples/cpu.yaml --set secrets.hubToken=h"
+    assert "port-forward" in kube(install)
     installed, secrets = state()
     kube(f"helm upgrade pdspec {CHART} -f {CHART}/examples/llama-8b-eagle3-rdma.yaml --set {EVERYTHING}")
     upgraded, kept = state()
     assert upgraded["resources"]["limits"] == {"nvidia.com/gpu": "1", "rdma/ib": "1"}
     assert upgraded["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
     assert len(kube("kubectl get hpa,ingress,networkpolicy,pdb -o name").split()) == 2 + 1 + 1 + 3
-    assert kept == secrets and set(secrets) == {"api-key", "cluster-token", "hub-token"}
+    assert kept == secrets
+    assert set(secrets) == {"api-key", "cluster-token", "hub-token"}
     kube("helm rollback pdspec 1")
     assert state() == (installed, secrets)
-    assert "created" in kube(
-        "kubectl create -f -", input=kube(f"helm template {CHART} -s templates/tests/generate.yaml")
-    )
+    test_pod = kube(f"helm template {CHART} -s templates/tests/generate.yaml")
+    assert "created" in kube("kubectl create -f -", input=test_pod)

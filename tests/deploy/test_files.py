@@ -22,15 +22,21 @@ def test_the_compose_commands_are_accepted():
 
 def test_rules_and_panels_parse_and_name_only_metrics_that_a_live_cluster_has(run, tiny, tmp_path):
     panels = json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
-    queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
+    targets = [target for panel in panels for target in panel["targets"]]
+    queries = [target["expr"].replace("$__rate_interval", "1m") for target in targets]
     rules = [{"record": f"panel{number}", "expr": query} for number, query in enumerate(queries)]
-    (tmp_path / "panels.yaml").write_text(yaml.dump({"groups": [{"name": "panels", "rules": rules}]}))
-    assert run("promtool", "check", "rules", DEPLOY / "alerts.yaml", tmp_path / "panels.yaml").count("SUCCESS") == 2
+    panel_rules = tmp_path / "panels.yaml"
+    panel_rules.write_text(yaml.dump({"groups": [{"name": "panels", "rules": rules}]}))
+    checked = run("promtool", "check", "rules", DEPLOY / "alerts.yaml", panel_rules)
+    assert checked.count("SUCCESS") == 2
 
     with split(tiny, "--no-speculative-adaptive") as cluster:
         cluster.ids("abc" * 9)
         exported = cluster.ok("/metrics")
-    live = {sample.name for family in text_string_to_metric_families(exported) for sample in family.samples}
-    files = [*DEPLOY.glob("*.*ml"), *DEPLOY.glob("*.json"), *Path("helm").rglob("*.yaml"), *Path("docs").glob("*.md")]
+    metrics = text_string_to_metric_families(exported)
+    live = {sample.name for metric in metrics for sample in metric.samples}
+    files = [*DEPLOY.glob("*.*ml"), *DEPLOY.glob("*.json")]
+    files += [*Path("helm").rglob("*.yaml"), *Path("docs").glob("*.md")]
     named = {name for file in files for name in re.findall(r"\bpdspec_[a-z_]+", file.read_text())}
-    assert len(named) > 20 and not {name for name in named if name not in live and f"{name}_sum" not in live}
+    assert len(named) > 20
+    assert not {name for name in named if name not in live and f"{name}_sum" not in live}

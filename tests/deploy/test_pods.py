@@ -5,6 +5,7 @@ Each pod has a loopback address of its own, and a file stands in for the cluster
 
 import base64
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -38,20 +39,23 @@ socket.getaddrinfo = resolve
 class Kubelet(contextlib.ExitStack):
     def __init__(self, run, folder):
         super().__init__()
-        self._run, self._folder, self._addresses = run, folder, (f"127.0.0.{n}" for n in itertools.count(10))
-        self.pods, self.port = {}, free_port()
-        self._settings = (
-            f"workers.port={free_port()},balancer.port={self.port},service.port={self.port},balancer.host=127.0.0.1"
-        )
+        self.pods = {}  # by address: the pod's template and its process
+        self.port = free_port()
+        self._run = run
+        self._folder = folder
+        self._addresses = (f"127.0.0.{n}" for n in itertools.count(10))
+        self._settings = f"workers.port={free_port()},balancer.host=127.0.0.1"
+        self._settings += f",balancer.port={self.port},service.port={self.port}"
         (folder / "sitecustomize.py").write_text(RESOLVER)
 
     def apply(self, model):
-        values = f"{self._settings},model.path={model},model.args={{--max-total-tokens=2048,--threads=1}}"
+        values = f"{self._settings},model.path={model}"
+        values += ",model.args={--max-total-tokens=2048,--threads=1}"
         values += ",secrets.apiKey=key,secrets.clusterToken=token"
-        rendered = self._run(
-            "helm", "template", "pdspec", "helm/pdspec", "-f", "helm/pdspec/examples/cpu.yaml", "--set", values
-        )
-        self.objects = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(rendered)}
+        example = "helm/pdspec/examples/cpu.yaml"
+        command = ["helm", "template", "pdspec", "helm/pdspec", "-f", example, "--set", values]
+        objects = yaml.safe_load_all(self._run(*command))
+        self.objects = {(each["kind"], each["metadata"]["name"]): each for each in objects}
 
     def launch(self, spec, address):
         (container,) = spec["containers"]
@@ -63,17 +67,19 @@ class Kubelet(contextlib.ExitStack):
                 data = self.objects["Secret", secret["name"]]["data"]
                 if secret["key"] in data or not secret["optional"]:
                     environment[variable["name"]] = base64.b64decode(data[secret["key"]]).decode()
+            elif source:
+                environment[variable["name"]] = address
             else:
-                environment[variable["name"]] = (
-                    address if source else variable["value"].replace("/cache", str(self._folder))
-                )
+                value = variable["value"].replace("/cache", str(self._folder))
+                environment[variable["name"]] = value
         assert container["command"][0] == "pdspec"
         words = [
             re.sub(r"\$\((\w+)\)", lambda m: environment[m[1]], word)
             for word in container["command"] + container["args"]
         ]
         environment |= {"PYTHONPATH": str(self._folder), "TEST_DNS": str(self._folder / "dns")}
-        process = self.enter_context(subprocess.Popen([sys.executable, "-m", *words], env=os.environ | environment))
+        process = subprocess.Popen([sys.executable, "-m", *words], env=os.environ | environment)
+        self.enter_context(process)
         self.callback(process.kill)
         return process
 
@@ -88,8 +94,10 @@ class Kubelet(contextlib.ExitStack):
     def wait_ready(self, address):
         (container,) = self.pods[address][0]["spec"]["containers"]
         ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-        for probe in (container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")):
-            wait_until(lambda probe=probe: Client(f"http://{address}:{ports[probe['port']]}").ready(probe["path"]), 120)
+        for kind in ("startup", "readiness", "liveness"):
+            probe = container[f"{kind}Probe"]["httpGet"]
+            client = Client(f"http://{address}:{ports[probe['port']]}")
+            wait_until(functools.partial(client.ready, probe["path"]), 120)
 
     def stop(self, address):
         template, process = self.pods.pop(address)
@@ -98,49 +106,50 @@ class Kubelet(contextlib.ExitStack):
         assert process.wait(template["spec"]["terminationGracePeriodSeconds"]) == 0
 
     def _publish(self):
-        names = {
-            f"{name}.default.svc": [
-                a
-                for a, (t, _) in self.pods.items()
-                if each["spec"]["selector"].items() <= t["metadata"]["labels"].items()
+        names = {}
+        for (kind, name), each in self.objects.items():
+            if kind != "Service":
+                continue
+            names[f"{name}.default.svc"] = [
+                address
+                for address, (template, _) in self.pods.items()
+                if each["spec"]["selector"].items() <= template["metadata"]["labels"].items()
             ]
-            for (kind, name), each in self.objects.items()
-            if kind == "Service"
-        }
         (self._folder / "new").write_text(json.dumps(names))
         (self._folder / "new").replace(self._folder / "dns")
 
 
 def test_they_serve_and_change_model_under_load_in_either_order_of_roles(run, tmp_path, tiny, tiny_draft):
-    answers = {}
+    outputs = {}
     for model in (tiny, tiny_draft):
         with colocated(model, PLAIN) as server:
-            answers[model] = server.ids("Hello", 100)
+            outputs[model] = server.ids("Hello", 100)
     with Kubelet(run, tmp_path) as kubelet, ThreadPoolExecutor(2) as pool:
         kubelet.apply(tiny)
         pods = {component: kubelet.start(component) for component in ("balancer", "prefill", "decode")}
         for address in pods.values():
             kubelet.wait_ready(address)
-        client, done = Client(f"http://127.0.0.1:{kubelet.port}", "key"), threading.Event()
+        client = Client(f"http://127.0.0.1:{kubelet.port}", "key")
+        done = threading.Event()
         assert Client(client.url).call("/v1/models")[0] == 401
         assert kubelet.launch(kubelet.objects["Pod", "pdspec-test"]["spec"], "").wait(60) == 0
 
         def load():
             while not done.is_set():
-                assert client.ids("Hello", 100) in answers.values()
+                assert client.ids("Hello", 100) in outputs.values()
 
         loads = [pool.submit(load) for _ in range(2)]
         try:
             for model, order in ((tiny_draft, ("prefill", "decode")), (tiny, ("decode", "prefill"))):
                 kubelet.apply(model)
                 for role in order:
-                    kubelet.wait_ready(new := kubelet.start(role))
-                    wait_until(
-                        lambda new=new: any(new in worker["url"] for worker in client.workers())
-                    )  # minReadySeconds
+                    new = kubelet.start(role)
+                    kubelet.wait_ready(new)
+                    # In place of minReadySeconds.
+                    wait_until(lambda new=new: any(new in each["url"] for each in client.workers()))
                     kubelet.stop(pods[role])
                     pods[role] = new
-                assert client.ids("Hello", 100) == answers[model]
+                assert client.ids("Hello", 100) == outputs[model]
                 wait_until(lambda: client.total("handoff_bytes"))
         finally:
             done.set()
@@ -156,9 +165,10 @@ def test_the_rdma_example_is_accepted_and_an_absent_device_fails_the_launch(run,
         for each in yaml.safe_load_all(rendered)
         if each["kind"] == "Deployment"
     ]
-    commands = [
-        [word.replace("$(POD_IP)", "127.0.0.1") for word in each["command"][1:] + each["args"]] for each in containers
-    ]
+    commands = []
+    for container in containers:
+        words = container["command"][1:] + container["args"]
+        commands.append([word.replace("$(POD_IP)", "127.0.0.1") for word in words])
     assert [main([*command, "--dry-run"]) for command in commands] == [0, 0, 0]
     assert main([*commands[-1], "--port=0", "--disaggregation-ib-device=absent0"]) == 2
     assert "no RDMA device absent0" in capsys.readouterr().err

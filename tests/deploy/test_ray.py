@@ -37,21 +37,27 @@ def test_two_nodes_serve_and_serve_again_after_a_worker_is_killed(tiny):
             address = next(line.strip() for line in nodes.stdout if line.startswith("127.0.0.1:"))
 
             def workers():
-                family = (p for p in psutil.Process(nodes.pid).children(recursive=True) if not gone([p]))
+                descendants = psutil.Process(nodes.pid).children(recursive=True)
                 return {
-                    word[-6:]: p for p in family for word in p.cmdline() if word.startswith("--disaggregation-mode")
+                    word[-6:]: process
+                    for process in descendants
+                    if not gone([process])
+                    for word in process.cmdline()
+                    if word.startswith("--disaggregation-mode")
                 }
 
-            with Process(
-                f"pdspec up --model {tiny} --max-total-tokens 2048 --ray-address {address}", env=quiet
-            ) as cluster:
-                expected, first = cluster.wait_whole().ids("Hello"), workers()
-                assert len({process.parent().ppid() for process in first.values()}) == 2  # each under its own node
+            command = f"pdspec up --model {tiny} --max-total-tokens 2048 --ray-address {address}"
+            with Process(command, env=quiet) as cluster:
+                expected = cluster.wait_for_all_roles().ids("Hello")
+                first = workers()
+                # Each is under its own node.
+                assert len({process.parent().ppid() for process in first.values()}) == 2
                 first["decode"].kill()
                 wait_until(lambda: "Restarting" in cluster.log())
                 wait_until(lambda: len(cluster.workers()) == 2 and not cluster.ok("/server_info")["problems"], 120)
                 assert cluster.ids("Hello") == expected
-                assert cluster.total("handoff_bytes") > 0 and cluster.workers()[1]["transfer_backend"] == "nixl"
+                assert cluster.total("handoff_bytes") > 0
+                assert cluster.workers()[1]["transfer_backend"] == "nixl"
                 last = workers()
                 cluster.process.terminate()
                 assert cluster.process.wait(60) == 0

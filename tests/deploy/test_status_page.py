@@ -14,28 +14,33 @@ def test_it_asks_for_the_key_shows_the_cluster_and_marks_drafted_tokens(tiny):
     flags = f"--model {tiny} --max-total-tokens 2048 --no-speculative-adaptive --api-key k"
     with Process(f"pdspec up {flags}", key="k") as cluster, sync_playwright() as playwright:
         options = {"args": QUIET, "chromium_sandbox": os.getuid() != 0}
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), **options).new_page()
-        fetched, errors = [], []
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), **options)
+        page = browser.new_page()
+        fetched = []
+        errors = []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", errors.append)
-        page.goto(cluster.wait_whole().url)
+        page.goto(cluster.wait_for_all_roles().url)
         expect(page.locator("#problems")).to_contain_text("needs its API key")
         expect(page.locator("#workers tr")).to_have_count(0)
         page.fill("#key", "k")
         page.click("text=Unlock")
         expect(page.locator("#workers tr")).to_contain_text(["prefill", "decode"])
 
-        def answer_in_markup(route):  # the tiny model writes what a grammar tells it to
-            route.continue_(post_data=route.request.post_data_json | {"regex": MARKUP.replace("(1)", "[(]1[)]")})
+        def respond_in_markup(route):  # the tiny model writes what a grammar tells it to
+            regex = MARKUP.replace("(1)", "[(]1[)]")
+            route.continue_(post_data=route.request.post_data_json | {"regex": regex})
 
-        page.route("**/v1/chat/completions", answer_in_markup)
+        page.route("**/v1/chat/completions", respond_in_markup)
         page.fill("#prompt", MARKUP)
         page.click("text=Send")
         expect(page.locator("#timing")).to_contain_text(re.compile("queued.*prefilling.*transferring.*decoding"))
-        expect(page.locator("#answer")).to_have_text(MARKUP)
-        assert page.locator("#answer mark").count() > len(MARKUP) / 2 and page.locator("img").count() == 0
+        expect(page.locator("#response")).to_have_text(MARKUP)
+        assert page.locator("#response mark").count() > len(MARKUP) / 2
+        assert page.locator("img").count() == 0
         expect(page.locator("#accepted")).to_contain_text(re.compile(r"\d"))
 
         cluster.ok("/admin/configure", {"url": cluster.workers()[0]["url"], "cordon": True})
         expect(page.locator("#workers tr").first).to_contain_text("cordoned")
-        assert not errors and all(url.startswith(cluster.url) for url in fetched)
+        assert not errors
+        assert all(url.startswith(cluster.url) for url in fetched)

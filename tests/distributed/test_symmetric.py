@@ -73,7 +73,7 @@ class Device:
 
 def run_rank(number, meeting_file):
     plain = Group.join(Rank(number, 2), CPU, meeting_file)
-    outcomes = {"real": plain.with_symmetric_memory(CPU).all_reduce is None}
+    results = {"real": plain.with_symmetric_memory(CPU).custom_all_reduce is None}
     device = Device()
     mock.patch.multiple(symmetric, _allocate=device.allocate, _capture=device.capture).start()
     mock.patch("torch.distributed._symmetric_memory.rendezvous", device.rendezvous).start()
@@ -85,16 +85,16 @@ def run_rank(number, meeting_file):
         for name, (dtype, shape, _) in TENSORS.items():
             device.kernel = None
             x = torch.full(shape, number + 1, dtype=dtype)
-            group.sum(x)
+            group.all_reduce(x)
             sums[name] = [x.unique().tolist(), device.kernel]
         warnings = [str(call.args[1]) for call in log.warning.call_args_list]
-        outcomes[fault] = {"sums": sums, "fallbacks": group.fallbacks, "warnings": warnings}
-    print(json.dumps(outcomes))
+        results[fault] = {"sums": sums, "fallbacks": group.fallbacks, "warnings": warnings}
+    print(json.dumps(results))
     distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def results(tmp_path_factory):
     meeting_file = tmp_path_factory.mktemp("ranks") / "meeting"
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
     ranks = [
@@ -110,9 +110,9 @@ def outcomes(tmp_path_factory):
     return first
 
 
-def test_a_proven_all_reduce_takes_the_tensors_that_it_has_kernels_for(outcomes):
+def test_a_proven_all_reduce_takes_the_tensors_that_it_has_kernels_for(results):
     sums = {name: [[3], kernel] for name, (_, _, kernel) in TENSORS.items()}
-    assert outcomes["none"] == {"sums": sums, "fallbacks": [], "warnings": []}
+    assert results["none"] == {"sums": sums, "fallbacks": [], "warnings": []}
 
 
 @pytest.mark.parametrize(
@@ -124,16 +124,16 @@ def test_a_proven_all_reduce_takes_the_tensors_that_it_has_kernels_for(outcomes)
         ("capture", "on rank 1, operation not permitted"),
     ],
 )
-def test_a_fault_on_one_rank_makes_all_fall_back_with_a_warning(outcomes, fault, named):
-    assert outcomes[fault]["sums"] == {name: [[3], None] for name in TENSORS}
-    assert outcomes[fault]["fallbacks"] == ["all_reduce"]
-    assert named in outcomes[fault]["warnings"][0]
+def test_a_fault_on_one_rank_makes_all_fall_back_with_a_warning(results, fault, named):
+    assert results[fault]["sums"] == {name: [[3], None] for name in TENSORS}
+    assert results[fault]["fallbacks"] == ["all_reduce"]
+    assert named in results[fault]["warnings"][0]
 
 
 @pytest.mark.parametrize("fault", ["allocation", "no switch"])
-def test_hardware_without_it_is_no_fault(outcomes, fault):
-    assert outcomes[fault] == {"sums": {name: [[3], None] for name in TENSORS}, "fallbacks": [], "warnings": []}
-    assert outcomes["real"]
+def test_hardware_without_it_is_no_fault(results, fault):
+    assert results[fault] == {"sums": {name: [[3], None] for name in TENSORS}, "fallbacks": [], "warnings": []}
+    assert results["real"]
 
 
 if __name__ == "__main__":

@@ -35,8 +35,8 @@ def test_the_split_costs_no_steps(tiny, tiny_draft, transport, expected):
         assert steps(cluster) == expected
         assert cluster.total("handoff_bytes") < 1.5 * cold_bytes, "pages that decode has cached must not move"
         cluster.ok("/flush_cache", {})
-        replies = cluster.all_at_once([generate_body(prompt, 48) for prompt in PROMPTS])
-        assert [reply["meta_info"]["spec_verify_ct"] for reply in replies] == expected
+        responses = cluster.all_at_once([generate_body(prompt, 48) for prompt in PROMPTS])
+        assert [response["meta_info"]["spec_verify_ct"] for response in responses] == expected
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -53,19 +53,20 @@ def test_draft_kv_lost_in_transit_costs_steps_but_not_tokens(tiny, tiny_draft, t
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.8, "sampling_seed": 3}], ids=str)
 @pytest.mark.parametrize("start", [colocated, split])
-def test_a_target_drafting_for_itself_accepts_whole_chains(tiny, start, sampling):
+def test_a_target_drafting_for_itself_accepts_all_of_each_chain(tiny, start, sampling):
     with start(tiny, fixed_tree(tiny, 4, 1, 5)) as cluster:
-        for reply in cluster.all_at_once([generate_body(prompt, 51, **sampling) for prompt in PROMPTS]):
-            assert (reply["meta_info"]["spec_verify_ct"], reply["meta_info"]["spec_accept_rate"]) == (10, 1)
+        for response in cluster.all_at_once([generate_body(prompt, 51, **sampling) for prompt in PROMPTS]):
+            assert (response["meta_info"]["spec_verify_ct"], response["meta_info"]["spec_accept_rate"]) == (10, 1)
         assert cluster.ok("/server_info")["internal_states"] == [{"avg_spec_accept_length": 5}]
 
 
 @pytest.mark.parametrize("source", ["standalone", "ngram"])
 def test_some_accepted_path_leaves_the_first_branch(tiny, tiny_draft, monkeypatch, source):
-    later_siblings, accept = [], TreeOps.accept
+    later_siblings = []
+    accept = TreeOps.accept
 
-    def watched(self, trees, guesses, samples):
-        accepted = accept(self, trees, guesses, samples)
+    def watched(self, trees, num_draft_tokens, samples):
+        accepted = accept(self, trees, num_draft_tokens, samples)
         parents = trees.parents[0].tolist()
         path = accepted.path[0, 1 : 1 + accepted.depth[0]].tolist()
         later_siblings.extend(node for node in path if parents[node] in parents[1:node])
@@ -73,13 +74,14 @@ def test_some_accepted_path_leaves_the_first_branch(tiny, tiny_draft, monkeypatc
 
     monkeypatch.setattr(TreeOps, "accept", watched)
     with colocated(tiny, PLAIN) as plain:
-        answer = plain.ids(PROMPTS[2], 60)
+        expected = plain.ids(PROMPTS[2], 60)
     with colocated(tiny, fixed_tree(tiny_draft) if source == "standalone" else "--no-speculative-adaptive") as cluster:
         # Teach the true continuation once, and a false one twice.
-        text = PROMPTS[2] + answer
-        for lesson in (text, *[[*text[:35], (text[35] + 1) % 256]] * 2):
+        text = PROMPTS[2] + expected
+        false_text = [*text[:35], (text[35] + 1) % 256]
+        for lesson in (text, false_text, false_text):
             cluster.generate(lesson, 0)
-        assert cluster.ids(PROMPTS[2], 60) == answer
+        assert cluster.ids(PROMPTS[2], 60) == expected
     assert later_siblings
 
 
@@ -90,9 +92,10 @@ def test_drafting_stops_where_the_draft_context_ends(tiny, tmp_path):
         assert cluster.steps(PROMPTS[1], 60) == 6 + 29
 
 
-def test_ngram_learns_from_earlier_answers_until_flushed(tiny):
+def test_ngram_learns_from_earlier_responses_until_flushed(tiny):
     with split(tiny, "--no-speculative-adaptive") as cluster:
-        first, again = cluster.steps(PROMPTS[1], 60), cluster.steps(PROMPTS[1], 60)
+        first = cluster.steps(PROMPTS[1], 60)
+        again = cluster.steps(PROMPTS[1], 60)
         cluster.ok("/flush_cache", {})
         assert again < 15 < first == cluster.steps(PROMPTS[1], 60)
 
@@ -102,6 +105,6 @@ def test_ngram_exceeds_two_tokens_a_step_when_a_real_model_copies(monkeypatch):
     text = "The ferry leaves the north pier at dawn, calls at three islands, and returns with the post before dusk."
     prompt = f"<|im_start|>user\nRepeat this exactly: {text}<|im_end|>\n<|im_start|>assistant\n"
     with split(SMOL, "--threads 2 --max-total-tokens 1024") as cluster:
-        reply = cluster.generate(prompt, 24, ignore_eos=False)
-    assert text[:60] in reply["text"]
-    assert reply["meta_info"]["spec_accept_length"] > 2
+        response = cluster.generate(prompt, 24, ignore_eos=False)
+    assert text[:60] in response["text"]
+    assert response["meta_info"]["spec_accept_length"] > 2

@@ -18,7 +18,8 @@ from tests.support.costs import fix_costs
 
 def test_costs_are_measured_once_for_each_setting_and_a_damaged_cache_is_ignored(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    measured, measure = [], costs._measure
+    measured = []
+    measure = costs._measure
     monkeypatch.setattr(costs, "_measure", lambda *args: measured.append(1) or measure(*args))
 
     def start(flags=""):
@@ -31,26 +32,34 @@ def test_costs_are_measured_once_for_each_setting_and_a_damaged_cache_is_ignored
     wrong = [{"format": 0}, {"key": ""}, {"per_key": "x"}, {"verify": {"rows": [1], "seconds": [float("nan")]}}]
     for text in ("", "[]", '{"verify": ', *(json.dumps(good | change) for change in wrong)):
         file.write_text(text)
-        assert start().verify.rows == good["verify"]["rows"]
+        assert start().verify.num_tokens == good["verify"]["rows"]
     start("--dtype float16")
     assert len(measured) == 9
 
 
 @pytest.mark.parametrize("spell", [range(first, first + 9) for first in range(0, 24, 3)], ids=str)
 def test_a_slow_spell_of_the_machine_leaves_no_step_in_the_curve(spell):
-    sizes, turns = list(range(1, 11)), itertools.count()
-    curve = costs._curve(sizes, lambda rows: (0.02 + rows / 1000) * (3 if next(turns) in spell else 1))
-    assert curve.seconds == [0.02 + rows / 1000 for rows in sizes]
+    sizes = list(range(1, 11))
+    turns = itertools.count()
+
+    def true_seconds(num_tokens):
+        return 0.02 + num_tokens / 1000
+
+    def measure(num_tokens):
+        slowdown = 3 if next(turns) in spell else 1
+        return true_seconds(num_tokens) * slowdown
+
+    assert costs._curve(sizes, measure).seconds == [true_seconds(size) for size in sizes]
 
 
 def test_one_slow_step_does_not_end_the_measuring_but_a_long_size_does():
     times = {16: iter([0.9, 0.1, 0.1, 0.1]), 32: iter([0.4, 0.3])}
-    assert costs._curve([16, 32, 64], lambda rows: next(times[rows])) == Curve([16, 32], [0.1, 0.3])
+    assert costs._curve([16, 32, 64], lambda size: next(times[size])) == Curve([16, 32], [0.1, 0.3])
 
 
-@pytest.mark.parametrize(("second_row", "speculates"), [(0.01, True), (1.1, False)])
-def test_the_budget_verifies_good_guesses_only_where_rows_are_cheap(tiny, monkeypatch, second_row, speculates):
-    fix_costs(monkeypatch, CostModel(Curve([1, 64], [1.0, 1 + 63 * second_row])))
+@pytest.mark.parametrize(("token_seconds", "speculates"), [(0.01, True), (1.1, False)])
+def test_the_budget_verifies_good_draft_tokens_only_where_they_are_cheap(tiny, monkeypatch, token_seconds, speculates):
+    fix_costs(monkeypatch, CostModel(Curve([1, 64], [1.0, 1 + 63 * token_seconds])))
     with split(tiny) as cluster:
         cluster.ids(random_prompt(16), 60)
         steps = cluster.steps(random_prompt(16), 60)
@@ -59,17 +68,29 @@ def test_the_budget_verifies_good_guesses_only_where_rows_are_cheap(tiny, monkey
 
 @pytest.mark.parametrize("start", [colocated, split])
 def test_a_draft_model_that_rested_catches_up_through_the_cache_with_no_loss_of_acceptance(tiny, monkeypatch, start):
-    """The target drafts for itself, so any hole in the draft's KV shows as a rejected guess."""
-    on = []
-    monkeypatch.setattr(Budget, "share", lambda self, offers, *_: np.count_nonzero(offers, axis=1))
-    monkeypatch.setattr(Budget, "choose", lambda self, context, lags, rooms: (3, bool(on) & (rooms < 41)))
+    """The target drafts for itself, so any hole in the draft's KV shows as a rejected token."""
+    resumed = False
+
+    def choose_depth(self, context, draft_backlogs, tokens_left):
+        return 3, resumed & (tokens_left < 41)
+
+    monkeypatch.setattr(Budget, "allocate", lambda self, accept_probs, *_: np.count_nonzero(accept_probs, axis=1))
+    monkeypatch.setattr(Budget, "choose_depth", choose_depth)
     monkeypatch.setattr(Budget, "drafting", False)
     with start(tiny, f"--speculative-draft-model {tiny} --speculative-eagle-topk 1") as cluster:
-        drafter, rows = cluster.engines[-1]._runner._drafter, []
-        monkeypatch.setattr(drafter, "_run", lambda r, run=drafter._run: rows.append(len(r.tokens)) or run(r))
+        engine = cluster.engines[-1]
+        drafter = engine._runner._drafter
+        run = drafter._run
+        pass_sizes = []
+
+        def watched(batch):
+            pass_sizes.append(len(batch.tokens))
+            return run(batch)
+
+        monkeypatch.setattr(drafter, "_run", watched)
         prompt = random_prompt(40)
         prompt += cluster.ids(prompt, 60)
-        assert not rows and cluster.engines[-1]._pool.draftless
-        on.append(True)
+        assert not pass_sizes and engine._pool.draftless
+        resumed = True
         assert cluster.steps(prompt, 61) == 21 + 10
-        assert max(rows) > 60 and not cluster.engines[-1]._pool.draftless
+        assert max(pass_sizes) > 60 and not engine._pool.draftless

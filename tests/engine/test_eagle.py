@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pdspec.device.request_states import Seats
-from pdspec.spec import registry as load
+from pdspec.device.request_states import RequestStates
+from pdspec.spec.drafters.eagle import drafter
 from pdspec.spec.drafters.eagle.drafter import EagleDrafter
 from tests.support import language
 from tests.support.client import generate_body, random_prompt
@@ -44,27 +44,33 @@ def test_a_trained_head_is_accepted(expected):
     assert accepts_well(expected)
 
 
-@pytest.mark.parametrize("fault", ["shifted token", "wrong layer", "stale feature"])
+@pytest.mark.parametrize("fault", ["shifted token", "wrong layer", "stale hidden state"])
 def test_each_silent_fault_fails_that_test(learned, tree, monkeypatch, fault):
-    absorb, causal_rows, parse_head = EagleDrafter.absorb, Seats.causal_rows, load.parse_head
+    extend = EagleDrafter.extend
+    causal_batch = RequestStates.causal_batch
+    parse_head = drafter.parse_head
 
-    def with_earlier_token(self, verified, rows):
+    def with_earlier_token(self, verified, num_tokens):
         with monkeypatch.context() as patch:
-            patch.setattr(Seats, "causal_rows", lambda s, run, _, at: causal_rows(s, run, s.tokens[run.seats, at], at))
-            return absorb(self, verified, rows)
+            patch.setattr(
+                RequestStates,
+                "causal_batch",
+                lambda s, run, _, at: causal_batch(s, run, s.tokens[run.req_indices, at], at),
+            )
+            return extend(self, verified, num_tokens)
 
-    def with_earlier_feature(self, verified, rows):
-        return absorb(self, verified._replace(outputs=tuple(x.roll(1, 0) for x in verified.outputs)), rows)
+    def with_earlier_hidden_state(self, verified, num_tokens):
+        return extend(self, verified._replace(outputs=tuple(x.roll(1, 0) for x in verified.outputs)), num_tokens)
 
     def with_layers_one_lower(*arguments):
         head = parse_head(*arguments)
-        return dataclasses.replace(head, taps=tuple(tap - 1 for tap in head.taps))
+        return dataclasses.replace(head, aux_layers=tuple(aux_layer - 1 for aux_layer in head.aux_layers))
 
     if fault == "wrong layer":
-        monkeypatch.setattr(load, "parse_head", with_layers_one_lower)
+        monkeypatch.setattr(drafter, "parse_head", with_layers_one_lower)
     else:
         monkeypatch.setattr(
-            EagleDrafter, "absorb", with_earlier_token if fault == "shifted token" else with_earlier_feature
+            EagleDrafter, "extend", with_earlier_token if fault == "shifted token" else with_earlier_hidden_state
         )
     with colocated(learned, tree) as cluster:
         counts = steps(cluster)
@@ -73,7 +79,7 @@ def test_each_silent_fault_fails_that_test(learned, tree, monkeypatch, fault):
 
 @pytest.mark.parametrize("chunk", [512, 5])
 @pytest.mark.parametrize("topology", ["colocated", *TRANSPORTS])
-def test_steps_are_equal_split_and_colocated_cold_and_warm_chunked_and_whole(learned, tree, expected, topology, chunk):
+def test_steps_are_equal_split_and_colocated_cold_and_warm_chunked_and_not(learned, tree, expected, topology, chunk):
     flags = f"{tree} --chunked-prefill-size {chunk} --page-size 4"
     other_shape = "--speculative-num-steps 1 --speculative-eagle-topk 1"
     with (
@@ -82,9 +88,11 @@ def test_steps_are_equal_split_and_colocated_cold_and_warm_chunked_and_whole(lea
         else split(learned, flags, other_shape, transport=topology) as cluster
     ):
         assert steps(cluster) == expected
-        replies = cluster.all_at_once([generate_body(prompt, TOKENS) for prompt in PROMPTS])
-        assert [reply["meta_info"]["spec_verify_ct"] for reply in replies] == expected
-        assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [(len(p) - 1) // 4 * 4 for p in PROMPTS]
+        responses = cluster.all_at_once([generate_body(prompt, TOKENS) for prompt in PROMPTS])
+        assert [response["meta_info"]["spec_verify_ct"] for response in responses] == expected
+        assert [response["meta_info"]["cached_tokens"] for response in responses] == [
+            (len(p) - 1) // 4 * 4 for p in PROMPTS
+        ]
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -129,8 +137,10 @@ def test_128_staggered_requests_equal_plain_decoding(learned, learned_head, othe
     flags += " --speculative-algorithm EAGLE3,NGRAM --max-total-tokens 1024" * (head == "fused")
     with colocated(learned, f"{PLAIN} --dtype {dtype}") as plain, split(learned, flags, transport=transport) as cluster:
         with ThreadPoolExecutor(128) as pool:
-            replies = list(pool.map(lambda i: time.sleep(i * 0.002) or cluster.ok("/generate", bodies[i]), range(128)))
-        assert [r["output_ids"] for r in replies] == [r["output_ids"] for r in plain.all_at_once(bodies)]
+            responses = list(
+                pool.map(lambda i: time.sleep(i * 0.002) or cluster.ok("/generate", bodies[i]), range(128))
+            )
+        assert [r["output_ids"] for r in responses] == [r["output_ids"] for r in plain.all_at_once(bodies)]
         assert cluster.total("handoff_failures") == 0
         if head in ("trained", "fused"):
             assert cluster.ok("/server_info")["internal_states"][0]["avg_spec_accept_length"] > 2
@@ -158,7 +168,9 @@ def test_every_prompt_length_and_a_first_token_that_ends_the_request(learned, le
 def test_workers_with_different_heads_are_never_paired(learned, learned_head, other_heads):
     with split(learned, "", fixed_tree(learned_head), fixed_tree(other_heads["narrow"])) as cluster:
         message = cluster.call("/ready")[1]["error"]["message"]
-    assert all(part in message for part in ("draft_weights is", "frontier float32[1, 64]", "frontier float32[1, 40]"))
+    assert all(
+        part in message for part in ("draft_weights is", "last_hidden float32[1, 64]", "last_hidden float32[1, 40]")
+    )
 
 
 @pytest.mark.parametrize("draft", ["EAGLE3", "STANDALONE"])
@@ -194,7 +206,8 @@ def test_the_three_command_deployment(learned, learned_head):
         )
         balancer.wait_ready()
         assert [balancer.ids(prompt, TOKENS) for prompt in PROMPTS] == [plain.ids(prompt, TOKENS) for prompt in PROMPTS]
-        # These flags leave the budget on. The clock decides how many guesses are verified, but not how good they are.
+        # These flags leave the budget on.
+        # The clock decides how many draft tokens are verified, but not how good they are.
         assert decode.metric("guesses_accepted_total") > 0.9 * decode.metric("guesses_reached_total")
         assert balancer.total("handoff_bytes") > 0 == balancer.total("handoff_failures")
         balancer.wait_idle()

@@ -103,8 +103,8 @@ def test_a_grammar_fails_at_the_same_token_in_every_topology_and_alone(tiny, mon
         longest = events[-1]["meta_info"]["completion_tokens"]
         expected = server.ok("/generate", ambiguous(longest))["output_ids"]
     with split(tiny, f"{fixed_tree(tiny)} --speculative-algorithm STANDALONE,NGRAM") as cluster:
-        status, reply = cluster.call("/generate", ambiguous(longest + 1))
-        assert (status, reply["error"]["message"]) == (500, last["error"]["message"])
+        status, response = cluster.call("/generate", ambiguous(longest + 1))
+        assert (status, response["error"]["message"]) == (500, last["error"]["message"])
         assert cluster.ok("/generate", ambiguous(longest))["output_ids"] == expected
 
 
@@ -112,10 +112,10 @@ def test_a_grammar_fails_at_the_same_token_in_every_topology_and_alone(tiny, mon
 def test_neighbours_get_tokens_while_a_grammar_is_stuck(tiny, monkeypatch, drafter):
     neighbours = [generate_body("a"), generate_body("a", regex="[a-z]{9}", ignore_eos=False)]
     with colocated(tiny, f"{fixed_tree(tiny)} --speculative-algorithm {drafter}") as server:
-        expected = [reply["output_ids"] for reply in server.all_at_once([ambiguous(24), *neighbours])]
+        expected = [response["output_ids"] for response in server.all_at_once([ambiguous(24), *neighbours])]
         gate = Gate(monkeypatch, tokens=5)
         connection = server.send("/generate", ambiguous(24))
         with gate:
-            replies = server.all_at_once(neighbours)
+            responses = server.all_at_once(neighbours)
         stuck = json.load(connection.getresponse())
-    assert [reply["output_ids"] for reply in (stuck, *replies)] == expected
+    assert [response["output_ids"] for response in (stuck, *responses)] == expected

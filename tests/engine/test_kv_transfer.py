@@ -1,4 +1,4 @@
-"""Who holds which pages when a hand-over goes wrong."""
+"""Who holds which pages when a KV transfer goes wrong."""
 
 import random
 import threading
@@ -29,8 +29,8 @@ def test_a_first_token_that_ends_the_request_is_counted_once(tiny, plain):
     first = plain.ids(PROMPT)[0]
     with split(tiny) as cluster:
         for options, reason in (({"tokens": 1}, "length"), ({"stop_token_ids": [first]}, "stop")):
-            reply = cluster.generate(PROMPT, **options)
-            assert (reply["output_ids"], reply["meta_info"]["finish_reason"]["type"]) == ([first], reason)
+            response = cluster.generate(PROMPT, **options)
+            assert (response["output_ids"], response["meta_info"]["finish_reason"]["type"]) == ([first], reason)
         assert cluster.total("handoff_bytes") == 0
 
 
@@ -60,7 +60,8 @@ def test_a_slow_transfer_keeps_its_lease_by_renewal(tiny, plain):
 
 def test_pages_read_under_a_lapsed_lease_are_discarded(tiny, plain):
     with split(tiny, lease_seconds=0.3) as cluster:
-        prefill, submit = cluster.engines[0], cluster.engines[0].submit
+        prefill = cluster.engines[0]
+        submit = prefill.submit
         prefill.submit = lambda command: isinstance(command, m.Renew) or submit(command)
 
         def read_what_another_request_wrote(read, pool, local):
@@ -114,7 +115,8 @@ def test_a_cancelled_transfer_never_writes_into_the_next_request(tiny, plain, tr
 
 @pytest.mark.parametrize("start", [colocated, split])
 def test_clients_that_hang_up_at_random_moments_leave_nothing(tiny, plain, start):
-    generator, connections = random.Random(0), []
+    generator = random.Random(0)
+    connections = []
     with start(tiny, "--max-running-requests 8") as cluster:
         for i in range(500):
             body = generate_body(random_prompt(generator.randint(1, 60), i), 440) | {"stream": i % 2 == 0}
@@ -125,6 +127,6 @@ def test_clients_that_hang_up_at_random_moments_leave_nothing(tiny, plain, start
         for connection in connections:
             connection.close()
         cluster.wait_idle()
-        wait_until(lambda: not any(link.load for link in cluster.registry.links))
+        wait_until(lambda: not any(client.load for client in cluster.registry.clients))
         assert sum(engine.stats.decode_tokens for engine in cluster.engines) < 500 * 440 / 4
         assert cluster.ids(PROMPT) == plain.ids(PROMPT)

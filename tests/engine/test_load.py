@@ -36,11 +36,12 @@ def start(model, flags, overlap=False):
 
 def watch_overlap(engine, monkeypatch):
     """For each step, whether the one before it was still unread when it was launched."""
-    overlapped, begin = [], Runner.begin
+    overlapped = []
+    begin = Runner.begin
 
-    def watched(self, plan):
-        overlapped.append(bool(engine._pipeline._flights))
-        return begin(self, plan)
+    def watched(self, scheduler_output):
+        overlapped.append(bool(engine._pipeline._pending_steps))
+        return begin(self, scheduler_output)
 
     monkeypatch.setattr(Runner, "begin", watched)
     return overlapped
@@ -69,16 +70,18 @@ def test_a_grammar_and_min_tokens_take_no_overlap_from_the_batch(tiny, tiny_draf
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "fused"])
-def test_ngrams_guessed_a_step_early_keep_the_overlap_and_are_accepted(tiny, tiny_draft, monkeypatch, drafter):
+def test_ngrams_drafted_a_step_early_keep_the_overlap_and_are_accepted(tiny, tiny_draft, monkeypatch, drafter):
     fix_costs(monkeypatch, rough_costs("cuda"))
     monkeypatch.setattr(HostBudget, "waits", lambda *_: False)
-    flags = f"--speculative-draft-model {tiny_draft} --speculative-algorithm STANDALONE,NGRAM" * (drafter == "fused")
+    flags = ""
+    if drafter == "fused":
+        flags = f"--speculative-draft-model {tiny_draft} --speculative-algorithm STANDALONE,NGRAM"
     requests = [request(tokens=200, seed=seed, temperature=20.0) for seed in range(3)]
     with start(tiny, PLAIN) as engine:
         expected = joined(steps_of(engine, requests))
     with start(tiny, flags, overlap=True) as engine:
         assert joined(steps_of(engine, requests)) == expected
-        wait_until(engine._guesses._ngram.catch_up)
+        wait_until(engine._proposer._ngram.catch_up)
         overlapped = watch_overlap(engine, monkeypatch)
         again = steps_of(engine, requests)
     assert joined(again) == expected
@@ -90,14 +93,16 @@ def test_ngrams_guessed_a_step_early_keep_the_overlap_and_are_accepted(tiny, tin
 def test_a_request_whose_grammar_is_always_late_sits_out_and_loses_nothing(tiny, tiny_draft, monkeypatch, overlap):
     grammar = LLMatcher.grammar_from_regex("[^z]{12} and then [^z]{30}")
     slow = request(tokens=40, grammar=grammar, temperature=2.0, frequency_penalty=0.5, logprobs=1)
-    allowed, masks = threading.Semaphore(0), Constraint.masks
+    allowed = threading.Semaphore(0)
+    masks = Constraint.masks
 
     def run():
         with start(tiny, fixed_tree(tiny_draft), overlap) as engine:
             engine.on_events = (events := []).extend
             engine.submit(m.Generate("slow", slow))
-            engine.submit(m.Generate("neighbour", request(tokens=500, max_guesses=0)))
-            paused, sat_out = engine._scheduler.table.paused, 0
+            engine.submit(m.Generate("neighbour", request(tokens=500, max_draft_tokens=0)))
+            paused = engine._scheduler.table.paused
+            sat_out = 0
             while not any(event.finished for event in events if event.id == "slow"):
                 engine.turn()
                 if paused.any():
@@ -105,7 +110,7 @@ def test_a_request_whose_grammar_is_always_late_sits_out_and_loses_nothing(tiny,
                     engine.turn()
                     allowed.release()
                     wait_until(lambda: not engine._inbox.empty() or not paused.any())
-        return [(event.tokens, event.scores) for event in events if event.id == "slow"], sat_out
+        return [(event.tokens, event.token_logprobs) for event in events if event.id == "slow"], sat_out
 
     on_time, _ = run()
     allowed = threading.Semaphore(0)
@@ -113,18 +118,19 @@ def test_a_request_whose_grammar_is_always_late_sits_out_and_loses_nothing(tiny,
     late, sat_out = run()
     assert late == on_time
     assert sat_out >= len(late), "each of its steps was late"
-    assert len(late) < 36, "some guesses must be accepted"
+    assert len(late) < 36, "some draft tokens must be accepted"
 
 
 def test_no_stream_waits_for_the_trie_but_a_lone_request_with_fixed_trees_does(tiny, monkeypatch):
-    learning, catch_up = [True], NgramDrafter.catch_up
+    learning = [True]
+    catch_up = NgramDrafter.catch_up
     monkeypatch.setattr(NgramDrafter, "catch_up", lambda self: catch_up(self) and not learning)
     with start(tiny, "--no-speculative-adaptive") as engine:
         assert [len(each) for each in joined(steps_of(engine, [request(seed=1), request(400, 5)]))] == [30, 5]
         engine.on_events = (events := []).extend
         engine.submit(m.Generate("lone", request()))
         assert all(engine.turn() for _ in range(20))
-        assert len(events) == 1, "only its first token needs no guesses"
+        assert len(events) == 1, "only its first token needs no draft tokens"
         learning.clear()
         while engine.turn():
             pass
@@ -160,22 +166,24 @@ def test_a_full_queue_refuses_the_floods_newest_request_for_another_clients(tiny
 def test_a_part_filled_reservation_gives_its_pages_to_a_stream_and_is_computed_later(tiny):
     bodies = [generate_body(random_prompt(10), 200), generate_body(random_prompt(400, 1), 5)]
     with colocated(tiny, PLAIN) as plain:
-        expected = [reply["output_ids"] for reply in plain.all_at_once(bodies)]
+        expected = [response["output_ids"] for response in plain.all_at_once(bodies)]
     with split(tiny, f"{PLAIN} --chunked-prefill-size 64", decode="--max-total-tokens 512") as cluster:
         prefill, decode = cluster.engines
-        pulled, streamed, reads = threading.Event(), threading.Event(), []
+        pulled = threading.Event()
+        streamed = threading.Event()
+        reads = []
         commit = decode._commit
-        decode._commit = lambda landed: (commit(landed), pulled.is_set() or time.sleep(0.05))
+        decode._commit = lambda finished_step: (commit(finished_step), pulled.is_set() or time.sleep(0.05))
         events = cluster.stream("/generate", bodies[0])
         next(events)
         wait_until(lambda: decode.stats.decode_steps)
 
-        def hold_the_last_chunk(landed, commit=prefill._commit):
-            if landed.schedule.plan.work.samples[0]:
+        def hold_the_last_chunk(finished_step, commit=prefill._commit):
+            if finished_step.schedule.scheduler_output.entries.samples[0]:
                 wait_until(lambda: reads)
                 pulled.set()
                 streamed.wait(20)
-            commit(landed)
+            commit(finished_step)
 
         prefill._commit = hold_the_last_chunk
         cluster.intercept_reads(lambda read, *_: (read(), reads.append(1)))

@@ -7,7 +7,7 @@ import pytest
 from pdspec.core import messages as m
 from pdspec.core.request import Request, Sampling
 from pdspec.engine.build import build_engine
-from pdspec.runner.runner import Flight
+from pdspec.runner.runner import PendingStep
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import PLAIN, Cluster, fixed_tree, make_config
 from tests.support.offline import NO_TEXT, await_event, joined, steps_of, with_device
@@ -25,8 +25,8 @@ def cluster(model, flags, roles, overlap):
     return Cluster([with_device(make_config(model, flags, role), overlap=overlap) for role in roles])
 
 
-def outcomes(replies):
-    return [(reply["output_ids"], reply["meta_info"]["spec_verify_ct"]) for reply in replies]
+def tokens_and_steps(responses):
+    return [(response["output_ids"], response["meta_info"]["spec_verify_ct"]) for response in responses]
 
 
 @pytest.mark.parametrize("roles", [["null"], ["prefill", "decode"]], ids=["colocated", "split"])
@@ -34,11 +34,11 @@ def outcomes(replies):
 def test_tokens_and_steps_are_equal_and_survive_preemption(tiny, tiny_draft, roles, drafter):
     flags = f"{PLAIN if drafter == 'none' else fixed_tree(tiny_draft)} --chunked-prefill-size 24"
     with cluster(tiny, flags, roles, overlap=False) as server:
-        expected = outcomes(server.all_at_once(BODIES))
+        expected = tokens_and_steps(server.all_at_once(BODIES))
     with cluster(tiny, flags, roles, overlap=True) as server:
-        assert outcomes(server.all_at_once(BODIES)) == expected
+        assert tokens_and_steps(server.all_at_once(BODIES)) == expected
     with cluster(tiny, f"{flags} --max-total-tokens 160 --page-size 4", roles, overlap=True) as server:
-        assert [reply["output_ids"] for reply in server.all_at_once(BODIES)] == [ids for ids, _ in expected]
+        assert [response["output_ids"] for response in server.all_at_once(BODIES)] == [ids for ids, _ in expected]
         assert server.total("preemptions") > 0
 
 
@@ -58,7 +58,7 @@ def test_requests_that_arrive_together_in_a_full_pool_do_not_put_the_engine_to_s
             await_event(decode, m.Reserved)
             prefill.submit(m.Prefill(id, request))
             pages = await_event(prefill, m.Leased).pages
-            decode.submit(m.Pull(id, m.Handoff(prefill.info.endpoint, 0, pages, expected[id][0])))
+            decode.submit(m.Pull(id, m.KvTransfer(prefill.info.endpoint, 0, pages, expected[id][0])))
             assert not await_event(decode, m.Pulled).error
         assert decode.stats.held_pages == 16
         events = []
@@ -73,11 +73,19 @@ def test_requests_that_arrive_together_in_a_full_pool_do_not_put_the_engine_to_s
 
 @pytest.mark.parametrize(("algorithm", "most"), [("EAGLE3", 2), ("EAGLE3,NGRAM", 1)])
 def test_fixed_trees_overlap_unless_the_host_makes_them_all(learned, learned_head, monkeypatch, algorithm, most):
-    flags, results, in_flight = f"{fixed_tree(learned_head)} --speculative-algorithm {algorithm}", [], []
+    flags = f"{fixed_tree(learned_head)} --speculative-algorithm {algorithm}"
+    results = []
+    num_pending = []
+    wait = PendingStep.wait
     for overlap in (False, True):
         with cluster(learned, flags, ["null"], overlap) as server, monkeypatch.context() as patch:
-            flights, land = server.engines[0]._pipeline._flights, Flight.land
-            patch.setattr(Flight, "land", lambda self, f=flights, land=land: in_flight.append(1 + len(f)) or land(self))
-            results.append(outcomes([server.generate(random_prompt(9), 40)]))
+            pending_steps = server.engines[0]._pipeline._pending_steps
+
+            def counting_wait(self, later=pending_steps):
+                num_pending.append(1 + len(later))
+                return wait(self)
+
+            patch.setattr(PendingStep, "wait", counting_wait)
+            results.append(tokens_and_steps([server.generate(random_prompt(9), 40)]))
     assert results[0] == results[1]
-    assert max(in_flight) == most
+    assert max(num_pending) == most

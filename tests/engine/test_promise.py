@@ -1,4 +1,4 @@
-"""Topology never changes the answer."""
+"""Topology never changes the response."""
 
 import pytest
 
@@ -17,6 +17,10 @@ BODIES = [
     for i, length in enumerate([1, 3, 15, 16, 17, 32, 33, 48, 70, 5, 9, 13])
 ]
 CRAMPED = "--max-total-tokens 272 --chunked-prefill-size 13 --threads 2"
+
+
+def all_ids(server, bodies):
+    return [response["output_ids"] for response in server.all_at_once(bodies)]
 
 
 @pytest.fixture(scope="module")
@@ -48,15 +52,15 @@ def test_alone_in_a_batch_and_preempted(tiny, drafter, topology, expected):
 
     with start(drafter) as cluster:
         assert [cluster.ok("/generate", body)["output_ids"] for body in BODIES[:6]] == expected[:6]
-        replies = cluster.all_at_once(BODIES)
-        assert [reply["output_ids"] for reply in replies] == expected
-        assert replies[5]["meta_info"]["cached_tokens"] == 64
+        responses = cluster.all_at_once(BODIES)
+        assert [response["output_ids"] for response in responses] == expected
+        assert responses[5]["meta_info"]["cached_tokens"] == 64
         if drafter == PLAIN or "--no-speculative-adaptive" in drafter:  # a budget's choices depend on timing
-            assert any(reply["meta_info"]["spec_verify_ct"] < 59 for reply in replies) == (drafter != PLAIN)
+            assert any(response["meta_info"]["spec_verify_ct"] < 59 for response in responses) == (drafter != PLAIN)
         assert (cluster.total("handoff_bytes") > 0) == (topology != "colocated")
         assert cluster.total("preemptions") == cluster.total("handoff_failures") == 0
     with start(f"{drafter} {CRAMPED}") as cluster:
-        assert [reply["output_ids"] for reply in cluster.all_at_once(BODIES)] == expected
+        assert all_ids(cluster, BODIES) == expected
         assert cluster.total("preemptions") > 0
         assert cluster.total("handoff_failures") == 0
 
@@ -66,9 +70,7 @@ def test_every_prompt_length_up_to_two_pages_and_a_tree(tiny, tiny_draft, plain,
     bodies = [generate_body(SHARED[:3][:n] + random_prompt(n)[3:], 12) for n in range(1, 2 * page_size + 10)]
     with split(tiny, f"{fixed_tree(tiny_draft)} --page-size {page_size}") as cluster:
         for _ in ("cold", "warm"):
-            assert [r["output_ids"] for r in cluster.all_at_once(bodies)] == [
-                r["output_ids"] for r in plain.all_at_once(bodies)
-            ]
+            assert all_ids(cluster, bodies) == all_ids(plain, bodies)
 
 
 def test_a_request_as_large_as_the_pool_is_served_and_a_larger_one_refused(tiny, drafter, plain):
@@ -76,8 +78,8 @@ def test_a_request_as_large_as_the_pool_is_served_and_a_larger_one_refused(tiny,
     with split(tiny, f"{drafter} --max-total-tokens 64") as cluster:
         for tokens in (43, 44):
             assert cluster.ids(prompt, tokens) == plain.ids(prompt, tokens)
-        status, reply = cluster.call("/generate", generate_body(prompt, 45))
-        assert (status, reply["error"]["param"]) == (400, "max_new_tokens")
+        status, response = cluster.call("/generate", generate_body(prompt, 45))
+        assert (status, response["error"]["param"]) == (400, "max_new_tokens")
 
 
 def test_generation_up_to_the_last_position(tiny, drafter, plain):

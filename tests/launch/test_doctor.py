@@ -30,7 +30,7 @@ def fixes(monkeypatch):
 
 
 def test_a_broken_kernel_is_named(fixes, monkeypatch, capsys):
-    monkeypatch.setattr(NativeKernels, "sample", lambda self, logits, draws: logits.argmax(1))
+    monkeypatch.setattr(NativeKernels, "sample", lambda self, logits, sampling_params: logits.argmax(1))
     assert "- Kernels: workers will take a slower path" in fixes()
     assert "sample failed the launch check" in capsys.readouterr().out
 
@@ -56,7 +56,7 @@ def test_cuda_13_needs_driver_580(fixes, tmp_path, monkeypatch, capsys, cuda, dr
 def test_a_slow_link_matters_only_where_workers_would_use_it_and_a_dead_one_anywhere(fixes, monkeypatch):
     def measure(backend, *_):
         if backend == "zmq":
-            raise TransferError("no answer")
+            raise TransferError("no response")
         return Measurement(3e8, "a link", "it is slow")
 
     monkeypatch.setattr(doctor, "_kernels", lambda device: [])

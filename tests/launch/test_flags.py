@@ -14,7 +14,8 @@ from pdspec.launch.settings import engine_config, note_idle_flags
 
 def parse(line):
     parser = flags.serve_parser()
-    argv = expand_config(parser, line.split(), problems := [])
+    problems = []
+    argv = expand_config(parser, line.split(), problems)
     if problems:
         raise ConfigError(*problems)
     return parser.parse_args(argv)
@@ -30,7 +31,7 @@ def test_sglang_names_and_aliases():
         "decode",
     )
     assert (config.dtype, config.transfer.backend, config.transfer.rdma_devices) == ("float16", "nixl", ("b", "c"))
-    assert config.scheduler.chunk_rows > 10**9
+    assert config.scheduler.chunk_size > 10**9
     assert config.speculation.ngram.depth == 20
     assert config.speculation.ngram.nodes_by_batch == BatchTable(((0, 1, 10), (2, 3, 20)))
 
@@ -45,7 +46,7 @@ def test_the_transfer_timeout(caplog):
 
 
 def test_a_tree_is_no_larger_than_its_steps_can_fill():
-    assert TreeShape(steps=3, topk=1, nodes=16).guesses == 3
+    assert TreeShape(steps=3, topk=1, nodes=16).num_draft_tokens == 3
 
 
 def test_flags_that_cannot_matter_get_one_log_line(caplog):

@@ -53,12 +53,14 @@ def launch(tiny, tmp_path, monkeypatch, install_gpus):
             supervise.close()
             announce.close()
 
-        def place(role, start, shares_cores):
-            workers.append(" ".join(start.args[0][start.args[0].index("--load-format=dummy") + 1 :]))
-            return real_place(role, start, shares_cores)
+        def replica(role, start, shares_cores):
+            flags = start.args[0]
+            own_flags = flags[flags.index("--load-format=dummy") + 1 :]
+            workers.append(" ".join(own_flags))
+            return real_replica(role, start, shares_cores)
 
-        real_place = up._Place
-        monkeypatch.setattr(up, "_Place", place)
+        real_replica = up._Replica
+        monkeypatch.setattr(up, "_Replica", replica)
         monkeypatch.setattr(up, "balance", balance)
         monkeypatch.setattr(up, "bind", lambda host, port: sock)
         name, *flags = command.split()
@@ -99,9 +101,10 @@ def test_graph_sizes(flags, sizes):
 
 
 def test_a_gpu_has_its_own_defaults():
-    gpu, cpu = make_config("m", "--device cuda"), make_config("m")
-    assert (gpu.device.overlap, gpu.memory.fraction, gpu.scheduler.chunk_rows) == (True, 0.85, 2048)
-    assert (cpu.device.overlap, cpu.memory.fraction, cpu.scheduler.chunk_rows) == (False, 0.25, 512)
+    gpu = make_config("m", "--device cuda")
+    cpu = make_config("m")
+    assert (gpu.device.overlap, gpu.memory.fraction, gpu.scheduler.chunk_size) == (True, 0.85, 2048)
+    assert (cpu.device.overlap, cpu.memory.fraction, cpu.scheduler.chunk_size) == (False, 0.25, 512)
     assert not make_config("m", "--device cuda --disable-overlap-schedule").device.overlap
 
 
@@ -197,7 +200,8 @@ def test_what_cannot_fit_is_refused_before_weights_are_fetched(launch, monkeypat
 
 COLOCATING_UP = """
 import sys
-from pdspec.launch import cli, up
+from pdspec.launch import cli
+from pdspec.launch import up
 up.visible_gpus = lambda: 1
 up.keeps_split = lambda *arguments: False
 start = up.Child
@@ -210,8 +214,8 @@ def test_up_serves_through_a_colocated_worker(tiny, tmp_path):
     (tmp_path / "colocating.py").write_text(COLOCATING_UP)
     flags = "--device cuda --max-total-tokens 512 --speculative-algorithm NONE --no-prefill-fallback"
     with Process(f"colocating up --model {tiny} {flags}", env={"PYTHONPATH": str(tmp_path)}) as cluster:
-        reply = cluster.wait_whole().ok("/generate", generate_body([1, 2, 3], 5))
-        assert len(reply["output_ids"]) == 5
+        response = cluster.wait_for_all_roles().ok("/generate", generate_body([1, 2, 3], 5))
+        assert len(response["output_ids"]) == 5
         assert len(cluster.family()) == 2
 
 

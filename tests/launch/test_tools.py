@@ -11,7 +11,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from pdspec.bench import prompts, report
 from pdspec.bench.load import Result
-from pdspec.core.errors import ConfigError
 from pdspec.launch.cli import main
 from tests.support.client import wait_until
 from tests.support.cluster import PLAIN, colocated, split
@@ -25,11 +24,14 @@ def test_bench_compares_endpoints_and_writes_figures_and_a_plot(tiny, tmp_path, 
         )
         assert main(f"{common} --concurrency 1 4 --output {tmp_path}/out.json --plot {tmp_path}/plot.png".split()) == 0
         assert main(f"{common} --rate 50 --max-tokens 9999".split()) == 1
-    runs, output = json.loads((tmp_path / "out.json").read_text())["runs"], capsys.readouterr()
-    assert [(run["endpoint"], run["failed"], run["tokens_a_step"] > 1) for run in runs] == [("a", 0, True)] * 2 + [
-        ("b", 0, False)
-    ] * 2
-    assert "4 at once" in output.out and "max_tokens: is 9999" in output.err and "8 requests failed" in output.err
+    runs = json.loads((tmp_path / "out.json").read_text())["runs"]
+    assert [run["endpoint"] for run in runs] == ["a", "a", "b", "b"]
+    assert [run["failed"] for run in runs] == [0, 0, 0, 0]
+    assert [run["tokens_a_step"] > 1 for run in runs] == [True, True, False, False]
+    output = capsys.readouterr()
+    assert "4 at once" in output.out
+    assert "max_tokens: is 9999" in output.err
+    assert "8 requests failed" in output.err
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -39,9 +41,9 @@ def test_bench_mixes_lengths_at_concurrency_64_and_leaves_no_page_held(tiny):
         requests = []
         serve = cluster.frontend.dispatcher.serve
 
-        def watched(model, journey):
-            requests.append(journey.request)
-            return serve(model, journey)
+        def watched(model, request_state):
+            requests.append(request_state.request)
+            return serve(model, request_state)
 
         cluster.frontend.dispatcher.serve = watched
         assert main(f"{command} --url {cluster.url} --random-range-ratio 0.1".split()) == 0
@@ -52,7 +54,7 @@ def test_bench_mixes_lengths_at_concurrency_64_and_leaves_no_page_held(tiny):
     assert {request.sampling.max_new_tokens for request in requests} == set(range(1, 17))
 
 
-def test_bench_says_when_its_flags_cannot_do_what_they_ask(tiny, capsys):
+def test_bench_says_when_its_flags_cannot_do_what_they_say(tiny, capsys):
     assert main(["bench", "--data", "prompts.jsonl", "--random-range-ratio", "0.5"]) == 2
     assert "cannot go with --data" in capsys.readouterr().err
     with colocated(tiny, PLAIN) as server:
@@ -61,15 +63,20 @@ def test_bench_says_when_its_flags_cannot_do_what_they_ask(tiny, capsys):
 
 
 def test_the_figures():
-    right, wrong = prompts.Prompt("", 1200), prompts.Prompt("", 3)
+    right = prompts.Prompt("", 1200)
+    wrong = prompts.Prompt("", 3)
     results = [
         Result(right, 0, [1, 1.5, 3], "so 1,200.", 10, 5, tokens=5, steps=2),
         Result(wrong, 0, [4, 4.1], "4", 30, 0, tokens=2, steps=1),
         Result(wrong, 0, error="lost"),
     ]
-    figures = report.summarise(results, 10, first_limit_ms=2000, each_limit_ms=600)
-    expected = {"failed": 1, "output_tok_s": 0.7, "goodput_req_s": 0.1, "ttft_p99_ms": 4000, "tpot_p50_ms": 100}
-    expected |= {
+    figures = report.summarise(results, 10, ttft_limit_ms=2000, tpot_limit_ms=600)
+    expected = {
+        "failed": 1,
+        "output_tok_s": 0.7,
+        "goodput_req_s": 0.1,
+        "ttft_p99_ms": 4000,
+        "tpot_p50_ms": 100,
         "gap_p50_ms": 500,
         "gap_p99_ms": 1500,
         "tokens_a_step": 5 / 3,
@@ -77,21 +84,6 @@ def test_the_figures():
         "prompt_tok_s_per_request": 8,
     }
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
-
-
-def test_bench_reads_each_kind_of_data(tmp_path):
-    records = [
-        {"turns": ["a"]},
-        {"question": "b", "answer": "2 + 2\n#### 4"},
-        {"conversations": [{"from": "human", "value": "c"}]},
-    ]
-    file = tmp_path / "data"
-    for text in (json.dumps(records, indent=1), "\ufeff" + "\r\n\r\n".join(map(json.dumps, records))):
-        file.write_text(text)
-        assert prompts.read(file) == [prompts.Prompt("a"), prompts.Prompt("b", 4), prompts.Prompt("c")]
-    file.write_text('{"turns": ["a"]}\n{"other": 1}')
-    with pytest.raises(ConfigError, match="line 2"):
-        prompts.read(file)
 
 
 def test_doctor_measures_each_transport():
@@ -118,9 +110,8 @@ def test_one_trace_spans_all_three_processes(tiny):
 
     class Collector(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            for group in ExportTraceServiceRequest.FromString(
-                self.rfile.read(int(self.headers["Content-Length"]))
-            ).resource_spans:
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            for group in ExportTraceServiceRequest.FromString(body).resource_spans:
                 service = next(a.value.string_value for a in group.resource.attributes if a.key == "service.name")
                 spans[service] = group.scope_spans[0].spans[0]
             self.send_response(200)
@@ -132,13 +123,10 @@ def test_one_trace_spans_all_three_processes(tiny):
         with Process(
             f"pdspec up --model {tiny} {PLAIN} --max-total-tokens 512 --otlp-traces-endpoint {endpoint}"
         ) as cluster:
-            cluster.wait_whole().headers["traceparent"] = f"00-{'ab' * 16}-{'cd' * 8}-01"
+            cluster.wait_for_all_roles().headers["traceparent"] = f"00-{'ab' * 16}-{'cd' * 8}-01"
             cluster.ids("Hello")
             wait_until(lambda: len(spans) == 3)
         collector.shutdown()
     assert {span.trace_id.hex() for span in spans.values()} == {"ab" * 16}
-    assert (
-        spans["pdspec-prefill"].parent_span_id
-        == spans["pdspec-decode"].parent_span_id
-        == spans["pdspec-balancer"].span_id
-    )
+    assert spans["pdspec-prefill"].parent_span_id == spans["pdspec-balancer"].span_id
+    assert spans["pdspec-decode"].parent_span_id == spans["pdspec-balancer"].span_id

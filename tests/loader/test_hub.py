@@ -1,9 +1,11 @@
-"""Downloads, through the real client, from a hub on loopback."""
+"""Finding a model's files: in a folder, or through the real client from a hub on loopback."""
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -11,9 +13,11 @@ from huggingface_hub import constants
 
 from pdspec.core.config import ModelSource
 from pdspec.core.errors import ConfigError
+from pdspec.launch.cli import main
 from pdspec.loader import hub
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 REPOSITORY = "org/model"
 
 
@@ -25,9 +29,12 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         parts = urlsplit(self.path).path.removeprefix("/api/models").removeprefix(f"/{REPOSITORY}/").split("/")
-        route, revision, name = [*parts, "", ""][:3]
+        route, revision = [*parts, ""][:2]
+        name = "/".join(parts[2:])
         commit = self.server.main if revision in ("main", "") else revision
-        status, headers, content = 200, {"X-Repo-Commit": commit}, {"id": REPOSITORY, "sha": commit}
+        status = 200
+        headers = {"X-Repo-Commit": commit}
+        content = {"id": REPOSITORY, "sha": commit}
         if route == "tree":
             content = [{"type": "file", "path": each, "size": 1, "oid": each} for each in self.server.files]
         elif route == "resolve" and name in self.server.files:
@@ -100,3 +107,61 @@ def test_offline_a_downloaded_model_opens_and_another_is_named(server, source, m
     assert commits(source) == {OLD}
     with pytest.raises(ConfigError, match="org/other is not a folder, and the hub did not provide it"):
         hub.read_config(ModelSource("org/other", download_dir=source.download_dir))
+
+
+def downloaded(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} - {"config.json"}
+
+
+def test_sharded_pickles_are_downloaded_only_where_there_are_no_safetensors(server, source):
+    pickles = {"pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin", "pytorch_model.bin.index.json"}
+    server.files = ["config.json", "training_args.bin", *pickles]
+    folder = hub.fetch_weights(source)
+    assert downloaded(folder) == pickles
+    assert len(hub.weight_files(folder)) == 2
+    restart()
+    server.main = NEW
+    server.files.append("model.safetensors")
+    assert downloaded(hub.fetch_weights(source)) == {"model.safetensors"}
+
+
+def test_every_form_of_tokenizer_file_is_downloaded(server, source):
+    server.files = ["tokenizer.model", "added_tokens.json", "additional_chat_templates/tool_use.jinja"]
+    assert downloaded(hub.fetch(source, hub.TEXT_FILES)) == set(server.files)
+
+
+OTHER_FORMATS = [
+    (["model-Q4_K_M.gguf"], "holds its weights only as GGUF"),
+    (["model-Q4_K_M.gguf", "config.json"], "holds its weights only as GGUF"),
+    (["adapter_config.json", "adapter_model.safetensors", "tokenizer.json"], "is a LoRA adapter"),
+]
+
+
+@pytest.mark.parametrize(("files", "message"), OTHER_FORMATS)
+def test_a_repository_in_another_format_is_refused_as_what_it_is(server, source, files, message):
+    server.files = files
+    for read in (hub.read_config, hub.fetch_weights):
+        with pytest.raises(ConfigError, match=f"{REPOSITORY} {message}"):
+            read(source)
+
+
+@pytest.mark.parametrize(("files", "message"), OTHER_FORMATS)
+def test_a_folder_in_another_format_is_refused_as_what_it_is(tmp_path, capsys, files, message):
+    for name in files:
+        (tmp_path / name).write_text("{}")
+    assert main(["serve", "--model", str(tmp_path), "--port", "0"]) == 2
+    assert f"{tmp_path} {message}" in capsys.readouterr().err
+
+
+def test_a_gguf_folder_with_a_full_config_is_refused_as_what_it_is(tiny, tmp_path, capsys):
+    shutil.copy(Path(tiny, "config.json"), tmp_path)
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    assert main(["serve", "--model", str(tmp_path), "--port", "0"]) == 2
+    assert "only as GGUF" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.gguf", "is a GGUF file"), ("a.safetensors", "is a file; give")])
+def test_a_file_is_refused_as_what_it_is(tmp_path, capsys, name, message):
+    (tmp_path / name).touch()
+    assert main(["serve", "--model", str(tmp_path / name), "--port", "0"]) == 2
+    assert f"{tmp_path / name} {message}" in capsys.readouterr().err

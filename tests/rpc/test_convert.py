@@ -8,17 +8,19 @@ from pathlib import Path
 import pytest
 
 from pdspec.core import messages, worker
-from pdspec.core.request import Request, Sampling, Score
+from pdspec.core.request import Logprob, Request, Sampling
 from pdspec.rpc import convert, streams, worker_pb2
 from pdspec.worker.outbox import Outbox
 
 ROOT = Path(__file__).parents[2]
-COMMANDS, EVENTS = typing.get_args(messages.Command), typing.get_args(messages.Event)
+COMMANDS = typing.get_args(messages.Command)
+EVENTS = typing.get_args(messages.Event)
 
 
 def example(kind):
     if dataclasses.is_dataclass(kind):
-        return kind(*map(example, typing.get_type_hints(kind).values()))
+        hints = typing.get_type_hints(kind)
+        return kind(*(example(hints[field.name]) for field in dataclasses.fields(kind)))
     if typing.get_origin(kind) is tuple:
         return (example(typing.get_args(kind)[0]),) * 2
     return {int: 7, float: 0.5, str: "é", bytes: b"\0", bool: True}[kind]
@@ -52,9 +54,9 @@ def test_the_stubs_are_current(tmp_path):
 
 def test_plain_steps_are_packed_as_the_same_bytes_as_by_reflection():
     steps = [
-        messages.Tokens("a", tokens, guesses, cached, finished, seconds)
+        messages.Tokens("a", tokens, num_draft_tokens, cached, finished, seconds)
         for tokens in ((), (0,), (5, 2**31))
-        for guesses in (0, 3)
+        for num_draft_tokens in (0, 3)
         for cached in (0, 16)
         for finished in (False, True)
         for seconds in (0.0, 0.5)
@@ -70,8 +72,8 @@ async def gather(batches):
 
 def test_a_step_is_one_message_unless_it_is_heavy_with_logprobs():
     plain = [messages.Tokens(str(id), (1,), 0, 0, False) for id in range(256)]
-    scored = [messages.Tokens(str(id), (1,), 0, 0, False, echoed=(Score(0, (), ()),) * 600) for id in range(3)]
-    for events, expected in ((plain, [plain]), (scored, [scored[:2], scored[2:]])):
+    heavy = [messages.Tokens(str(id), (1,), 0, 0, False, echoed=(Logprob(0, (), ()),) * 600) for id in range(3)]
+    for events, expected in ((plain, [plain]), (heavy, [heavy[:2], heavy[2:]])):
         outbox = Outbox()
         for event in events:
             outbox.put(event)

@@ -1,4 +1,4 @@
-"""Kernels and recordings are broken on purpose. The launch check must name them, and leave the answers right."""
+"""Kernels and recordings are broken on purpose. The launch check must name them, and leave the responses right."""
 
 import dataclasses
 import inspect
@@ -21,6 +21,7 @@ from pdspec.kernels.interface import Kernels
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.native.replay import Replayed
 from pdspec.kernels.reference import ReferenceKernels
+from pdspec.layers.base import MatrixShape
 from pdspec.runner import graphs
 from pdspec.runner.check import Sizes, check_kernels, fallback
 from pdspec.runner.check.kernels import CASES
@@ -29,30 +30,33 @@ from tests.support import checkpoints, heads, tape
 from tests.support.offline import longest_step, make_requests, small_config, start, steps_of, with_device
 
 
-def parks_in_the_first_page(right, seats):
-    indexing = right(seats)
-    indexing.last_pages = lambda own: seats.page_table[own, 0]
+def stores_in_the_first_page(right, states):
+    indexing = right(states)
+    indexing.last_pages = lambda own: states.page_table[own, 0]
     return indexing
 
 
 # Each is the kind of slip that a kernel might make: `right` is the sound one.
 FAULTS = {
     "embed": lambda right, table, tokens: right(table, tokens.clamp(max=127)),
-    "linear": lambda right, x, matrix: right(x, matrix) * (1.02 if matrix.gated else 1),
+    "linear": lambda right, x, matrix: right(x, matrix) * (1.02 if matrix.gate else 1),
     "rms_norm": lambda right, x, weight, eps, add=None: right(x, weight, 0.0, add),
     "join": lambda right, *parts: right(*reversed(parts)),
     "add": lambda right, x, update: right(x.clone(), update),
-    "rope_and_store": lambda right, qkv, rows, *rest: right(qkv, rows._replace(slots=rows.slots ^ 1), *rest),
-    "attention": lambda right, q, rows, *rest: right(q, rows._replace(masks=rows.masks | rows.masks >> 1), *rest),
+    "scale": lambda right, x, factor: right(x.clone(), factor),
+    "rope_and_store": lambda right, qkv, batch, *rest: right(qkv, batch._replace(slots=batch.slots ^ 1), *rest),
+    "attention": lambda right, q, batch, *rest: right(q, batch._replace(masks=batch.masks | batch.masks >> 1), *rest),
     "copy_slots": lambda right, kv, source, destination: right(kv, source.flip(1), destination.flip(1)),
-    "adjust": lambda right, logits, rules: right(logits, rules._replace(nodes=rules.nodes * 0)),
-    "score": lambda right, logits, tokens, wanted: right(logits, tokens * 0, wanted),
-    "sample": lambda right, logits, draws: right(logits, draws._replace(seeds=draws.seeds & 0xFFFFFFFF)),
-    "rank": lambda right, logits, draws, count, ids=None: right(logits, draws, count),
+    "adjust": lambda right, logits, processors: right(logits, processors._replace(nodes=processors.nodes * 0)),
+    "gather_logprobs": lambda right, logits, tokens, wanted: right(logits, tokens * 0, wanted),
+    "sample": lambda right, logits, sampling_params: right(
+        logits, sampling_params._replace(seeds=sampling_params.seeds & 0xFFFFFFFF)
+    ),
+    "topk": lambda right, logits, sampling_params, count, ids=None: right(logits, sampling_params, count),
     "top": lambda right, scores, count: right(-scores, count),
-    "build_trees": lambda right, candidates, guesses, depth: right(candidates, guesses, 1),
-    "accept": lambda right, trees, guesses, samples: right(trees, guesses + 1, samples),
-    "indexing": parks_in_the_first_page,
+    "build_trees": lambda right, candidates, num_draft_tokens, depth: right(candidates, num_draft_tokens, 1),
+    "accept": lambda right, trees, num_draft_tokens, samples: right(trees, num_draft_tokens + 1, samples),
+    "indexing": stores_in_the_first_page,
 }
 
 
@@ -69,7 +73,7 @@ def config(tmp_path_factory):
     return small_config(models, "EAGLE3")
 
 
-def answers(engine):
+def responses(engine):
     """Greedy, sampled and penalised, step by step."""
     *requests, last = make_requests(4, tokens=8)
     sampling = dataclasses.replace(last.sampling, repetition_penalty=3.0, logprobs=1)
@@ -78,7 +82,7 @@ def answers(engine):
 
 @pytest.fixture(scope="module")
 def expected(config):
-    steps = answers(start(config, NativeKernels(1))[0])
+    steps = responses(start(config, NativeKernels(1))[0])
     assert longest_step(steps) > 1
     return steps
 
@@ -105,13 +109,14 @@ def test_every_operation_has_cases(config):
 
 
 @pytest.mark.parametrize("instruction_set", _kernels.Cpu.instruction_sets())
-def test_sound_kernels_pass_and_leave_the_pool_clean(config, expected, instruction_set):
+def test_sound_kernels_pass_and_leave_the_pool_clean(config, expected, caplog, instruction_set):
     kernels = NativeKernels(2, instruction_set)
     assert not failed(config, kernels, thorough=True)
     engine, loaded = start(config, kernels, check=True)
     assert loaded.kernels is kernels and not loaded.fallbacks
     assert not loaded.pool[1:].any()
-    assert answers(engine) == expected
+    assert responses(engine) == expected
+    assert "misses the fast path" not in caplog.text
 
 
 @pytest.mark.parametrize("kernel", FAULTS)
@@ -121,15 +126,23 @@ def test_a_broken_kernel_is_named_and_replaced(config, expected, monkeypatch, ca
     assert loaded.fallbacks == (kernel,)
     assert engine.stats.kernel_fallbacks == (kernel,)
     assert f"failed the launch check: {kernel} (" in caplog.text
-    assert answers(engine) == expected
+    assert responses(engine) == expected
+
+
+def test_a_product_is_tried_with_the_models_own_activation(config, monkeypatch):
+    monkeypatch.setattr(Sizes, "matrices", lambda _: [MatrixShape(40, 24, gate="gelu_tanh")])
+    kernels = NativeKernels(1)
+    assert not failed(config, kernels)
+    break_kernel(monkeypatch, kernels, "pack", lambda right, weight, bias, gate: right(weight, bias, gate and "silu"))
+    assert failed(config, kernels) == ["linear"]
 
 
 @pytest.mark.parametrize("column", range(4), ids=["temperature", "top-k", "top-p", "min-p"])
 def test_a_sampler_that_ignores_one_setting_fails(config, monkeypatch, column):
-    def ignoring(right, logits, draws):
-        settings = draws.settings.clone()
+    def ignoring(right, logits, sampling_params):
+        settings = sampling_params.settings.clone()
         settings[:, column] = [1, 0, 1, 0][column]
-        return right(logits, draws._replace(settings=settings))
+        return right(logits, sampling_params._replace(settings=settings))
 
     kernels = NativeKernels(1)
     break_kernel(monkeypatch, kernels, "sample", ignoring)
@@ -140,8 +153,8 @@ def test_a_sampler_that_ignores_one_setting_fails(config, monkeypatch, column):
     "fault",
     [
         lambda right, *args: right(*args).index_fill_(0, torch.tensor([0]), torch.nan),
-        lambda right, q, rows, kv, layer, window: right(q, rows, kv, 0, window),
-        lambda right, q, rows, kv, layer, window: right(q, rows, kv, layer, 1024),
+        lambda right, q, batch, kv, layer, window, scale: right(q, batch, kv, 0, window),
+        lambda right, q, batch, kv, layer, window, scale: right(q, batch, kv, layer, 1024),
         lambda right, *args: 1 / 0,
     ],
     ids=["NaN", "wrong layer", "loses keys past 1,024", "raises"],
@@ -153,6 +166,24 @@ def test_other_faults_of_attention(config, monkeypatch, fault):
     assert [each.kernel for each in check_kernels(sizes, kernels) if not each.passed] == ["attention"]
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda right, q, batch, kv, layer, window, scale: right(q, batch, kv, layer, window),
+        lambda right, q, batch, kv, layer, *rest: right(q, batch, kv, layer, *rest) + 0 * right(q, batch, kv, layer),
+    ],
+    ids=["ignores the scale", "gives freed pages a weight of zero"],
+)
+def test_attention_is_tried_with_the_models_own_scale_and_window(config, monkeypatch, fault):
+    kernels = NativeKernels(1)
+    target = Sizes.read(config, kernels).target
+    windowed = dataclasses.replace(target, attention_scale=0.02, windows=(9,) * target.layers)
+    monkeypatch.setattr(Sizes, "networks", [windowed])
+    assert not failed(config, kernels)
+    break_kernel(monkeypatch, kernels, "attention", fault)
+    assert failed(config, kernels) == ["attention"]
+
+
 @pytest.mark.skipif(len(_kernels.Cpu.instruction_sets()) < 2, reason="this processor runs one instruction set")
 def test_the_next_instruction_set_is_preferred_to_pytorch(config, expected, monkeypatch):
     kernels = NativeKernels(1)
@@ -160,7 +191,7 @@ def test_the_next_instruction_set_is_preferred_to_pytorch(config, expected, monk
     engine, loaded = start(config, kernels, check=True)
     assert loaded.fallbacks == ("linear",)
     assert loaded.kernels.name == f"C++ {_kernels.Cpu.instruction_sets()[1]}"
-    assert answers(engine) == expected
+    assert responses(engine) == expected
 
 
 def test_with_no_sound_path_the_launch_ends_naming_the_kernel(config, monkeypatch):
@@ -192,12 +223,12 @@ def test_a_replay_that_drops_an_operation_is_given_up(config, expected, monkeypa
     assert loaded.fallbacks == ("replay",)
     assert "The native replay failed the launch check: a prompt step" in caplog.text
     monkeypatch.setattr(Replayed, "__call__", lambda *_: pytest.fail("a recording was replayed"))
-    assert answers(engine) == expected
+    assert responses(engine) == expected
 
 
 @pytest.fixture
 def graphed(config, monkeypatch):
-    monkeypatch.setattr(graphs, "_PROMPT_ROWS", (24,))
+    monkeypatch.setattr(graphs, "_PROMPT_TOKENS", (24,))
     return dataclasses.replace(with_device(config, graph_sizes=(1, 4)), role="decode")
 
 
@@ -238,7 +269,7 @@ def test_broken_graphs_are_given_up(config, graphed, expected, caplog, record):
     assert loaded.fallbacks == ("graphs",)
     assert "Graphs failed the launch check" in caplog.text
     assert not loaded.runner.graphs.shapes
-    assert answers(engine) == expected
+    assert responses(engine) == expected
 
 
 def test_pytorchs_attention_takes_graphs_with_it(graphed, monkeypatch):
@@ -250,11 +281,11 @@ def test_pytorchs_attention_takes_graphs_with_it(graphed, monkeypatch):
 
 @pytest.mark.parametrize("window", [0, 3, 20])
 def test_the_attention_that_judges_the_others_is_the_references(config, monkeypatch, window):
-    def compared(right, q, rows, kv, layer, _):
-        assert_close(eager_attention(q, rows, kv, layer, window), right(q, rows, kv, layer, window))
-        return right(q, rows, kv, layer)
+    def compared(right, q, batch, kv, layer, *_):
+        assert_close(eager_attention(q, batch, kv, layer, window), right(q, batch, kv, layer, window))
+        return right(q, batch, kv, layer)
 
-    monkeypatch.setattr("pdspec.kernels.eager_attention._SCORES_AT_ONCE", 4000)  # a few rows at a time
+    monkeypatch.setattr("pdspec.kernels.eager_attention._SCORES_AT_ONCE", 4000)  # a few tokens at a time
     kernels = ReferenceKernels()
     break_kernel(monkeypatch, kernels, "attention", compared)
     assert not failed(config, kernels)

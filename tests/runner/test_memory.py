@@ -22,7 +22,7 @@ def load(model, flags):
 
 
 @pytest.mark.parametrize(
-    ("flags", "rows"),
+    ("flags", "num_tokens"),
     [
         ("--chunked-prefill-size 100", 100 + 5 * 8),
         ("--chunked-prefill-size 100 --context-length 40", 100 + 3 * 8),
@@ -30,12 +30,14 @@ def load(model, flags):
         ("--chunked-prefill-size -1 --max-total-tokens 64", 64 + 5 * 8),
     ],
 )
-def test_the_largest_steps_fill_every_seat_reach_the_last_position_and_need_no_pages(tiny, tiny_draft, flags, rows):
+def test_the_largest_steps_fill_the_batch_reach_the_last_position_and_need_no_pages(
+    tiny, tiny_draft, flags, num_tokens
+):
     loaded = load(tiny, f"{fixed_tree(tiny_draft)} {flags}")
     seen = []
-    loaded.step.observer = lambda rows, outputs: seen.append((len(rows.tokens), int(rows.prefixes.max())))
+    loaded.step.observer = lambda batch, outputs: seen.append((len(batch.tokens), int(batch.prefixes.max())))
     run_largest_steps(loaded.runner, loaded.sizes)
-    assert seen == [(6 * 8, loaded.context_length - 1), (rows, loaded.context_length - 1)]
+    assert seen == [(6 * 8, loaded.context_length - 1), (num_tokens, loaded.context_length - 1)]
     assert loaded.pool[0].any() and not loaded.pool[1:].any()
 
 
@@ -49,7 +51,7 @@ def test_graphs_are_left_room_beside_the_peak_of_eager_steps(tiny, monkeypatch, 
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: next(reserved))
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: peaks[-1])
-    assert working_bytes(Networks(loaded.sizes, loaded.target, None, ()), loaded.kernels) == expected
+    assert working_bytes(Networks(loaded.sizes, ()), loaded.kernels) == expected
 
 
 def test_running_out_of_memory_names_the_flags(tiny):

@@ -10,7 +10,6 @@ import llguidance
 import numpy as np
 import pytest
 
-from pdspec.api import grammars
 from pdspec.core.errors import GenerationError, RequestError
 from pdspec.core.request import Request, Sampling
 from pdspec.core.step import BROKEN, Tree
@@ -18,6 +17,7 @@ from pdspec.core.worker import TextAssets
 from pdspec.sampling import matcher
 from pdspec.sampling.constraint import Grammars
 from pdspec.sampling.matcher import Allowance, Limits, Matcher
+from pdspec.text import grammars
 from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -95,7 +95,7 @@ def random_tree(future, generator):
     ],
     ids=["json", "lazy", "max_tokens", "words", "ambiguous"],
 )
-def test_drafts_and_moves_change_no_mask_and_no_failure(grammar, allowance, fails, drafts, seed):
+def test_drafts_and_failovers_change_no_mask_and_no_failure(grammar, allowance, fails, drafts, seed):
     tokens, expected = decode_plainly(constrain(grammar, allowance=allowance), seed)
     assert (expected[-1] is None) == fails
     generator = random.Random(seed)
@@ -119,7 +119,9 @@ def test_drafts_and_moves_change_no_mask_and_no_failure(grammar, allowance, fail
         constraint.advance(accepted)
         position += len(accepted)
     assert bool(verified) == drafts
-    for each in (constraint, constrain(grammar, tokens, allowance)) if fails else ():
+    if not fails:
+        return
+    for each in (constraint, constrain(grammar, tokens, allowance)):
         assert not each.prune(chain(encode("a"))).tokens
         assert not each.forced(5).tokens
         with pytest.raises(GenerationError, match="the grammar failed"):
@@ -183,11 +185,11 @@ def test_an_ordinary_step_computes_one_mask_for_a_token_and_one_for_an_allowed_d
     compute = Matcher.mask
     monkeypatch.setattr(Matcher, "mask", lambda self: calls.append(self) or compute(self))
 
-    def step(token, drafts):
+    def step(token, draft_tokens):
         calls.clear()
         constraint.advance([token])
         constraint.forced(8)
-        tree = constraint.prune(chain(drafts))
+        tree = constraint.prune(chain(draft_tokens))
         constraint.advance([])
         constraint.masks(tree, len(tree.tokens))
         return len(calls)

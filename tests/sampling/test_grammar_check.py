@@ -13,19 +13,19 @@ from pdspec.text import grammar_check
 from tests.sampling.test_constraint import constrain, encode
 
 
-def gbnf_chain(rules):
-    links = [f'r{index} ::= "a" r{index + 1}' for index in range(rules)]
-    return "\n".join(["root ::= r0", *links, f'r{rules} ::= "b"'])
+def gbnf_chain(length):
+    productions = [f'r{index} ::= "a" r{index + 1}' for index in range(length)]
+    return "\n".join(["root ::= r0", *productions, f'r{length} ::= "b"'])
 
 
-def lark_chain(rules):
-    links = [f"r{index}: r{index + 1}" for index in range(rules)]
-    return "\n".join(["start: r0", *links, f'r{rules}: "b"'])
+def lark_chain(length):
+    productions = [f"r{index}: r{index + 1}" for index in range(length)]
+    return "\n".join(["start: r0", *productions, f'r{length}: "b"'])
 
 
-def reference_chain(links):
-    definitions = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(links)}
-    return {"$ref": "#/$defs/0", "$defs": definitions | {str(links): {"const": 1}}}
+def reference_chain(length):
+    definitions = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": definitions | {str(length): {"const": 1}}}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def reference_chain(links):
     ],
     ids=["gbnf", "lark", "schema", "blank lines"],
 )
-def test_a_long_grammar_reaches_a_worker_whole(options, text):
+def test_a_long_grammar_reaches_a_worker_intact(options, text):
     grammar = grammars.from_options(SamplingFields(**options))
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(constrain, grammar).result().forced(4).tokens == encode(text)

@@ -1,57 +1,14 @@
-"""Who goes first under load. The device here only counts: each step gives a request all the tokens that it may have."""
+"""Who goes first under load."""
 
 import random
 
-import numpy as np
 import pytest
 
-from pdspec.cache.pages import PagePool
-from pdspec.core.config import SchedulerConfig, TreeShape
-from pdspec.core.request import Request, Sampling
 from pdspec.scheduling import admission
 from pdspec.scheduling import sequence as sequence_module
 from pdspec.scheduling.admission import PATIENCE
-from pdspec.scheduling.scheduler import Scheduler
-from pdspec.scheduling.sequence import Route, Sequence
-from pdspec.spec.policy import DraftNeeds, Speculation
-
-
-class Worker:
-    def __init__(self, pool_tokens, chunk=512, seats=64, guesses=0):
-        needs = DraftNeeds(TreeShape(4, 4, 1 + guesses), 13, 1, 0, 10**6) if guesses else DraftNeeds()
-        self.pool = PagePool(pool_tokens // 16)
-        self.scheduler = Scheduler(SchedulerConfig(16, seats, None, chunk), self.pool, Speculation(needs, guesses))
-        self.steps, self.added, self.schedule = 0, 0, None
-        self.admitted, self.started, self.ended = {}, {}, {}  # the step at which each request did
-
-    def add(self, prompt, answer=1, route=Route.LOCAL, client="", prefix=()):
-        self.added += 1
-        request = Request((*prefix, *[self.added] * prompt), len(prefix) + prompt, Sampling(answer), client=client)
-        self.scheduler.add(sequence := Sequence("", request, route))
-        return sequence
-
-    def step(self, count=1):
-        table = self.scheduler.table
-        for _ in range(count):
-            self.steps += 1
-            table.offer_sizes[:] = table.offers.shape[1]
-            self.schedule = schedule = self.scheduler.schedule()
-            for sequence in schedule.admitted:
-                self.admitted.setdefault(sequence, self.steps)
-            if schedule.batch:
-                ones = np.ones(len(schedule.batch), np.int64)
-                self.scheduler.commit(schedule, ones[:, None], ones)
-            for sequence in schedule.batch:
-                if sequence.answering:
-                    self.started.setdefault(sequence, self.steps)
-                if sequence.finished:
-                    self.ended[sequence] = self.steps
-                    self.scheduler.remove(sequence)
-
-    def finish(self, *sequences):
-        while not all(sequence.finished for sequence in sequences):
-            self.step()
-            assert self.steps < 20_000
+from pdspec.scheduling.sequence import Route
+from tests.scheduling.worker import Worker
 
 
 def test_a_short_request_behind_a_32k_prompt_starts_at_once_in_a_short_step():
@@ -60,7 +17,7 @@ def test_a_short_request_behind_a_32k_prompt_starts_at_once_in_a_short_step():
     worker.step()
     short = worker.add(20)
     worker.step()
-    assert (worker.started[short], worker.schedule.prompt_rows) == (2, 20)
+    assert (worker.started[short], worker.schedule.num_prompt_tokens) == (2, 20)
     worker.finish(long)
     assert worker.started[long] == 32768 // 512 + 1
 
@@ -105,7 +62,8 @@ def test_over_random_sizes_and_pools_only_the_limit_on_passing_ends_a_large_requ
     for seed in range(8):
         r = random.Random(seed)
         pool = r.choice([1024, 4096])
-        worker, large = Worker(pool, chunk=r.choice([64, 512]), seats=r.randint(8, 32)), None
+        worker = Worker(pool, chunk=r.choice([64, 512]), max_running=r.randint(8, 32))
+        large = None
         for step in range(150):
             while len(worker.scheduler.waiting) < 4:
                 worker.add(r.randint(1, 40), r.randint(20, 60), client=r.choice("ab"))
@@ -145,45 +103,48 @@ def test_reservations_are_made_while_decode_computes_a_long_prompt():
     reservations = [worker.add(length, route=Route.INBOUND) for length in (20, 20_000)]
     worker.step()
     assert worker.schedule.admitted == reservations
-    assert worker.schedule.prompt_rows == 512
+    assert worker.schedule.num_prompt_tokens == 512
 
 
 def test_drafts_shrink_before_anyone_is_preempted_and_recomputed_tokens_are_counted():
-    def run(guesses, answer):
-        worker = Worker(2048, guesses=guesses)
-        sequences = [worker.add(40, answer) for _ in range(8)]
-        fewest = guesses
+    def run(num_draft_tokens, new_tokens):
+        worker = Worker(2048, num_draft_tokens=num_draft_tokens)
+        sequences = [worker.add(40, new_tokens) for _ in range(8)]
+        fewest = num_draft_tokens
         while not all(sequence.finished for sequence in sequences):
             worker.step()
-            if worker.steps > 1 and not worker.schedule.prompt_rows:
-                fewest = min(fewest, *worker.schedule.plan.work.guesses)
+            if worker.steps > 1 and not worker.schedule.num_prompt_tokens:
+                fewest = min(fewest, *worker.schedule.scheduler_output.entries.num_draft_tokens)
         return worker.scheduler.preemptions, worker.scheduler.recomputed_tokens, fewest
 
-    preemptions, recomputed, fewest = run(31, answer=216)  # the answers just fill the pool
+    preemptions, recomputed, fewest = run(31, new_tokens=216)  # the responses just fill the pool
     assert preemptions == recomputed == 0 and fewest < 16
-    preemptions, recomputed, _ = run(31, answer=400)
-    assert 0 < preemptions <= run(0, answer=400)[0]
+    preemptions, recomputed, _ = run(31, new_tokens=400)
+    assert 0 < preemptions <= run(0, new_tokens=400)[0]
     assert 0 < recomputed <= preemptions * 440
 
 
 def test_a_blocked_requests_prefix_is_matched_once(monkeypatch):
-    worker, prefix = Worker(160_000, chunk=8192), range(1000, 101_000)
+    worker = Worker(160_000, chunk=8192)
+    prefix = range(1000, 101_000)
     worker.finish(worker.add(1, prefix=prefix))
     worker.add(40_000, 300)
     worker.step(6)
     blocked = worker.add(28_000, prefix=prefix)
-    hashed, looked_up, page_key = [], [], sequence_module.page_key
+    hashed = []
+    looked_up = []
+    page_key = sequence_module.page_key
+    lookup = worker.pool.lookup
     monkeypatch.setattr(sequence_module, "page_key", lambda *args: hashed.append(1) or page_key(*args))
-    monkeypatch.setattr(
-        worker.pool, "lookup", lambda key, lookup=worker.pool.lookup: looked_up.append(1) or lookup(key)
-    )
+    monkeypatch.setattr(worker.pool, "lookup", lambda key: looked_up.append(1) or lookup(key))
     worker.step(100)
     assert blocked not in worker.admitted
     assert 6250 <= min(len(hashed), len(looked_up)) <= max(len(hashed), len(looked_up)) <= 6250 + 100
 
 
-def test_many_choices_of_a_cached_prompt_are_seated_a_few_at_a_time():
-    worker, prefix = Worker(65536, seats=128), range(1000, 9192)
+def test_many_choices_of_a_cached_prompt_are_admitted_a_few_at_a_time():
+    worker = Worker(65536, max_running=128)
+    prefix = range(1000, 9192)
     worker.finish(worker.add(1, prefix=prefix))
     choices = [worker.add(1, 50, prefix=prefix) for _ in range(128)]
     most = 0
@@ -194,7 +155,7 @@ def test_many_choices_of_a_cached_prompt_are_seated_a_few_at_a_time():
 
 
 def test_clients_take_turns():
-    worker = Worker(65536, seats=4)
+    worker = Worker(65536, max_running=4)
     for _ in range(2000):
         worker.add(10, 5, client="flood")
     worker.step(3)
@@ -214,32 +175,32 @@ def test_a_full_queue_loses_the_newest_of_its_largest_client(client, displaces):
 
 def test_most_steps_give_out_no_pages():
     worker = Worker(1 << 18)
-    streams = [worker.add(1 + index, answer=300) for index in range(32)]
+    streams = [worker.add(1 + index, new_tokens=300) for index in range(32)]
     worker.step(4)
     granting = 0
     for _ in range(256):
         worker.step()
-        granting += bool(worker.schedule.plan.grants)
+        granting += bool(worker.schedule.scheduler_output.grants)
     assert all(len(stream.tokens) > 256 for stream in streams)
     assert granting <= 5
 
 
-def test_no_page_is_given_ahead_past_an_answers_end_or_from_a_tight_pool():
+def test_no_page_is_given_ahead_past_a_responses_end_or_from_a_tight_pool():
     roomy = Worker(1 << 18)
-    roomy.add(10, answer=20)
+    roomy.add(10, new_tokens=20)
     roomy.step(15)
     assert roomy.pool.held == 2
 
     tight = Worker(512)
-    tight.add(10, answer=400)
+    tight.add(10, new_tokens=400)
     tight.step(15)
     assert tight.pool.held == 2
 
 
 @pytest.mark.parametrize("aborted", [False, True])
-def test_the_next_turn_finds_all_of_an_answers_full_pages(aborted):
+def test_the_next_turn_finds_all_of_a_responses_full_pages(aborted):
     worker = Worker(4096)
-    first = worker.add(40, answer=1000 if aborted else 60)
+    first = worker.add(40, new_tokens=1000 if aborted else 60)
     worker.step(60)
     if aborted:
         worker.scheduler.remove(first)

@@ -8,48 +8,54 @@ from hypothesis import strategies as st
 from pdspec._drafts import Calibration, Forest
 from pdspec.cache.pages import PagePool
 from pdspec.core.config import SchedulerConfig
+from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.request import Request, Sampling
 from pdspec.engine.costs import rough_costs
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Sequence
 from pdspec.spec.budget import Budget
 from pdspec.spec.cost import CostModel, Curve, Load
-from pdspec.spec.cost_shapes import Limits, rows_to_measure, shape_of
+from pdspec.spec.cost_shapes import Limits, shape_of, sizes_to_measure
 from pdspec.spec.host_budget import HostBudget
-from pdspec.spec.policy import DraftNeeds, Speculation
+from pdspec.spec.policy import Speculation
 
 
-def padded(offers):
-    return np.array([[*offer, *[0] * (8 - len(offer))] for offer in offers], np.float32)
+def padded(accept_probs):
+    return np.array([[*tree, *[0] * (8 - len(tree))] for tree in accept_probs], np.float32)
 
 
-def share(offers, costs=None):
-    return Budget(costs or rough_costs("cpu")).share(padded(offers), context=0).tolist()
+def allocate(accept_probs, costs=None):
+    budget = Budget(costs or rough_costs("cpu"))
+    return budget.allocate(padded(accept_probs), context=0).tolist()
 
 
-def test_rows_go_where_they_pay():
-    assert share([[0.9, 0.8, 0.4, 0.1]]) == [3]
-    assert share([[0.2]]) == [1]
-    assert share([[0.6]] * 64) == [0] * 64
-    assert share([[0.01], [0.9, 0.8], []]) == [0, 2, 0]
+def test_draft_tokens_go_where_they_pay():
+    assert allocate([[0.9, 0.8, 0.4, 0.1]]) == [3]
+    assert allocate([[0.2]]) == [1]
+    assert allocate([[0.6]] * 64) == [0] * 64
+    assert allocate([[0.01], [0.9, 0.8], []]) == [0, 2, 0]
 
 
 def test_a_graphs_padding_is_filled_but_the_next_graph_must_pay_for_itself():
     costs = CostModel(Curve([1, 4, 8], [1.0, 1.1, 2.0]), graphs=[(1, 1), (4, 1), (8, 1)])
-    assert share([[0.5, 0.05, 0.05, 0.05]], costs) == [3]
-    assert share([[0.9] * 7], costs) == [7]
+    assert allocate([[0.5, 0.05, 0.05, 0.05]], costs) == [3]
+    assert allocate([[0.9] * 7], costs) == [7]
 
 
-def drafting(budget, chances, steps):
+def drafting(budget, accept_probs, steps):
     """The depth at which one request drafts in each step, or 0."""
-    depths, lag = [], 0
+    depths = []
+    draft_backlog = 0
     for step in range(steps):
-        depth, (drafts,) = budget.choose(0, np.array([lag]), np.array([500]))
-        budget.share(padded([chances[: depth * drafts]]), 0)
-        if drafts and budget.surveying:
-            budget.survey({d: chances[:d] for d in range(depth + 1)})
-        depths.append(depth * drafts)
-        lag = 0 if drafts or step % 100 == 0 else lag + 1  # a new request
+        depth, (drafts,) = budget.choose_depth(0, np.array([draft_backlog]), np.array([500]))
+        if not drafts:
+            depth = 0
+        budget.allocate(padded([accept_probs[:depth]]), 0)
+        if drafts and budget.sampling_acceptance:
+            budget.add_acceptance_sample({d: accept_probs[:d] for d in range(depth + 1)})
+        depths.append(depth)
+        is_new_request = step % 100 == 0
+        draft_backlog = 0 if drafts or is_new_request else draft_backlog + 1
     return depths
 
 
@@ -64,23 +70,28 @@ def test_a_draft_model_runs_as_deep_as_pays_rests_when_it_does_not_and_comes_bac
 
 
 def test_the_cost_model_follows_live_steps():
-    costs, generator = rough_costs("cpu"), random.Random(0)
+    costs = rough_costs("cpu")
+    generator = random.Random(0)
     for _ in range(3000):
-        rows = generator.choice([1, 2, 4, 8])
-        costs.observe(Load(1, rows), (0.1 + 0.05 * rows) * generator.uniform(0.95, 1.05))
-    assert [costs.seconds(Load(1, rows)) for rows in (1, 8)] == pytest.approx([0.15, 0.5], rel=0.05)
+        num_tokens = generator.choice([1, 2, 4, 8])
+        costs.observe(Load(1, num_tokens), (0.1 + 0.05 * num_tokens) * generator.uniform(0.95, 1.05))
+    assert [costs.seconds(Load(1, num_tokens)) for num_tokens in (1, 8)] == pytest.approx([0.15, 0.5], rel=0.05)
     assert 0.01 < costs.error < 0.05
 
 
 def test_calibration_learns_what_a_drafters_confidence_is_worth():
-    calibration, forest, generator = Calibration(), Forest(1), random.Random(0)
-    seat, greedy, sampled = np.array([0]), np.array([0]), np.array([1])
+    calibration = Calibration()
+    generator = random.Random(0)
+    req_indices = np.array([0])
+    greedy = np.array([0])
+    sampled = np.array([1])
+    forest = Forest(1)
     forest.set(0, [5, 6], [0, 1], [0.9, 0.45])
     for _ in range(2000):
         tokens = [5, 6] if generator.random() < 0.3 else [7]
-        calibration.observe(forest, seat, greedy, np.array([tokens]), np.array([len(tokens)]))
-    assert calibration.apply(forest, seat, greedy, rank=False).get(0)[2] == pytest.approx([0.3, 0.3], abs=0.06)
-    assert calibration.apply(forest, seat, sampled, rank=False).get(0)[2] == pytest.approx([0.9, 0.45])
+        calibration.observe(forest, req_indices, greedy, np.array([tokens]), np.array([len(tokens)]))
+    assert calibration.apply(forest, req_indices, greedy, False).get(0)[2] == pytest.approx([0.3, 0.3], abs=0.06)
+    assert calibration.apply(forest, req_indices, sampled, False).get(0)[2] == pytest.approx([0.9, 0.45])
 
 
 @given(st.integers(1, 9), st.integers(0, 20), st.booleans())
@@ -88,18 +99,20 @@ def test_many_sizes_priced_at_once_cost_what_each_does_alone(requests, extra, gr
     sizes = sorted((size * each, size) for size in (1, 2, 4, 8) for each in (1, 3, 6)) if graphs else ()
     costs = CostModel(Curve([2, 4, 32], [1.0, 1.1, 2.0]), per_request=0.1, per_key=0.01, per_pair=0.02, graphs=sizes)
     load = Load(requests, requests + extra, context=7)
-    expected = [costs.seconds(load._replace(rows=load.rows + more)) for more in range(1, 61)]
-    assert costs.with_more_rows(load, 60).tolist() == pytest.approx(expected)
+    expected = [costs.seconds(load._replace(num_tokens=load.num_tokens + more)) for more in range(1, 61)]
+    assert costs.with_more_tokens(load, 60).tolist() == pytest.approx(expected)
 
 
 def proposing(host, steps, cost, saved):
     """The share of steps, of a second each, in which the host proposes."""
     proposed = 0
     for _ in range(steps):
-        if proposes := host.proposes:
+        if host.proposes:
             host.proposed(cost)
-        host.stepped(1.0, saved * proposes)
-        proposed += proposes
+            host.stepped(1.0, saved)
+            proposed += 1
+        else:
+            host.stepped(1.0, 0)
     return proposed / steps
 
 
@@ -114,45 +127,48 @@ def test_the_host_stops_proposing_when_its_time_does_not_pay_probes_and_comes_ba
 
 @pytest.mark.parametrize(("gaining", "least", "most"), [(0, 0.03, 0.06), (5, 0.03, 0.06), (6, 0.9, 1)])
 def test_overlap_is_given_up_only_where_most_of_the_batch_gains_and_for_probes(gaining, least, most):
-    host, seats, waits = HostBudget(10), np.arange(10), []
+    host = HostBudget(10)
+    req_indices = np.arange(10)
+    waits = []
     for _ in range(1000):
         host.stepped(1.0, 0)
-        waits.append(host.waits(seats, 10))
+        waits.append(host.waits(req_indices, 10))
         if waits[-1]:
             host.waited(0.1)
-            host.gained(seats, 0.5 * (seats < gaining))
+            host.gained(req_indices, 0.5 * (req_indices < gaining))
     assert least <= np.mean(waits) <= most
-    assert not host.waits(seats[:5], 10)
+    assert not host.waits(req_indices[:5], 10)
 
 
-def test_rows_beyond_a_full_decode_step_are_chunks_beside_full_width_requests():
+def test_tokens_beyond_a_full_decode_step_are_chunks_beside_requests_with_full_trees():
     assert shape_of(16384, Limits(128, 8, 16384, 8192)) == ([8] * 126, [7688, 7688])
-    assert max(rows_to_measure(Limits(128, 8, 0, 8192), [1, 8, 64])) == 1024
+    assert max(sizes_to_measure(Limits(128, 8, 0, 8192), [1, 8, 64])) == 1024
 
 
 @given(st.integers(1, 12), st.integers(1, 9), st.integers(0, 300), st.integers(1, 200), st.lists(st.integers(1, 200)))
-def test_the_scheduler_can_emit_every_shape_that_is_measured(seats, width, prompt_rows, longest, captured):
-    limits = Limits(seats, width, prompt_rows, longest)
-    for rows in rows_to_measure(limits, captured):
-        decodes, chunks = shape_of(rows, limits)
-        assert (
-            sum(decodes) + sum(chunks) == rows
-            and max(decodes, default=1) <= width
-            and max(chunks, default=0) <= longest
-        )
-        config = SchedulerConfig(16, seats, None, max(prompt_rows, 1), prefix_cache=False)
-        scheduler = Scheduler(config, PagePool(1000), Speculation(DraftNeeds(), width - 1))
+def test_the_scheduler_can_emit_every_shape_that_is_measured(
+    max_requests, max_nodes, num_prompt_tokens, longest, captured
+):
+    limits = Limits(max_requests, max_nodes, num_prompt_tokens, longest)
+    for num_tokens in sizes_to_measure(limits, captured):
+        decodes, chunks = shape_of(num_tokens, limits)
+        assert sum(decodes) + sum(chunks) == num_tokens
+        assert max(decodes, default=1) <= max_nodes
+        assert max(chunks, default=0) <= longest
+        config = SchedulerConfig(16, max_requests, None, max(num_prompt_tokens, 1), prefix_cache=False)
+        scheduler = Scheduler(config, PagePool(1000), Speculation(DraftNeeds(), max_nodes - 1))
         table = scheduler.table
         for _ in decodes:
-            scheduler.add(sequence := Sequence("", Request((1,), 1, Sampling(99))))
+            sequence = Sequence("", Request((1,), 1, Sampling(99)))
+            scheduler.add(sequence)
             scheduler.commit(scheduler.schedule(), np.array([[1]]), np.array([1]))
-            table.paused[sequence.seat] = True  # so that only the next one steps
+            table.paused[sequence.req_index] = True  # so that only the next one steps
         table.paused[:] = False
-        table.offer_sizes[: len(decodes)] = [nodes - 1 for nodes in decodes]
+        table.tree_sizes[: len(decodes)] = [nodes - 1 for nodes in decodes]
         for length in chunks:
             scheduler.add(Sequence("", Request((2,) * length, length, Sampling(1))))
-        work = scheduler.schedule().plan.work
-        assert (work.known + work.guesses).tolist() == decodes + chunks
+        entries = scheduler.schedule().scheduler_output.entries
+        assert (entries.num_scheduled_tokens + entries.num_draft_tokens).tolist() == decodes + chunks
 
 
 def test_a_size_that_was_timed_too_high_is_corrected_without_being_run():

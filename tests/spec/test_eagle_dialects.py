@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from pdspec.core.errors import ConfigError
 from pdspec.core.request import Sampling
-from pdspec.core.step import PageGrant, Plan, Seating, Tree, Work
+from pdspec.core.step import NewRequest, PageGrant, SchedulerEntry, SchedulerOutput, Tree
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.runner.load import load_runner
@@ -54,6 +54,19 @@ DIALECTS = {
     "eagle1": Dialect(extras=("embed", "fc_bias"), pickled=True),
     "eagle2-token-map": Dialect(token_map=list(range(250, 3, -3))),
     "eagle1-qwen2": Dialect(layer={"model_type": "qwen2"}, extras=("qkv_bias",)),
+    "eagle1-own-head": Dialect(draft_vocab=VOCAB),
+    "eagle1-own-head-and-token-map": Dialect(draft_vocab=VOCAB, token_map=list(range(250, 3, -3))),
+    "aux-norms-and-fc-bias": Dialect(DEFAULT, extras=("aux_norm", "fc_bias"), draft_vocab=100),
+    "full-vocabulary-and-no-head": Dialect(DEFAULT, {"draft_vocab_size": VOCAB}),
+    "speculators-windowed": Dialect(
+        DEFAULT,
+        layer={"sliding_window": 7, "layer_types": ["sliding_attention"]},
+        draft_vocab=100,
+        speculators=True,
+        meaning={"norm_before_residual": True, "window": 7},
+    ),
+    "windowed": Dialect(DEFAULT, layer={"sliding_window": 3}, draft_vocab=100, meaning={"window": 3}),
+    "window-switched-off": Dialect(DEFAULT, layer={"sliding_window": 3, "use_sliding_window": False}, draft_vocab=100),
     "authors": Dialect(DEFAULT, draft_vocab=100, pickled=True),
     "specforge-leaving": Dialect([1, 4, 8], {"eagle_config": {IDS: [0, 3, 7]}}, draft_vocab=70),
     "entering": Dialect(
@@ -93,19 +106,20 @@ def test_logits_match_over_chunks_draft_steps_and_accepted_branches(target, tmp_
     dialect, (model, folder) = DIALECTS[name], target
     flags, tensors, layer = dialect.write(tmp_path)
     naive = NaiveHead(model, tensors, layer, dialect.entering, **dialect.meaning)
-    kernels, ranked = NativeKernels(1) if kernel_set == "native" else ReferenceKernels(), []
-    rank = kernels.rank
-    kernels.rank = lambda logits, *rest: ranked.append(logits) or rank(logits, *rest)
+    kernels = NativeKernels(1) if kernel_set == "native" else ReferenceKernels()
+    ranked = []
+    topk = kernels.topk
+    kernels.topk = lambda logits, *rest: ranked.append(logits) or topk(logits, *rest)
     runner = load_runner(make_config(folder, f"{flags} --context-length 64"), kernels, check=False).runner
     ids = dialect.token_map or (
         torch.arange(len(tensors["d2t"])) + tensors["d2t"] if "d2t" in tensors else range(VOCAB)
     )
 
-    def check(outcome, known):
+    def check(output, prefix):
         """Follows the same beam as the drafter, from the naive logits."""
         beam, candidates = [(0.0, [])], []
         for logits in ranked:
-            expected = torch.stack([naive.logits(known, path)[dialect.token_map or slice(None)] for _, path in beam])
+            expected = torch.stack([naive.logits(prefix, path)[dialect.token_map or slice(None)] for _, path in beam])
             assert_close(logits, expected, atol=3e-4, rtol=1e-3)
             best = expected.log_softmax(1).topk(2)
             level = [
@@ -115,25 +129,25 @@ def test_logits_match_over_chunks_draft_steps_and_accepted_branches(target, tmp_
             ]
             beam, candidates = sorted(level, reverse=True)[:2], candidates + level
         paths = [[]]
-        for token, parent in zip(outcome.tree.tokens, outcome.tree.parents, strict=True):
+        for token, parent in zip(output.tree.tokens, output.tree.parents, strict=True):
             paths.append([*paths[parent], token])
         assert len(ranked) == 4
         assert paths[1:] == [path for _, path in sorted(candidates, reverse=True)[:11]]
         ranked.clear()
 
-    def run(plan):
-        return runner.launch(dataclasses.replace(plan, depth=4)).land()
+    def run(scheduler_output):
+        return runner.launch(dataclasses.replace(scheduler_output, depth=4)).wait()
 
     text = greedy(model, random_prompt(21), 6)
-    seating = Seating(3, text[:21], 0, Sampling(99))
-    run(Plan.of([seating], [PageGrant(3, 0, [9, 4, 7])], [Work(3, 13, samples=False)]))
-    check(run(Plan.of(work=[Work(3, 8, drafts=11)]))[0], text[:22])
+    new_request = NewRequest(3, text[:21], 0, Sampling(99))
+    run(SchedulerOutput.of([new_request], [PageGrant(3, 0, [9, 4, 7])], [SchedulerEntry(3, 13, samples=False)]))
+    check(run(SchedulerOutput.of(entries=[SchedulerEntry(3, 8, next_tree_size=11)]))[0], text[:22])
     wrong = [(token + 1) % VOCAB for token in text]
     tree = Tree([wrong[22], text[22], wrong[23], text[23], text[23], text[24]], [0, 0, 2, 1, 2, 5], [1] * 6)
-    (outcome,) = run(Plan.of(work=[Work(3, 1, 6, drafts=11, tree=tree)]))
-    assert outcome.tokens == text[22:26]
-    check(outcome, text[:26])
-    check(run(Plan.of(work=[Work(3, 1, drafts=11)]))[0], text)
+    (output,) = run(SchedulerOutput.of(entries=[SchedulerEntry(3, 1, 6, next_tree_size=11, tree=tree)]))
+    assert output.tokens == text[22:26]
+    check(output, text[:26])
+    check(run(SchedulerOutput.of(entries=[SchedulerEntry(3, 1, next_tree_size=11)]))[0], text)
 
 
 @pytest.mark.parametrize(
@@ -148,6 +162,9 @@ def test_logits_match_over_chunks_draft_steps_and_accepted_branches(target, tmp_
         ("authors", {IDS: [2, 16, 29]}, {}, "", r"\[2, 16, 29\].* target's 8"),
         ("authors", {IDS: [1, 2, 3], "eagle_config": {IDS: [1, 2, 3]}}, {}, "", "one more"),
         ("authors", {"num_hidden_layers": 2}, {}, "", "num_hidden_layers is 2"),
+        ("authors", {"attn_logit_softcapping": 30.0}, {}, "", "attn_logit_softcapping"),
+        ("authors", {}, {"lm_head.weight": None}, "", "lacks the tensor lm_head.weight"),
+        ("eagle1", {}, {"layers.0.mlp.up_proj.weight": None}, "", "lacks the tensor layers.0.mlp.up_proj"),
         ("authors", {}, {"d2t": None}, "", "lacks the tensor d2t"),
         ("authors", {}, {"d2t": torch.arange(100) * 2}, "", "d2t, which holds offsets"),
         ("authors", {}, {"midlayer.surprise.weight": torch.zeros(1)}, "", "midlayer.surprise.weight"),
@@ -180,6 +197,8 @@ def test_dummy_heads_need_only_a_config(target, tmp_path, name):
         + " --speculative-algorithm EAGLE" * (name == "eagle1")
     )
     loaded = load_runner(make_config(target[1], flags), NativeKernels(1))
-    plan = Plan.of([Seating(0, [1, 2], 0, Sampling(9))], [PageGrant(0, 0, [1])], [Work(0, 2, drafts=11)])
-    assert len(loaded.runner.launch(dataclasses.replace(plan, depth=4)).land()[0].tree.tokens) == 11
+    scheduler_output = SchedulerOutput.of(
+        [NewRequest(0, [1, 2], 0, Sampling(9))], [PageGrant(0, 0, [1])], [SchedulerEntry(0, 2, next_tree_size=11)]
+    )
+    assert len(loaded.runner.launch(dataclasses.replace(scheduler_output, depth=4)).wait()[0].tree.tokens) == 11
     assert loaded.draft.algorithm == ("EAGLE" if name == "eagle1" else "EAGLE3")

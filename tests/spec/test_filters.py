@@ -11,7 +11,7 @@ FILTERS = [{"top_k": 1}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.3}, {"top_k":
 
 
 @pytest.mark.parametrize(("topk", "filtered"), [(1, True), (3, False)])
-def test_only_a_chain_is_filtered_and_the_answer_is_plain_decodings(tiny, tiny_draft, monkeypatch, topk, filtered):
+def test_only_a_chain_is_filtered_and_the_response_is_plain_decodings(tiny, tiny_draft, monkeypatch, topk, filtered):
     models = {"target": tiny, "STANDALONE": tiny_draft}
     requests = [
         Request(tuple(random_prompt(9, i)), 9, Sampling(30, 1.0, seed=i, **own)) for i, own in enumerate(FILTERS)
@@ -20,16 +20,15 @@ def test_only_a_chain_is_filtered_and_the_answer_is_plain_decodings(tiny, tiny_d
 
     kernels = NativeKernels(1)
     engine, _ = start(small_config(models, "STANDALONE", (3, topk, 1 + 3 * topk)), kernels)
-    rank = kernels.rank
+    find_topk = kernels.topk
     dropped = []
 
-    def watched(*arguments):
-        tokens, scores = rank(*arguments)
-        logits, draws, _ = arguments
-        dropped.append(rank(logits, draws, 6)[1].isinf().any())
-        return tokens, scores
+    def watched(logits, sampling_params, k):
+        _, logprobs = find_topk(logits, sampling_params, 6)
+        dropped.append(logprobs.isinf().any())
+        return find_topk(logits, sampling_params, k)
 
-    monkeypatch.setattr(kernels, "rank", watched)
+    monkeypatch.setattr(kernels, "topk", watched)
     steps = steps_of(engine, requests)
     assert joined(steps) == joined(expected)
     assert all(longest_step([each]) > 1 for each in steps)

@@ -10,31 +10,34 @@ def by_path(tree):
     paths = [()]
     for token, parent in zip(tree.tokens, tree.parents, strict=True):
         paths.append((*paths[parent], token))  # fails unless parents come first
-    return dict(zip(paths[1:], tree.chances, strict=True))
+    return dict(zip(paths[1:], tree.accept_probs, strict=True))
 
 
 @st.composite
 def trees(draw):
-    paths, tree = {(): 1.0}, Tree([], [], [])
+    paths = {(): 1.0}
+    tree = Tree([], [], [])
     for _ in range(draw(st.integers(0, 8))):
         parent = draw(st.sampled_from(list(paths)))
-        if (path := (*parent, draw(st.integers(0, 2)))) not in paths:
+        path = (*parent, draw(st.integers(0, 2)))
+        if path not in paths:
             paths[path] = paths[parent] * draw(st.sampled_from([0, 0.1, 0.5, 1]))
             tree.tokens.append(path[-1])
             tree.parents.append(list(paths).index(parent))
-            tree.chances.append(paths[path])
+            tree.accept_probs.append(paths[path])
     return tree
 
 
 @given(trees(), trees(), st.integers(0, 20))
-def test_the_result_is_a_ranked_tree_of_both_with_no_path_twice(first, second, guesses):
-    fused, offered = fuse(first, second, guesses), by_path(first).keys() | by_path(second).keys()
-    assert by_path(fused).keys() <= offered
-    assert len(by_path(fused)) == len(fused.tokens) == min(guesses, len(offered))
-    assert [1, *fused.chances] == sorted([1, *fused.chances], reverse=True)
+def test_the_result_is_a_ranked_tree_of_both_with_no_path_twice(first, second, num_draft_tokens):
+    fused = fuse(first, second, num_draft_tokens)
+    proposed = by_path(first).keys() | by_path(second).keys()
+    assert by_path(fused).keys() <= proposed
+    assert len(by_path(fused)) == len(fused.tokens) == min(num_draft_tokens, len(proposed))
+    assert [1, *fused.accept_probs] == sorted([1, *fused.accept_probs], reverse=True)
 
 
-def test_agreement_outranks_either_alone_and_one_source_extends_the_other():
+def test_a_token_of_both_trees_outranks_either_alone_and_one_source_extends_the_other():
     model = Tree([1, 2], [0, 0], [0.4, 0.3])
     ngram = Tree([2, 7], [0, 1], [0.3, 0.27])
     assert by_path(fuse(model, ngram, 3)) == pytest.approx({(2,): 0.51, (2, 7): 0.459, (1,): 0.4})

@@ -22,11 +22,17 @@ BODIES = [
 ]
 
 
-def answer(reply):
-    each = reply if isinstance(reply, list) else [reply]
+def outputs_of(response):
+    """For each choice, all that a fault must not change."""
+    choices = response if isinstance(response, list) else [response]
     return [
-        (r["text"], r["output_ids"], r["meta_info"].get("output_token_logprobs"), r["meta_info"]["finish_reason"])
-        for r in each
+        (
+            choice["text"],
+            choice["output_ids"],
+            choice["meta_info"].get("output_token_logprobs"),
+            choice["meta_info"]["finish_reason"],
+        )
+        for choice in choices
     ]
 
 
@@ -46,18 +52,16 @@ class Chaos(contextlib.ExitStack):
         self.balancer = self.enter_context(Process(f"pdspec lb {urls} --max-retries 6 --local-prefill-tokens 0"))
 
     def run(self, expected, faults, requests, clients=6):
-        self._wait_whole()
+        self._wait_for_all_roles()
         done = threading.Event()
         with ThreadPoolExecutor(clients) as pool:
             loads = [pool.submit(self._load, expected, random.Random(seed), done, requests) for seed in range(clients)]
             try:
                 for fault in faults:
-                    self._inflict(
-                        fault,
-                        self._random.randrange(2, 4)
-                        if fault == "kill" and not self.counts["kill"]
-                        else self._random.randrange(4),
-                    )
+                    # The first kill is of a decode worker.
+                    is_first_kill = fault == "kill" and not self.counts["kill"]
+                    lowest = 2 if is_first_kill else 0
+                    self._inflict(fault, self._random.randrange(lowest, 4))
                     self.counts[fault] += 1
             finally:
                 done.set()
@@ -69,12 +73,12 @@ class Chaos(contextlib.ExitStack):
         while not done.is_set() or self.counts["requests"] < requests:
             index = generator.randrange(len(BODIES))
             if generator.random() < 0.5:
-                reply = self.balancer.ok("/generate", BODIES[index])
+                response = self.balancer.ok("/generate", BODIES[index])
             else:
                 last = {event.get("index", 0): event for event in self.balancer.stream("/generate", BODIES[index])}
                 assert not any("error" in event for event in last.values()), last
-                reply = [last[choice] for choice in sorted(last)]
-            assert answer(reply) == expected[index]
+                response = [last[choice] for choice in sorted(last)]
+            assert outputs_of(response) == expected[index]
             self.counts["requests"] += 1
 
     def _inflict(self, fault, index):
@@ -95,13 +99,15 @@ class Chaos(contextlib.ExitStack):
             worker.process.kill()
             worker.process.wait()
             self._workers[index] = self._start(self._roles[index], worker.port)
-        self._wait_whole()
+        self._wait_for_all_roles()
 
     def _start(self, role, port=None):
         return self.enter_context(Process(f"{self._command} --disaggregation-mode {role} --log-level warning", port))
 
-    def _wait_whole(self):
+    def _wait_for_all_roles(self):
         self.balancer.wait_ready()
-        wait_until(
-            lambda: self.balancer.metric("workers") == 4 and not self.balancer.ok("/server_info")["problems"], 120
-        )
+
+        def all_paired():
+            return self.balancer.metric("workers") == 4 and not self.balancer.ok("/server_info")["problems"]
+
+        wait_until(all_paired, 120)

@@ -24,10 +24,12 @@ def random_model(family="llama", noise=0.0, seed=0, **overrides):
         "max_position_embeddings": 512,
         "bos_token_id": EOS + 1,
         "eos_token_id": EOS,
+        "pad_token_id": None,
     }
     config = transformers.AutoConfig.for_model(family, **sizes | overrides)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    values, jitter = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
+    values = torch.Generator().manual_seed(seed)
+    jitter = torch.Generator().manual_seed(seed + 1)
     for name, parameter in model.named_parameters():
         # Large enough that attention, and so every slot of KV, changes the output.
         scale = 0.2 if parameter.ndim == 1 else 1.0 if "embed" in name else 1.2 * parameter.shape[1] ** -0.5

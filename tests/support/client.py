@@ -27,7 +27,7 @@ class Client:
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
 
     def send(self, path, body=None):
-        """Sends a request, and returns its connection without waiting for an answer."""
+        """Sends a request, and returns its connection without waiting for the response."""
         connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120)
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         connection.request("GET" if body is None else "POST", path, data, self.headers)
@@ -40,12 +40,14 @@ class Client:
             raw = response.read()
         finally:
             connection.close()
-        return response.status, json.loads(raw) if "json" in response.getheader("content-type", "") else raw.decode()
+        if "json" in response.getheader("content-type", ""):
+            return response.status, json.loads(raw)
+        return response.status, raw.decode()
 
     def ok(self, path, body=None):
-        status, reply = self.call(path, body)
-        assert status == 200, reply
-        return reply
+        status, response = self.call(path, body)
+        assert status == 200, response
+        return response
 
     def stream(self, path, body):
         connection = self.send(path, body | {"stream": True})
@@ -92,10 +94,15 @@ class Client:
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        from prometheus_client.parser import text_string_to_metric_families  # which a bare GPU host lacks
+        # A bare GPU host lacks this package.
+        from prometheus_client.parser import text_string_to_metric_families
 
-        samples = (s for family in text_string_to_metric_families(self.ok("/metrics")) for s in family.samples)
-        return sum(s.value for s in samples if s.name == f"pdspec_{name}" and labels.items() <= s.labels.items())
+        total = 0
+        for metric in text_string_to_metric_families(self.ok("/metrics")):
+            for sample in metric.samples:
+                if sample.name == f"pdspec_{name}" and labels.items() <= sample.labels.items():
+                    total += sample.value
+        return total
 
     def wait_idle(self, seconds=5):
         def idle():
@@ -109,7 +116,6 @@ class Client:
 
 def generate_body(prompt, tokens=24, **sampling):
     params = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True} | sampling
-    return {
-        "text" if isinstance(prompt, str) or isinstance(prompt[0], str) else "input_ids": prompt,
-        "sampling_params": params,
-    }
+    is_text = isinstance(prompt, str) or isinstance(prompt[0], str)
+    field = "text" if is_text else "input_ids"
+    return {field: prompt, "sampling_params": params}

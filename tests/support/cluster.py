@@ -8,7 +8,7 @@ import threading
 import uvicorn
 
 from pdspec.api.app import create_app
-from pdspec.api.live_request import Frontend
+from pdspec.api.frontend import Frontend
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import Security
@@ -33,7 +33,7 @@ def make_config(model, flags="", role="null", **transfer):
 
 class Cluster(Client):
     def __init__(self, configs, balancer=""):
-        """Unless the `balancer`'s flags say otherwise, every prompt is handed over, however much decode has cached."""
+        """Unless the `balancer`'s flags say otherwise, every prompt is split, however much decode has cached."""
         self._balancing = balancer_config(lb_parser().parse_args(f"--local-prefill-tokens 0 {balancer}".split()))
         self._intercept = lambda read, pool, local: read()
         self.texts = [preflight(config) for config in configs]
@@ -41,12 +41,12 @@ class Cluster(Client):
         self._socket = bind("127.0.0.1", 0)
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
         self.registry = None
-        self._tap(self.engines[-1]._transport)
+        self._watch(self.engines[-1]._transport)
         super().__init__(url_of(self._socket), TOKEN)
 
     def __enter__(self):
         self._thread.start()
-        wait_until(lambda: self.registry and len(self.registry.links) == len(self.engines) and self._server.started)
+        wait_until(lambda: self.registry and len(self.registry.clients) == len(self.engines) and self._server.started)
         wait_until(lambda: self.call("/health") and self.registry.pairs.settled)
         return self
 
@@ -63,31 +63,30 @@ class Cluster(Client):
         self._intercept = intercept
 
     def kill(self, index):
-        """To the balancer, the worker has died: its connections close, and it never answers again."""
+        """To the balancer, the worker has died: its connections close, and it never responds again."""
         asyncio.run_coroutine_threadsafe(self._grpc[index].stop(None), self._loop).result()
 
-    def _tap(self, transport):
+    def _watch(self, transport):
         if not transport:
             return
-        connect, own = transport.connect, transport._own
+        connect = transport.connect
+        own = transport._own
         pool = own._pool if own.name == "nixl" else own._pages.pool
 
-        def tapped(peer):
+        def intercepted_connect(peer):
             connection = connect(peer)
             read = connection.read
             connection.read = lambda remote, local: self._intercept(lambda: read(remote, local), pool, local)
             return connection
 
-        transport.connect = tapped
+        transport.connect = intercepted_connect
 
     async def _run(self):
         async with contextlib.AsyncExitStack() as stack:
-            members, security, self._grpc, self._loop = (
-                [],
-                Security(cluster_token=TOKEN),
-                [],
-                asyncio.get_running_loop(),
-            )
+            members = []
+            security = Security(cluster_token=TOKEN)
+            self._grpc = []
+            self._loop = asyncio.get_running_loop()
             for engine, text in zip(self.engines, self.texts, strict=True):
                 server, port, own_port = await WorkerService(engine, text, security).start("127.0.0.1", 0)
                 self._grpc.append(server)
@@ -97,13 +96,14 @@ class Cluster(Client):
             self.urls = [member.url for member in members]
             registry = Registry(members, security, self._balancing.prefill_fallback)
             self.frontend = Frontend(Dispatcher(registry, self._balancing), None)
-            app = create_app(self.frontend, security, port if members[0].role == "null" and not members[1:] else None)
+            is_one_server = [member.role for member in members] == ["null"]
+            app = create_app(self.frontend, security, grpc_port=port if is_one_server else None)
             self._server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False))
             self.registry = registry
-            linking = asyncio.create_task(registry.run())
+            connecting = asyncio.create_task(registry.run())
             await self._server.serve([self._socket])
-            linking.cancel()
-            await asyncio.wait([linking])
+            connecting.cancel()
+            await asyncio.wait([connecting])
 
 
 def colocated(model, flags="", balancer=""):

@@ -22,32 +22,39 @@ LAYER = {
 }
 
 
-def random_tensors(layer, prefix, third, extras=(), draft_vocab=None, target_width=64):
+def random_tensors(layer, prefix, third, extras=(), draft_vocab=None, target_hidden_size=64):
     torch.manual_seed(1)
-    width, mlp, dim = layer["hidden_size"], layer["intermediate_size"], layer["head_dim"]
-    q, kv, inputs = layer["num_attention_heads"] * dim, layer["num_key_value_heads"] * dim, width * (1 + third)
+    hidden = layer["hidden_size"]
+    mlp = layer["intermediate_size"]
+    dim = layer["head_dim"]
+    q = layer["num_attention_heads"] * dim
+    kv = layer["num_key_value_heads"] * dim
+    inputs = 2 * hidden if third else hidden
     inner = {
         "self_attn.q_proj": (q, inputs),
         "self_attn.k_proj": (kv, inputs),
         "self_attn.v_proj": (kv, inputs),
-        "self_attn.o_proj": (width, q),
-        "mlp.gate_proj": (mlp, width),
-        "mlp.up_proj": (mlp, width),
-        "mlp.down_proj": (width, mlp),
-        "post_attention_layernorm": (width,),
+        "self_attn.o_proj": (hidden, q),
+        "mlp.gate_proj": (mlp, hidden),
+        "mlp.up_proj": (mlp, hidden),
+        "mlp.down_proj": (hidden, mlp),
+        "post_attention_layernorm": (hidden,),
     }
-    outer = {"fc": (width, 3 * target_width if third else 2 * width)}
+    outer = {"fc": (hidden, 3 * target_hidden_size if third else 2 * hidden)}
     if third:
-        inner |= {"input_layernorm": (width,), "hidden_norm": (width,)}
-        outer |= {"norm": (width,)} | ({"lm_head": (draft_vocab, width)} if draft_vocab else {})
+        inner |= {"input_layernorm": (hidden,), "hidden_norm": (hidden,)}
+        outer["norm"] = (hidden,)
+    if draft_vocab:
+        outer["lm_head"] = (draft_vocab, hidden)
     shapes = {f"{prefix}.{n}.weight": s for n, s in inner.items()} | {f"{n}.weight": s for n, s in outer.items()}
     optional = {
-        "embed": {"embed_tokens.weight": (VOCAB, width)},
-        "fc_bias": {"fc.bias": (width,)},
+        "embed": {"embed_tokens.weight": (VOCAB, hidden)},
+        "fc_bias": {"fc.bias": (hidden,)},
         "qkv_bias": {f"{prefix}.self_attn.{n}_proj.bias": (size,) for n, size in zip("qkv", (q, kv, kv), strict=True)},
         "qk_norm": {f"{prefix}.self_attn.{n}_norm.weight": (dim,) for n in "qk"},
-        "input_norm": {"input_norm.weight": (3 * target_width,)},
-        "fc_norm": {f"fc_norm.{i}.weight": (target_width,) for i in range(3)},
+        "input_norm": {"input_norm.weight": (3 * target_hidden_size,)},
+        "fc_norm": {f"fc_norm.{i}.weight": (target_hidden_size,) for i in range(3)},
+        "aux_norm": {f"aux_norm_{level}.weight": (target_hidden_size,) for level in ("low", "mid", "high")},
     }
     for extra in extras:
         shapes |= optional[extra]

@@ -1,6 +1,6 @@
 """A toy language that a small target learns in seconds: each letter follows, by a fixed table, from the two before.
 
-A draft is given the newest letter, and can know the one before it only through the target's features.
+A draft is given the newest letter, and can see the one before it only through the target's hidden states.
 """
 
 import json
@@ -34,9 +34,11 @@ def train_target(folder):
     torch.manual_seed(0)
     config = checkpoints.random_model(num_hidden_layers=4, intermediate_size=192).config
     model = transformers.AutoModelForCausalLM.from_config(config)
-    optimizer, steps = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.98)), 400
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.98))
+    steps = 400
     for step in range(steps):
-        tokens = _continue(torch.randint(16, (16, 2) if step % 4 else (6, 2)), 16 if step % 4 else 64) + FIRST_ID
+        batch_size, length = (16, 16) if step % 4 else (6, 64)
+        tokens = _continue(torch.randint(16, (batch_size, 2)), length) + FIRST_ID
         optimizer.param_groups[0]["lr"] = 4e-3 * min((step + 1) / 20, 1, 3 * (1 - step / steps))
         model(tokens, labels=tokens).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

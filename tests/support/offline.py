@@ -29,7 +29,7 @@ def small_config(models, drafter=None, tree=(3, 2, 8), tokens=1024, **device):
         dtype="float32",
         device=DeviceConfig(**device),
         speculation=SpeculationConfig(draft, adaptive=False),
-        scheduler=SchedulerConfig(page_size=4, max_running=16, chunk_rows=40),
+        scheduler=SchedulerConfig(page_size=4, max_running=16, chunk_size=40),
         memory=MemoryConfig(max_tokens=tokens),
     )
 
@@ -55,7 +55,7 @@ def make_requests(count, tokens=12, seed=0):
 
 
 def steps_of(engine, requests):
-    """For each request, the tokens of each of its steps: the answer and its acceptance in one."""
+    """For each request, the tokens of each of its steps: the response and its acceptance in one."""
     steps = [[] for _ in requests]
     for event in offline.generate(engine, ((str(i), request) for i, request in enumerate(requests))):
         steps[int(event.id)].append(event.tokens)

@@ -24,11 +24,11 @@ def free_port():
 
 
 class Process(Client):
-    def __init__(self, command, port=None, key=None, env=None, host="127.0.0.1", prefix=()):
+    def __init__(self, command, port=None, key=None, env=None, host="127.0.0.1", prefix=(), python=sys.executable):
         self.port = port or free_port()
         super().__init__(f"http://{host}:{self.port}", key)
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        argv = [*prefix, sys.executable, "-m", *command.split(), "--port", str(self.port)]
+        argv = [*prefix, python, "-m", *command.split(), "--port", str(self.port)]
         self.process = subprocess.Popen(argv, stdout=self._log, stderr=subprocess.STDOUT, env=os.environ | (env or {}))
 
     def __enter__(self):
@@ -47,12 +47,13 @@ class Process(Client):
             return file.read()
 
     def family(self):
+        """The process and all its descendants."""
         if self.process.poll() is not None:
             return []
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
-    def wait_whole(self):
+    def wait_for_all_roles(self):
         """For `pdspec up`, which is ready as soon as decode can serve alone."""
         self.wait_ready()
         wait_until(lambda: "pdspec is serving" in self.log(), 120)
@@ -60,7 +61,7 @@ class Process(Client):
 
     def wait_ready(self):
         wait_until(lambda: self.process.poll() is not None or self.ready(), 180)
-        assert self.process.poll() is None
+        assert self.process.poll() is None, f"it ended before it was ready:\n{self.log()[-2000:]}"
         return self
 
 

@@ -4,30 +4,55 @@ import random
 
 import torch
 
-from pdspec.kernels.interface import KvCache, Rows
+from pdspec.device.batch import ForwardBatch
+from pdspec.kernels.interface import KvCache
 
 
-def make_kv(heads, layers, head_dim, dtype, page_size=4, seats=3, pages_each=40):
-    """Zeroed pages, dealt to the seats in a scattered order."""
-    order = torch.randperm(seats * pages_each, generator=torch.Generator().manual_seed(0)) + 1
-    data = torch.zeros(seats * pages_each + 1, heads, layers, 2, page_size, head_dim, dtype=dtype)
-    return KvCache(data, order.view(seats, pages_each).int())
+def make_kv(heads, layers, head_dim, dtype, page_size=4, requests=3, pages_each=40):
+    """Zeroed pages, dealt to the requests in a scattered order."""
+    pages = requests * pages_each
+    order = torch.randperm(pages, generator=torch.Generator().manual_seed(0)) + 1
+    data = torch.zeros(1 + pages, heads, layers, 2, page_size, head_dim, dtype=dtype)
+    return KvCache(data, order.view(requests, pages_each).int())
 
 
-def make_rows(kv, *runs):
-    """Each run is (seat, start, tokens) for a plain sequence, or (seat, start, tokens, parents) for a tree."""
-    size, columns = kv.data.shape[4], []
-    for seat, start, tokens, *tree in runs:
-        depths, masks = [], []
+def make_forward_batch(kv, *runs):
+    """Each run is (req_index, start, tokens) for a plain sequence, and has the nodes' parents too for a tree."""
+    page_size = kv.data.shape[4]
+    entries = []
+    for req_index, start, tokens, *tree in runs:
+        masks = _tree_masks(*tree) if tree else None
         for i, token in enumerate(tokens):
-            slot = int(kv.page_table[seat, (start + i) // size]) * size + (start + i) % size
-            if tree:
-                depths.append(depths[tree[0][i]] + 1 if i else 0)
-                masks.append((masks[tree[0][i]] if i else 0) | 1 << i)
-                columns.append((token, start + depths[i], slot, seat, start, (masks[i] + 2**63) % 2**64 - 2**63))
+            page, offset = divmod(start + i, page_size)
+            slot = int(kv.page_table[req_index, page]) * page_size + offset
+            if masks:
+                depth = masks[i].bit_count() - 1
+                signed_mask = (masks[i] + 2**63) % 2**64 - 2**63
+                entries.append((token, start + depth, slot, req_index, start, signed_mask))
             else:
-                columns.append((token, start + i, slot, seat, start + i, 1))
-    return Rows(*torch.tensor(columns).T.contiguous())
+                entries.append((token, start + i, slot, req_index, start + i, 1))
+    return ForwardBatch(*torch.tensor(entries).T.contiguous())
+
+
+def _tree_masks(parents):
+    masks = [1]
+    for node, parent in enumerate(parents[1:], 1):
+        masks.append(masks[parent] | 1 << node)
+    return masks
+
+
+def free_pages_before_windows(kv, batch, window):
+    """The same cache, with the padding page in place of each page that ends before all of its request's windows."""
+    page_size = kv.data.shape[4]
+    page_table = kv.page_table.clone()
+    for req_index in batch.req_indices.unique().tolist():
+        first_position = int(batch.positions[batch.req_indices == req_index].min())
+        oldest_key = max(first_position + 1 - window, 0)
+        page_table[req_index, : oldest_key // page_size] = 0
+    assert not torch.equal(page_table, kv.page_table)
+    data = kv.data.clone()
+    data[0] = torch.nan
+    return KvCache(data, page_table)
 
 
 def random_tree(nodes):

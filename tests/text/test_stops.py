@@ -42,7 +42,7 @@ def count_calls(stops, text):
     return len(calls)
 
 
-def test_the_work_follows_the_text_and_not_the_stops():
+def test_the_cost_follows_the_text_and_not_the_stops():
     # One stop keeps a thousand characters held, and each of those could begin any of the others.
     stops = ("a" * 1023 + "b", *(f"a{number}".ljust(1024, "a") for number in range(63)))
     text = ("a" * 1500 + "c") * 2

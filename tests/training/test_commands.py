@@ -1,6 +1,7 @@
 """`pdspec train-draft` and `pdspec check-draft`."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -9,15 +10,17 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from pdspec.core.model_config import parse_config
 from pdspec.launch.cli import main
+from pdspec.models.registry import parse_config
 from pdspec.training.fit import Fit
 from pdspec.training.head import TrainableHead
-from pdspec.training.responses import AnswerStore
+from pdspec.training.pipeline import _new_head
+from pdspec.training.responses import ResponseStore
+from tests.conformance import cases
 from tests.support import language
 from tests.support.checkpoints import VOCAB
 from tests.support.heads import LAYER, save_head
-from tests.support.naive_eagle import NaiveHead, target_features
+from tests.support.naive_eagle import NaiveHead, target_hidden_states
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -32,35 +35,34 @@ def train(learned, tmp_path):
 
 
 def test_the_output_has_the_specforge_layout(learned_head):
-    config, tensors = (
-        json.loads(Path(learned_head, "config.json").read_text()),
-        load_file(f"{learned_head}/model.safetensors"),
-    )
+    config = json.loads(Path(learned_head, "config.json").read_text())
+    tensors = load_file(f"{learned_head}/model.safetensors")
     layer = "input_layernorm hidden_norm post_attention_layernorm mlp.gate_proj mlp.up_proj mlp.down_proj"
     names = [f"midlayer.{name}" for name in (*layer.split(), *(f"self_attn.{x}_proj" for x in "qkvo"))]
     assert tensors.keys() == {f"{name}.weight" for name in (*names, "fc", "norm", "lm_head")} | {"d2t", "t2d"}
-    assert (config[IDS], config["eagle_config"][IDS]) == ([1, 2, 3], [0, 1, 2])
+    assert config[IDS] == [1, 2, 3]
+    assert config["eagle_config"][IDS] == [0, 1, 2]
     assert config["draft_vocab_size"] == len(tensors["lm_head.weight"]) == 64
     assert torch.equal(tensors["t2d"].nonzero()[:, 0], tensors["d2t"] + torch.arange(64))
     assert sorted(path.name for path in Path(learned_head).iterdir()) == ["config.json", "model.safetensors"]
 
 
-def test_stored_features_and_unrolled_logits_match_the_naive_head(learned, train, tmp_path):
+def test_stored_hidden_states_and_unrolled_logits_match_the_naive_head(learned, train, tmp_path):
     assert train("head", "--keep-answers --dtype float32 --max-running-requests 2") == 0
     target = AutoModelForCausalLM.from_pretrained(learned, dtype=torch.float32).requires_grad_(False)
-    store = AnswerStore(tmp_path / "head/work/answers")
-    for answer in map(store.read, range(24)):
-        expected = torch.cat(target_features(target, answer.tokens[:-1].tolist(), [1, 2, 3]), 1)
-        assert_close(answer.features.float(), expected, atol=1e-3, rtol=1e-2)
+    store = ResponseStore(tmp_path / "head/work/answers")
+    for response in map(store.read, range(24)):
+        expected = torch.cat(target_hidden_states(target, response.tokens[:-1].tolist(), [1, 2, 3]), 1)
+        assert_close(response.aux_hidden_states.float(), expected, atol=1e-3, rtol=1e-2)
 
-    config, first = parse_config(target.config.to_dict()), answer.prompt_len
+    config = parse_config(target.config.to_dict())
     head = TrainableHead(config, target.model.embed_tokens.weight, torch.randn(VOCAB, 64), torch.rand(192) + 0.5, 64)
-    naive, tokens = NaiveHead(target, head.tensors(), target.config.to_dict(), [1, 2, 3]), answer.tokens.tolist()
-    for step, logits in enumerate(head.unroll(answer._replace(features=expected), 3)):
-        roots = range(first + 1, len(tokens) - step)
-        assert_close(
-            logits, torch.stack([naive.logits(tokens[:n], tokens[n : n + step]) for n in roots]), atol=1e-3, rtol=1e-3
-        )
+    naive = NaiveHead(target, head.tensors(), target.config.to_dict(), [1, 2, 3])
+    tokens = response.tokens.tolist()
+    for step, logits in enumerate(head.unroll(response._replace(aux_hidden_states=expected), 3)):
+        roots = range(response.prompt_len + 1, len(tokens) - step)
+        naive_logits = [naive.logits(tokens[:root], tokens[root : root + step]) for root in roots]
+        assert_close(logits, torch.stack(naive_logits), atol=1e-3, rtol=1e-3)
 
 
 def test_an_interrupted_run_resumes_to_the_same_head(train, tmp_path, monkeypatch, capsys):
@@ -77,15 +79,17 @@ def test_an_interrupted_run_resumes_to_the_same_head(train, tmp_path, monkeypatc
 
         monkeypatch.setattr(kind, method, counted)
 
-    assert train("whole") == 0
-    interrupt(AnswerStore, "write", 10)
+    assert train("uninterrupted") == 0
+    interrupt(ResponseStore, "write", 10)
     interrupt(Fit, "_update", 8)
     assert train("resumed") == 130
     assert train("resumed", "--temperature 1") == 2
     assert "another --temperature" in capsys.readouterr().err
     assert [train("resumed") for _ in range(2)] == [130, 0]
-    assert (calls.count("write"), calls.count("_update")) == (24 + 1, 12 + 2)
-    assert (tmp_path / "resumed/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+    assert calls.count("write") == 24 + 1
+    assert calls.count("_update") == 12 + 2
+    expected = (tmp_path / "uninterrupted/model.safetensors").read_bytes()
+    assert (tmp_path / "resumed/model.safetensors").read_bytes() == expected
     assert "held-out acceptance" in capsys.readouterr().out
 
 
@@ -111,3 +115,26 @@ def test_check_draft_passes_a_good_head_and_fails_a_misread_one(learned, learned
     misread = save_head(tmp_path / "misread", LAYER | config, tensors | {"d2t": tensors["d2t"] + 1})
     assert main(f"{command} {misread}".split()) == 1
     assert "acceptance is poor" in capsys.readouterr().err
+
+
+def test_the_umask_decides_who_may_read_the_output(train, tmp_path):
+    previous = os.umask(0o027)
+    try:
+        assert train("head", "--samples 3 --epochs 1 --keep-answers") == 0
+    finally:
+        os.umask(previous)
+    written = [path for path in (tmp_path / "head").rglob("*") if path.is_file()]
+    assert tmp_path / "head/model.safetensors" in written
+    assert {path.stat().st_mode & 0o777 for path in written} == {0o640}
+
+
+@pytest.mark.parametrize("name", ["granite", "gemma3"])
+def test_a_new_head_starts_from_the_targets_own_logits(name, tmp_path_factory):
+    """Granite divides its logits, and Gemma's norms multiply by 1 + weight."""
+    written = cases.write(name, tmp_path_factory.getbasetemp())
+    target = parse_config(written.oracle.config.to_dict())
+    head = _new_head(written.config(), target, torch.arange(VOCAB), torch.ones(3 * target.hidden_size), 16)
+    residuals = []
+    with written.oracle.model.norm.register_forward_pre_hook(lambda _, inputs: residuals.append(inputs[0])):
+        expected = written.oracle(torch.tensor([[5, 6, 7]])).logits
+    assert_close(head.norm(residuals[0]) @ head.output.T, expected, atol=1e-4, rtol=1e-4)

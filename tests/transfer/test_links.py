@@ -35,7 +35,8 @@ def host(monkeypatch, tmp_path):
     entries = {name: [SimpleNamespace(address=each) for each in own] for name, own in addresses.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: entries)
     for card, state in (("mlx5_0", "4: ACTIVE"), ("mlx5_1", "1: DOWN")):
-        (port := tmp_path / card / "ports" / "1").mkdir(parents=True)
+        port = tmp_path / card / "ports" / "1"
+        port.mkdir(parents=True)
         (port / "state").write_text(f"{state}\n")
     monkeypatch.setattr(select, "RDMA_DEVICES", tmp_path)
 
@@ -96,7 +97,7 @@ def test_a_gpu_worker_turns_cuda_ipc_on_and_warns_of_what_defeats_it(environment
     ],
 )
 def test_settings_that_defeat_cuda_ipc(name, value, defeats):
-    assert [name in obstacle for obstacle in ipc_obstacles({name: value})] == [True] * defeats
+    assert [name in obstacle for obstacle in ipc_obstacles({name: value})] == ([True] if defeats else [])
 
 
 def test_pid_namespaces_matter_only_within_a_machine(environment):

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from pdspec.core.errors import TransferError
-from pdspec.core.messages import Endpoint, Handoff, Pulled
-from pdspec.transfer import reader as puller
+from pdspec.core.messages import Endpoint, KvTransfer, Pulled
+from pdspec.transfer import reader
 from pdspec.transfer.links import LinkInfo
-from pdspec.transfer.receiver import Arrivals
+from pdspec.transfer.receiver import KvReceiver
 from tests.support.client import wait_until
 
 PEER = Endpoint("test", "prefill-host", "boot", b"")
@@ -20,14 +20,14 @@ BATCH_PAGES = 8
 TIMEOUT = 20
 
 
-class Link:
-    """A transport and its one connection. Each post waits until the test lets it end."""
+class FakeTransport:
+    """A transport and its one connection. Each call waits until the test lets it end."""
 
     def __init__(self):
         self.now = 0.0
         self.seconds_per_page = 0.001
         self.link = LinkInfo("a test link", gpu=True, advice="try another")
-        self.posts = []
+        self.calls = []
         self.allowed = threading.Semaphore(0)
         self.error = None
         self.peer_alive = True
@@ -38,7 +38,7 @@ class Link:
         return self
 
     def read(self, remote, local):
-        self.posts.append(list(local))
+        self.calls.append(list(local))
         assert self.allowed.acquire(timeout=60)
         self.now += self.seconds_per_page * len(local)
         if self.error:
@@ -62,131 +62,131 @@ class Pool:
 
 
 class Decode:
-    """Arrivals, driven as the engine drives it."""
+    """A KvReceiver, driven as the engine drives it."""
 
-    def __init__(self, link):
-        self.link = link
+    def __init__(self, transport):
+        self.transport = transport
         self.pool = Pool()
         self.ended = queue.SimpleQueue()
-        self.arrivals = Arrivals(link, self.pool, 1, PAGE_BYTES, TIMEOUT, self.ended.put)
+        self.receiver = KvReceiver(transport, self.pool, 1, PAGE_BYTES, TIMEOUT, self.ended.put)
 
     def pull(self, id, pages):
         sequence = SimpleNamespace(id=id, tokens=[0] * len(pages), pages=list(pages), computed=0, hits=0)
-        self.arrivals.pull(sequence, Handoff(PEER, 0, tuple(pages), first_token=1))
+        self.receiver.pull(sequence, KvTransfer(PEER, 0, tuple(pages), first_token=1))
 
-    def await_post(self, number):
-        wait_until(lambda: len(self.link.posts) >= number)
+    def await_call(self, number):
+        wait_until(lambda: len(self.transport.calls) >= number)
 
     def end_reads(self, count):
         for _ in range(count):
-            self.arrivals.end(self.ended.get(timeout=60))
-        return self.arrivals.finished()
+            self.receiver.end(self.ended.get(timeout=60))
+        return self.receiver.finished()
 
     def probe(self):
-        self.link.allowed.release(1000)
-        self.arrivals.probe("probe", PEER)
+        self.transport.allowed.release(1000)
+        self.receiver.probe("probe", PEER)
         assert self.end_reads(1) == [Pulled("probe", "")]
 
 
 @pytest.fixture
 def decode(monkeypatch):
-    link = Link()
-    monkeypatch.setattr(puller, "time", SimpleNamespace(monotonic=lambda: link.now))
-    monkeypatch.setattr(puller, "_CHECK_SECONDS", 0.01)
-    decode = Decode(link)
+    transport = FakeTransport()
+    monkeypatch.setattr(reader, "time", SimpleNamespace(monotonic=lambda: transport.now))
+    monkeypatch.setattr(reader, "_CHECK_SECONDS", 0.01)
+    decode = Decode(transport)
     yield decode
-    link.allowed.release(1000)
-    decode.arrivals.close()
+    transport.allowed.release(1000)
+    decode.receiver.close()
 
 
 def queue_behind_one_read(decode, requests):
     """Requests r0, r1, ... of three pages each, from page 10 on."""
     decode.pull("first", [1])
-    decode.await_post(1)
+    decode.await_call(1)
     for number in range(requests):
         decode.pull(f"r{number}", range(10 + 3 * number, 13 + 3 * number))
 
 
-def test_queued_reads_go_as_one_post_within_the_bound(decode):
+def test_queued_reads_go_as_one_call_within_the_bound(decode):
     queue_behind_one_read(decode, 4)
-    decode.arrivals.abandon("r1")
-    decode.link.allowed.release(3)
+    decode.receiver.abandon("r1")
+    decode.transport.allowed.release(3)
     assert decode.end_reads(4) == [Pulled(id, "") for id in ("first", "r0", "r2", "r3")]
-    assert decode.link.posts == [[1], [10, 11, 12, 16, 17, 18], [19, 20, 21]]
-    assert decode.arrivals.bytes_received == 10 * PAGE_BYTES
-    assert decode.arrivals.seconds == pytest.approx(decode.link.now)
+    assert decode.transport.calls == [[1], [10, 11, 12, 16, 17, 18], [19, 20, 21]]
+    assert decode.receiver.bytes_received == 10 * PAGE_BYTES
+    assert decode.receiver.seconds == pytest.approx(decode.transport.now)
     assert not decode.pool.held
 
 
-def test_a_failed_post_fails_each_read_in_it_and_closes_the_connection(decode):
+def test_a_failed_call_fails_each_read_in_it_and_closes_the_connection(decode):
     queue_behind_one_read(decode, 2)
-    decode.link.allowed.release()
-    decode.await_post(2)
-    decode.link.error = "the link is down"
-    decode.link.allowed.release()
+    decode.transport.allowed.release()
+    decode.await_call(2)
+    decode.transport.error = "the link is down"
+    decode.transport.allowed.release()
     assert [event.error for event in decode.end_reads(3)] == ["", "the link is down", "the link is down"]
-    assert decode.link.closed
+    assert decode.transport.closed
     assert not decode.pool.held
 
 
 def test_a_stuck_peer_fails_all_its_requests_and_holds_one_batch(decode):
     queue_behind_one_read(decode, 10)
-    decode.link.allowed.release()
-    decode.await_post(2)
-    decode.link.now += TIMEOUT - 1
+    decode.transport.allowed.release()
+    decode.await_call(2)
+    decode.transport.now += TIMEOUT - 1
     assert decode.end_reads(1) == [Pulled("first", "")]
 
-    decode.link.now += 2
-    events = decode.arrivals.finished()
+    decode.transport.now += 2
+    events = decode.receiver.finished()
     assert len(events) == 10
     assert all("--disaggregation-transfer-timeout" in event.error for event in events)
     assert decode.pool.held == set(range(10, 16))
-    assert decode.arrivals.stalled_pages == 6
+    assert decode.receiver.stalled_pages == 6
     decode.pull("late", [50])
-    assert "stuck" in decode.arrivals.finished()[0].error
+    assert "stuck" in decode.receiver.finished()[0].error
 
-    decode.link.allowed.release()
+    decode.transport.allowed.release()
     decode.end_reads(2)
     assert not decode.pool.held
 
 
 def test_a_slow_link_that_makes_progress_fails_nobody(decode):
-    """A whole batch would take 32 s, and the last request waits for two minutes."""
-    decode.link.seconds_per_page = 4
+    """A full batch would take 32 s, and the last request waits for two minutes."""
+    decode.transport.seconds_per_page = 4
     decode.pull("first", [1])
-    decode.await_post(1)
+    decode.await_call(1)
     decode.pull("long", range(10, 34))
     decode.pull("last", [40, 41, 42, 43, 44])
-    posts = 0
-    while sum(map(len, decode.link.posts[:posts])) < 30:
-        posts += 1
-        decode.await_post(posts)
-        assert len(decode.link.posts[posts - 1]) * decode.link.seconds_per_page < TIMEOUT
-        assert decode.arrivals.finished() == []
-        decode.link.allowed.release()
+    calls = 0
+    while sum(map(len, decode.transport.calls[:calls])) < 30:
+        calls += 1
+        decode.await_call(calls)
+        assert len(decode.transport.calls[calls - 1]) * decode.transport.seconds_per_page < TIMEOUT
+        assert decode.receiver.finished() == []
+        decode.transport.allowed.release()
     assert decode.end_reads(5) == [Pulled(id, "") for id in ("first", "long", "last")]
 
 
 def test_an_idle_peer_is_neither_stuck_nor_dropped(decode):
     decode.probe()
-    decode.link.now += 100 * TIMEOUT
-    checks = decode.link.checks
-    wait_until(lambda: decode.link.checks > checks + 1)
+    decode.transport.now += 100 * TIMEOUT
+    checks = decode.transport.checks
+    wait_until(lambda: decode.transport.checks > checks + 1)
     decode.pull("next", [1])
     assert decode.end_reads(1) == [Pulled("next", "")]
-    assert not decode.link.closed
+    assert not decode.transport.closed
 
 
 def test_a_gone_peer_is_closed_but_not_under_a_read(decode):
     decode.pull("first", [1])
-    decode.await_post(1)
-    decode.link.peer_alive = False
-    decode.link.now += 2 * TIMEOUT
-    assert decode.arrivals.finished()[0].error
-    decode.arrivals.abandon("first")
-    assert not decode.link.closed
-    decode.link.allowed.release()
-    wait_until(lambda: decode.link.closed)
+    decode.await_call(1)
+    decode.transport.peer_alive = False
+    decode.transport.now += 2 * TIMEOUT
+    assert decode.receiver.finished()[0].error
+    decode.receiver.abandon("first")
+    assert not decode.transport.closed
+    decode.transport.allowed.release()
+    wait_until(lambda: decode.transport.closed)
 
 
 @pytest.mark.parametrize(
@@ -204,13 +204,13 @@ def test_a_gone_peer_is_closed_but_not_under_a_read(decode):
     ],
 )
 def test_a_pair_is_measured_once_and_a_slow_one_is_a_warning(decode, caplog, speed, link, level, ending):
-    decode.link.seconds_per_page = PAGE_BYTES / speed
-    decode.link.link = decode.link.link._replace(**link)
+    decode.transport.seconds_per_page = PAGE_BYTES / speed
+    decode.transport.link = decode.transport.link._replace(**link)
     with caplog.at_level(logging.INFO, "pdspec"):
         decode.probe()
         decode.probe()
     (record,) = (record for record in caplog.records if "prefill-host" in record.message)
     assert record.levelno == level
     assert record.message.endswith(ending)
-    assert {page for post in decode.link.posts for page in post} == {0}
-    assert decode.arrivals.bytes_received == 0
+    assert {page for call in decode.transport.calls for page in call} == {0}
+    assert decode.receiver.bytes_received == 0

@@ -16,9 +16,8 @@ from pdspec.core.config import TransferConfig
 from pdspec.core.errors import TransferError
 from pdspec.core.layout import Span
 from pdspec.core.messages import Endpoint
-from pdspec.transfer import reader as puller
-from pdspec.transfer import staging
-from pdspec.transfer.reader import Puller, Read
+from pdspec.transfer import reader, staging
+from pdspec.transfer.reader import KvReader, Read
 from pdspec.transfer.select import open_transport
 from pdspec.transfer.staging import StagedPages
 from tests.support.client import wait_until
@@ -32,43 +31,53 @@ class Side:
         self.transport = open_transport(TransferConfig(backend, timeout=5), self.pool, boot_id)
         self.endpoint = Endpoint(backend, "127.0.0.1", boot_id, self.transport.metadata)
         self.ended = queue.SimpleQueue()
-        self.puller = Puller(self.transport, self.ended.put)
+        self.reader = KvReader(self.transport, self.ended.put)
 
     def read(self, source, remote, local):
-        self.puller.start(Read("", source, remote, local))
+        self.reader.start(Read("", source, remote, local))
         return self.ended.get(timeout=20).error
 
 
 @pytest.fixture
 def side():
     sides = []
-    yield lambda *args, **options: sides.append(Side(*args, **options)) or sides[-1]
+
+    def open_side(*args, **options):
+        sides.append(Side(*args, **options))
+        return sides[-1]
+
+    yield open_side
     for each in sides:
-        each.puller.close()
+        each.reader.close()
         each.transport.close()
 
 
 @pytest.mark.parametrize("backend", TRANSPORTS)
 def test_scattered_pages_arrive_and_no_others_change(side, backend):
-    source, sink = side(backend), side(backend)
-    remote, local = torch.randperm(80)[:70].tolist(), torch.randperm(80)[:70].tolist()
-    expected = sink.pool.clone()
+    source = side(backend)
+    receiver = side(backend)
+    remote = torch.randperm(80)[:70].tolist()
+    local = torch.randperm(80)[:70].tolist()
+    expected = receiver.pool.clone()
     expected[local] = source.pool[remote]
-    assert sink.read(source.endpoint, remote, local) is None
-    assert torch.equal(sink.pool, expected)
+    assert receiver.read(source.endpoint, remote, local) is None
+    assert torch.equal(receiver.pool, expected)
 
 
 @pytest.mark.parametrize("backend", TRANSPORTS)
 def test_a_bad_read_fails_and_the_next_one_works(side, backend):
-    source, other, sink = side(backend, 4), side(backend, 4, 1000), side(backend, 4)
-    assert sink.read(source.endpoint, [4], [0])
-    assert sink.read(other.endpoint, [1], [0])
-    assert sink.read(source.endpoint, [3], [0]) is None
-    assert torch.equal(sink.pool[0], source.pool[3])
+    source = side(backend, 4)
+    other = side(backend, 4, 1000)
+    receiver = side(backend, 4)
+    assert receiver.read(source.endpoint, [4], [0])
+    assert receiver.read(other.endpoint, [1], [0])
+    assert receiver.read(source.endpoint, [3], [0]) is None
+    assert torch.equal(receiver.pool[0], source.pool[3])
 
 
 def test_zmq_serves_only_those_who_know_its_secret_and_survives_noise(side):
-    source, sink = side("zmq", 4), side("zmq", 4)
+    source = side("zmq", 4)
+    receiver = side("zmq", 4)
     (port,) = struct.unpack_from("<H", source.endpoint.metadata)
     with socket.create_connection(("127.0.0.1", port)) as noise:
         noise.sendall(bytes(range(256)) * 10)
@@ -77,43 +86,51 @@ def test_zmq_serves_only_those_who_know_its_secret_and_survives_noise(side):
         for frames in ([bytes(16), bytes(4), bytes(8)], [b""], [b"a", b"b", b"c"]):
             stranger.send_multipart(frames)
             assert stranger.recv_multipart() == [b""]
-    assert sink.read(source.endpoint, [1], [2]) is None
+    assert receiver.read(source.endpoint, [1], [2]) is None
 
 
 def test_zmq_notices_a_peer_that_has_gone(side):
-    source, sink = side("zmq", 4), side("zmq", 4)
-    assert sink.read(source.endpoint, [1], [2]) is None
+    source = side("zmq", 4)
+    receiver = side("zmq", 4)
+    assert receiver.read(source.endpoint, [1], [2]) is None
     source.transport.close()
-    assert "lost" in sink.read(source.endpoint, [1], [2])
+    assert "lost" in receiver.read(source.endpoint, [1], [2])
 
 
 def test_a_stuck_peer_holds_up_only_itself(side):
-    stuck, healthy, sink = side("zmq", 4), side("zmq", 4), side("zmq", 4)
-    released, connect = threading.Event(), sink.transport.connect
+    stuck = side("zmq", 4)
+    healthy = side("zmq", 4)
+    receiver = side("zmq", 4)
+    released = threading.Event()
+    connect = receiver.transport.connect
 
     def connect_or_hang(peer):
         if peer == stuck.endpoint and released.wait(20):
             raise TransferError("gone")
         return connect(peer)
 
-    sink.transport.connect = connect_or_hang
-    sink.puller.start(Read("stuck", stuck.endpoint, [0], [0]))
-    assert sink.read(healthy.endpoint, [1], [1]) is None
+    receiver.transport.connect = connect_or_hang
+    receiver.reader.start(Read("stuck", stuck.endpoint, [0], [0]))
+    assert receiver.read(healthy.endpoint, [1], [1]) is None
     released.set()
-    assert sink.ended.get(timeout=20).error == "gone"
+    assert receiver.ended.get(timeout=20).error == "gone"
 
 
 @pytest.mark.parametrize("backend", [*TRANSPORTS, "staged"])
 def test_spans_of_pages_arrive_between_pools_of_different_page_sizes(side, backend):
-    source, sink = (side(backend.replace("staged", "zmq"), 4, size) for size in (1000, 600))
+    transport = "zmq" if backend == "staged" else backend
+    source = side(transport, 4, 1000)
+    receiver = side(transport, 4, 600)
     if backend == "staged":  # as a GPU's pages go
-        source.transport._pages, sink.transport._pages = StagedPages(source.pool), StagedPages(sink.pool)
-    expected = sink.pool.clone()
-    expected[[0, 2], 10:110], expected[[0, 2], 300:] = source.pool[[3, 1], 900:], source.pool[[3, 1], :300]
-    connection = sink.transport.connect(source.endpoint, [Span(900, 10, 100), Span(0, 300, 300)])
+        source.transport._pages = StagedPages(source.pool)
+        receiver.transport._pages = StagedPages(receiver.pool)
+    expected = receiver.pool.clone()
+    expected[[0, 2], 10:110] = source.pool[[3, 1], 900:]
+    expected[[0, 2], 300:] = source.pool[[3, 1], :300]
+    connection = receiver.transport.connect(source.endpoint, [Span(900, 10, 100), Span(0, 300, 300)])
     connection.read([3, 1], [0, 2])
     connection.close()
-    assert torch.equal(sink.pool, expected)
+    assert torch.equal(receiver.pool, expected)
 
 
 SERVE_POOLS = """
@@ -129,13 +146,24 @@ sys.stdin.read()
 
 def watch(transport):
     """The calls that are made on its connections, with their results."""
-    calls, connect = [], transport.connect
+    calls = []
+    connect = transport.connect
 
     def watched(peer):
         connection = connect(peer)
-        alive, close = connection.alive, connection.close
-        connection.alive = lambda: calls.append(result := alive()) or result
-        connection.close = lambda: close() or calls.append("closed")
+        alive = connection.alive
+        close = connection.close
+
+        def watched_alive():
+            calls.append(alive())
+            return calls[-1]
+
+        def watched_close():
+            close()
+            calls.append("closed")
+
+        connection.alive = watched_alive
+        connection.close = watched_close
         return connection
 
     transport.connect = watched
@@ -143,32 +171,34 @@ def watch(transport):
 
 
 def test_a_killed_peers_connection_is_closed_with_no_further_read(side, monkeypatch):
-    monkeypatch.setattr(puller, "_CHECK_SECONDS", 0.02)
+    monkeypatch.setattr(reader, "_CHECK_SECONDS", 0.02)
     backends = ["zmq", "nixl"] if HAS_NIXL else ["zmq"]
-    sinks = [side(backend, 4, 1000) for backend in backends]
-    calls = [watch(sink.transport) for sink in sinks]
+    receivers = [side(backend, 4, 1000) for backend in backends]
+    calls = [watch(receiver.transport) for receiver in receivers]
     command = [sys.executable, "-c", SERVE_POOLS, *backends]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-        for sink, metadata in zip(sinks, peer.stdout.readline().split(), strict=True):
-            assert sink.read(Endpoint("", "127.0.0.1", "child", bytes.fromhex(metadata)), [1], [2]) is None
-        pools = [sink.pool.clone() for sink in sinks]
+        for receiver, metadata in zip(receivers, peer.stdout.readline().split(), strict=True):
+            assert receiver.read(Endpoint("", "127.0.0.1", "child", bytes.fromhex(metadata)), [1], [2]) is None
+        pools = [receiver.pool.clone() for receiver in receivers]
         wait_until(lambda: all(len(each) > 2 for each in calls))
         assert all(set(each) == {True} for each in calls)
         peer.send_signal(signal.SIGKILL)
     wait_until(lambda: all(each[-2:] == [False, "closed"] for each in calls))
-    wait_until(lambda: not any(sink.puller._peers for sink in sinks))
-    assert all(torch.equal(sink.pool, pool) for sink, pool in zip(sinks, pools, strict=True))
+    wait_until(lambda: not any(receiver.reader._peers for receiver in receivers))
+    assert all(torch.equal(receiver.pool, pool) for receiver, pool in zip(receivers, pools, strict=True))
 
 
 @pytest.mark.skipif(not HAS_NIXL, reason="NIXL is for Linux")
 def test_nixl_knows_a_peer_on_its_own_machine(side):
-    source, sink = side("nixl", 4), side("nixl", 4)
-    with contextlib.closing(sink.transport.connect(source.endpoint)) as connection:
+    source = side("nixl", 4)
+    receiver = side("nixl", 4)
+    with contextlib.closing(receiver.transport.connect(source.endpoint)) as connection:
         assert connection.link.description == "UCX, within one machine"
 
 
 def test_staging_works_with_the_pools_device_current(monkeypatch):
-    current, seen = [], []
+    current = []
+    seen = []
 
     @contextlib.contextmanager
     def using(device):

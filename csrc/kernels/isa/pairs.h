@@ -15,7 +15,8 @@ PDSPEC_INLINE Vec dot_add(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m5
 // An odd count is padded with a zero.
 inline void pair_up(const float* x, int64_t count, float* pairs) {
   for (int64_t i = 0; i < count; i += kPanel) {
-    const Vec low = load(x + i, count - i), high = load(x + i + kLanes, count - i - kLanes);
+    const Vec low = load(x + i, count - i);
+    const Vec high = load(x + i + kLanes, count - i - kLanes);
     store(pairs + i / 2, Vec(_mm512_cvtne2ps_pbh(high, low)), ceil_div(count - i, 2));
   }
 }

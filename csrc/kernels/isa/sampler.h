@@ -61,7 +61,10 @@ inline float weigh(const float* z, int64_t count, float shift, float floor, floa
 
 inline void filter_and_perturb(const Sample& op, int64_t row, float* z, float* weights, int64_t count) {
   const float* settings = op.settings + 4 * row;
-  const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
+  const float temperature = settings[0];
+  const float top_k = settings[1];
+  const float top_p = settings[2];
+  const float min_p = settings[3];
   const float best = max_of(z, count);
   for (int64_t i = 0; i < count; i += kLanes) store(z + i, (load(z + i) - best) / temperature);
 
@@ -84,20 +87,23 @@ inline void filter_and_perturb(const Sample& op, int64_t row, float* z, float* w
 
 inline void sample(const Sample& op, int64_t row, float* scratch) {
   const int64_t count = round_up(op.vocab, kPanel);
-  float *z = scratch, *weights = scratch + count;
+  float* z = scratch;
+  float* weights = scratch + count;
   for (int64_t i = 0; i < count; i += kLanes)
     store(z + i, load(op.logits + row * op.vocab + i, op.vocab - i, -kInfinity));
   if (op.settings[4 * row] > 0) filter_and_perturb(op, row, z, weights, count);
 
   float normaliser = 0;
-  for (int64_t rank = 0; rank < op.count; ++rank) {
+  for (int64_t place = 0; place < op.count; ++place) {
     const float best = max_of(z, count);
     int64_t token = 0;  // the lowest id wins a tie
     while (token < op.vocab && z[token] != best) ++token;
     token %= op.vocab;  // a row of NaN still gives a valid id
-    op.tokens[row * op.count + rank] = op.ids ? op.ids[token] : token;
-    if (op.scores && rank == 0) normaliser = best + __builtin_logf(weigh(z, count, best, -kInfinity, weights));
-    if (op.scores) op.scores[row * op.count + rank] = best - normaliser;
+    op.tokens[row * op.count + place] = op.ids ? op.ids[token] : token;
+    if (op.logprobs) {
+      if (place == 0) normaliser = best + __builtin_logf(weigh(z, count, best, -kInfinity, weights));
+      op.logprobs[row * op.count + place] = best - normaliser;
+    }
     z[token] = __builtin_nanf("");  // taken: it compares as neither larger nor equal
   }
 }

@@ -132,7 +132,8 @@ PDSPEC_INLINE Vec exp(Vec x) {
 PDSPEC_INLINE Vec log(Vec x) {
   const Ints exponent = (Ints(x) - 0x3f3504f3) >> 23;  // leaves m in [sqrt(1/2), sqrt(2))
   const Vec m = Vec(Words(x) - (Words(exponent) << 23));
-  const Vec s = (m - 1.f) / (m + 1.f), s2 = s * s;
+  const Vec s = (m - 1.f) / (m + 1.f);
+  const Vec s2 = s * s;
   constexpr float kSeries[] = {2.f / 7, 2.f / 5, 2.f / 3, 2.f};
   Vec p = splat(2.f / 9);
   for (float term : kSeries) p = mul_add(p, s2, splat(term));
@@ -161,7 +162,8 @@ PDSPEC_INLINE void transpose(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
     if (i & Size) continue;
-    const Vec a = rows[i], b = rows[i | Size];
+    const Vec a = rows[i];
+    const Vec b = rows[i | Size];
     rows[i] = weave<Size, 0>(a, b, AllLanes<kLanes>{});
     rows[i | Size] = weave<Size, 1>(a, b, AllLanes<kLanes>{});
   }

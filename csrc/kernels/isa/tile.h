@@ -20,7 +20,8 @@ struct Tile {
   int64_t out_stride;
   bool accumulate = false;
   // From one turn of panel rows to the next, and from one round to the next. These values are a contiguous panel's.
-  int64_t turn_stride = kTurn * kPanel, round_stride = kRound * kPanel;
+  int64_t turn_stride = kTurn * kPanel;
+  int64_t round_stride = kRound * kPanel;
   const T* ahead = panel;  // what to prefetch meanwhile, moving on by `ahead_step` each round
   int64_t ahead_step = 0;
 };
@@ -29,11 +30,14 @@ template <class T>
 PDSPEC_INLINE void load_panel_row(const T* from, Vec& low, Vec& high) {
   if constexpr (kInterleaved<T>) {
     const Words pairs = load_as<Words>(from);
-    low = Vec(pairs << 16), high = Vec(pairs & 0xffff0000u);
+    low = Vec(pairs << 16);
+    high = Vec(pairs & 0xffff0000u);
   } else if constexpr (kPair<T>) {
-    low = load_as<Vec>(from), high = load_as<Vec>(from + kLanes);
+    low = load_as<Vec>(from);
+    high = load_as<Vec>(from + kLanes);
   } else {
-    low = load(from), high = load(from + kLanes);
+    low = load(from);
+    high = load(from + kLanes);
   }
 }
 
@@ -58,7 +62,8 @@ __attribute__((noinline)) void multiply_tile(const Tile<T> tile) {
     sums[i / 2][i % 2] = tile.accumulate ? load(tile.out + i / 2 * tile.out_stride + i % 2 * kLanes) : Vec{};
 
   const float* x = tile.x;
-  const T *panel = tile.panel, *ahead = tile.ahead;
+  const T* panel = tile.panel;
+  const T* ahead = tile.ahead;
   for (int64_t round = tile.depth / kRound; round > 0; --round, panel += tile.round_stride, ahead += tile.ahead_step) {
 #pragma GCC unroll 1
     for (int64_t at = 0; at != kStreams * tile.turn_stride; at += tile.turn_stride) {
@@ -85,10 +90,12 @@ PDSPEC_INLINE void multiply_rows(int64_t rows, const Tile<T>& tile) {
 // Any number of rows against one panel, in tiles of even height. The tiles share out the prefetching.
 template <class T>
 void multiply(int64_t rows, Tile<T> tile) {
-  const int tiles = int(ceil_div(rows, kTileRows)), height = int(rows) / tiles, taller = int(rows) % tiles;
+  const int tiles = int(ceil_div(rows, kTileRows));
+  const int height = int(rows) / tiles;
+  const int taller = int(rows) % tiles;  // how many tiles take one row more
   tile.ahead_step = (int(tile.ahead_step) + tiles - 1) / tiles;
   for (int i = 0; i < tiles; ++i) {
-    const int64_t count = height + (i < taller);
+    const int64_t count = i < taller ? height + 1 : height;
     multiply_rows(count, tile);
     tile.x += count * tile.x_stride;
     tile.out += count * tile.out_stride;

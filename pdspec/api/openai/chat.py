@@ -5,14 +5,19 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from pdspec.api.fields import documented, parse
-from pdspec.api.generation import Ask, Limit, Model, Prompt
-from pdspec.api.live_request import Frontend, Reply, request_id
+from pdspec.api.frontend import Frontend
+from pdspec.api.generation import PromptSpec
+from pdspec.api.live_request import LiveRequest, request_id
 from pdspec.api.openai import conversation
 from pdspec.api.openai.conversation import ChatBody
 from pdspec.api.openai.writer import Writer
-from pdspec.core.request import Score
-from pdspec.text.parts import ARGUMENTS, CALL, CONTENT, REASONING, Expected, Parser
+from pdspec.api.parsing import documented, parse
+from pdspec.core.request import Logprob
+from pdspec.text.parser import ParserOptions, ResponseParser
+from pdspec.text.parts import Part, PartKind
+from pdspec.text.tokenizer import Tokenizer
+
+_TEXT_FIELDS = {PartKind.CONTENT: "content", PartKind.REASONING: "reasoning_content"}
 
 
 def chat_routes(frontend: Frontend) -> APIRouter:
@@ -21,80 +26,109 @@ def chat_routes(frontend: Frontend) -> APIRouter:
     @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
     async def chat(request: Request) -> Response:
         body = await parse(request, ChatBody)
-        limit = Limit(body.max_tokens, "max_tokens")
-        if body.max_completion_tokens is not None:
-            limit = Limit(body.max_completion_tokens, "max_completion_tokens")
-        logprobs = body.top_logprobs if body.logprobs else -1
-        with frontend.admit(request, body, body.n) as ticket:
-            model = await frontend.model()
-            talk = await asyncio.to_thread(conversation.prepare, body, model.codec)
-            ask = Ask(limit, body.seed, body.cache_salt, logprobs, grammar=talk.grammar, markers=talk.markers)
-            choices = await model.prepare([(Prompt(talk.prompt, "messages", chat=True), body, ask)])
-            reply = Reply(frontend, model, choices, request, request_id(request, body.rid), body.timeout, ticket)
-        return ChatWriter(model, body, reply, talk.expected).respond()
+
+        async def prepare(tokenizer: Tokenizer) -> tuple[list[PromptSpec], ParserOptions]:
+            spec, parser_options = await asyncio.to_thread(conversation.prepare, body, tokenizer)
+            return [spec], parser_options
+
+        id = request_id(request, body.rid)
+        live, parser_options = await frontend.start(request, body, id, body.n, prepare)
+        return ChatWriter(body, live, parser_options).respond()
 
     return router
 
 
 class ChatWriter(Writer):
-    kinds = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: Model, body: ChatBody, reply: Reply, expected: Expected) -> None:
-        super().__init__(model, body, reply)
-        self._expected, self._logprobs = expected, body.logprobs
-        self._parsers = [Parser(expected) for _ in reply.transcripts if expected.may_think or expected.tools]
-        self._calls = [0] * len(reply.transcripts)
-        self._sent: dict[int, int] = {}  # how many of each choice's tokens
+    def __init__(self, body: ChatBody, live: LiveRequest, parser_options: ParserOptions) -> None:
+        super().__init__(body, live)
+        self._wants_logprobs = body.logprobs
+        self._message_field = "delta" if body.stream else "message"
+        self._tool_format = parser_options.tool_format
+        self._num_calls = [0] * len(live.detokenizers)
+        self._parsers: list[ResponseParser] = []
+        if parser_options.needs_parser:
+            self._parsers = [ResponseParser(parser_options) for _ in live.detokenizers]
 
     def _opening(self, index: int) -> dict[str, Any] | None:
         # The role comes alone: OpenAI's client counts any logprobs or calls in a choice's first chunk twice.
-        if index in self._sent:
+        if index in self._tokens_sent:
             return None
-        self._sent[index] = 0
-        return {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        self._tokens_sent[index] = 0
+        delta = {"role": "assistant", "content": ""}
+        return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def _news(self, index: int) -> dict[str, Any] | None:
-        transcript = self._reply.transcripts[index]
-        text, finish = transcript.take_text(), transcript.finish
-        message = (
-            self._message(index, self._parsers[index].push(text, bool(finish))) if self._parsers else {"content": text}
-        )
-        if index not in self._sent:
-            message = {"role": "assistant", "content": None if "tool_calls" in message else ""} | message
-        elif not (any(message.values()) or finish or self._logprobs):
+    def _delta(self, index: int) -> dict[str, Any] | None:
+        detokenizer = self._live.detokenizers[index]
+        finish = detokenizer.finish
+        text = detokenizer.take_text()
+        if self._parsers:
+            message = self._message(index, self._parsers[index].push(text, last=bool(finish)))
+        else:
+            message = {"content": text}
+
+        if index not in self._tokens_sent:
+            default_content = None if "tool_calls" in message else ""
+            message = {"role": "assistant", "content": default_content} | message
+        elif not (any(message.values()) or finish or self._wants_logprobs):
             return None
-        sent, self._sent[index] = self._sent.get(index, 0), len(transcript.tokens)
+
+        sent = self._tokens_sent.get(index, 0)
+        self._tokens_sent[index] = len(detokenizer.tokens)
         logprobs = None
-        if self._logprobs:
-            logprobs = {"content": list(map(self._describe, transcript.tokens[sent:], transcript.scores[sent:]))}
-        reason = finish and ("tool_calls" if finish.reason == "stop" and self._calls[index] else finish.reason)
+        if self._wants_logprobs:
+            new_tokens = detokenizer.tokens[sent:]
+            new_logprobs = detokenizer.token_logprobs[sent:]
+            logprobs = {"content": list(map(self._describe_logprob, new_tokens, new_logprobs))}
+
+        reason = finish.reason if finish else None
+        if reason == "stop" and self._num_calls[index]:
+            reason = "tool_calls"
         return {
             "index": index,
-            "delta" if self._body.stream else "message": message,
+            self._message_field: message,
             "logprobs": logprobs,
             "finish_reason": reason,
         }
 
-    def _message(self, index: int, parts: list[tuple[str, str]]) -> dict[str, Any]:
+    def _message(self, index: int, parts: list[Part]) -> dict[str, Any]:
         message: dict[str, Any] = {}
         for kind, text in parts:
-            if kind in (CONTENT, REASONING):
-                field = "content" if kind == CONTENT else "reasoning_content"
+            if field := _TEXT_FIELDS.get(kind):
                 message[field] = message.get(field, "") + text
                 continue
             calls = message.setdefault("tool_calls", [])
-            self._calls[index] += kind == CALL
-            place = {"index": self._calls[index] - 1} if self._body.stream else {}
-            if kind == CALL and self._expected.tools:
-                id = self._expected.tools.new_id()
-                calls.append(place | {"id": id, "type": "function", "function": {"name": text, "arguments": ""}})
-            elif kind == ARGUMENTS:
-                calls += [] if calls else [place | {"function": {"arguments": ""}}]
-                calls[-1]["function"]["arguments"] += text
+            if kind is PartKind.CALL:
+                calls.append(self._begin_call(index, name=text))
+                continue
+            if not calls:  # these arguments go on with a call of an earlier chunk
+                calls.append(self._call_position(index) | {"function": {"arguments": ""}})
+            calls[-1]["function"]["arguments"] += text
         return message
 
-    def _describe(self, token: int, score: Score) -> dict[str, Any]:
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            return {"token": self._codec.spelling(token), "logprob": logprob, "bytes": list(self._codec.piece(token))}
+    def _begin_call(self, index: int, name: str) -> dict[str, Any]:
+        assert self._tool_format
+        self._num_calls[index] += 1
+        return self._call_position(index) | {
+            "id": self._tool_format.new_call_id(),
+            "type": "function",
+            "function": {"name": name, "arguments": ""},
+        }
 
-        return entry(token, score.logprob) | {"top_logprobs": list(map(entry, score.top_tokens, score.top_logprobs))}
+    def _call_position(self, index: int) -> dict[str, Any]:
+        """Only a stream says which call an entry belongs to."""
+        return {"index": self._num_calls[index] - 1} if self._body.stream else {}
+
+    def _describe_logprob(self, token: int, logprob: Logprob) -> dict[str, Any]:
+        top = map(self._describe_token, logprob.top_tokens, logprob.top_logprobs)
+        return self._describe_token(token, logprob.logprob) | {"top_logprobs": list(top)}
+
+    def _describe_token(self, token: int, logprob: float) -> dict[str, Any]:
+        return {
+            "token": self._tokenizer.spelling(token),
+            "logprob": logprob,
+            "bytes": list(self._tokenizer.piece(token)),
+        }

@@ -5,19 +5,31 @@ from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
-from pdspec.api.fields import Alternatives, SamplingFields, Text, Texts, TokenBatch, TokenIds, documented, parse
-from pdspec.api.generation import Ask, Limit, Model, Prompt, split_prompts
-from pdspec.api.live_request import Frontend, Reply, request_id
-from pdspec.api.openai.writer import Options, Writer
-from pdspec.core.request import Score
+from pdspec.api.fields import SamplingFields, Text, Texts, TokenBatch, TokenIds, TopLogprobs
+from pdspec.api.frontend import Frontend
+from pdspec.api.generation import Limit, Prompt, PromptSpec, RequestOptions, split_prompts
+from pdspec.api.live_request import LiveRequest, request_id
+from pdspec.api.openai.fields import OpenAiFields
+from pdspec.api.openai.writer import Writer
+from pdspec.api.parsing import documented, parse
+from pdspec.core.request import Logprob
+from pdspec.text.tokenizer import Tokenizer
+
+_DEFAULT_MAX_TOKENS = 16
+
+_TokenLogprobs = list[tuple[int, Logprob | None]]
 
 
-class CompletionBody(Options):
+class CompletionBody(OpenAiFields):
     prompt: Text | TokenIds | Texts | TokenBatch
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
     echo: bool = False
 
-    unsupported: ClassVar = SamplingFields.unsupported | {"best_of": (1,), "suffix": (), "prompt_logprobs": ()}
+    unsupported: ClassVar = SamplingFields.unsupported | {
+        "best_of": (1,),
+        "suffix": (),
+        "prompt_logprobs": (),
+    }
 
 
 def completion_routes(frontend: Frontend) -> APIRouter:
@@ -27,71 +39,96 @@ def completion_routes(frontend: Frontend) -> APIRouter:
     async def complete(request: Request) -> Response:
         body = await parse(request, CompletionBody)
         prompts = split_prompts(body.prompt, "prompt")
-        with frontend.admit(request, body, len(prompts) * body.n) as ticket:
-            model = await frontend.model()
-            grammar = None
-            if body.response_format.type != "text":
-                grammar = await asyncio.to_thread(body.response_format.grammar)
-            ask = Ask(
-                Limit(16 if body.max_tokens is None else body.max_tokens, "max_tokens", body.max_tokens is None),
-                *(body.seed, body.cache_salt, -1 if body.logprobs is None else body.logprobs),
-                echo_from=int(body.echo and body.logprobs is not None),
-                grammar=grammar,
-            )
-            choices = await model.prepare([(prompt, body, ask) for prompt in prompts])
-            reply = Reply(frontend, model, choices, request, request_id(request, body.rid), body.timeout, ticket)
-        return CompletionWriter(model, body, reply, prompts).respond()
+
+        async def prepare(tokenizer: Tokenizer) -> tuple[list[PromptSpec], None]:
+            options = await _request_options(body)
+            return [PromptSpec(prompt, body, options) for prompt in prompts], None
+
+        id = request_id(request, body.rid)
+        live, _ = await frontend.start(request, body, id, len(prompts) * body.n, prepare)
+        return CompletionWriter(body, live, prompts).respond()
 
     return router
 
 
+async def _request_options(body: CompletionBody) -> RequestOptions:
+    grammar = None
+    if body.response_format.type != "text":
+        grammar = await asyncio.to_thread(body.response_format.grammar)
+    wants_prompt_logprobs = body.echo and body.logprobs is not None
+    return RequestOptions(
+        Limit.given_or(_DEFAULT_MAX_TOKENS, body.max_tokens, "max_tokens"),
+        seed=body.seed,
+        cache_salt=body.cache_salt,
+        top_logprobs=body.logprobs,
+        echo_from=1 if wants_prompt_logprobs else 0,
+        grammar=grammar,
+    )
+
+
 class CompletionWriter(Writer):
-    kinds = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def __init__(self, model: Model, body: CompletionBody, reply: Reply, prompts: list[Prompt]) -> None:
-        super().__init__(model, body, reply)
-        self._echo, self._logprobs, self._prompts = body.echo, body.logprobs is not None, prompts
-        self._sent: dict[int, int] = {}  # how many of each choice's tokens
-        self._offsets: dict[int, int] = {}
+    def __init__(self, body: CompletionBody, live: LiveRequest, prompts: list[Prompt]) -> None:
+        super().__init__(body, live)
+        self._echo = body.echo
+        self._wants_logprobs = body.logprobs is not None
+        self._prompts = prompts
+        self._text_offsets = [0] * len(live.detokenizers)
 
-    def _news(self, index: int) -> dict[str, Any] | None:
-        transcript, opening = self._reply.transcripts[index], index not in self._sent
-        text, sent = transcript.take_text(), self._sent.get(index, 0)
-        if not (text or transcript.finish or opening or self._logprobs):
+    def _delta(self, index: int) -> dict[str, Any] | None:
+        detokenizer = self._live.detokenizers[index]
+        finish = detokenizer.finish
+        text = detokenizer.take_text()
+        is_first = index not in self._tokens_sent
+        if not (text or finish or is_first or self._wants_logprobs):
             return None
-        self._sent[index] = len(transcript.tokens)
-        scored: list[tuple[int, Score | None]] = list(
-            zip(transcript.tokens[sent:], transcript.scores[sent:], strict=False)
-        )
-        if self._echo and opening:
-            given, tokens = self._prompts[index // self._body.n].content, transcript.request.tokens
-            text = (
-                given if isinstance(given, str) else b"".join(map(self._codec.piece, tokens)).decode(errors="replace")
-            ) + text
-            scored = [*zip(tokens, (None, *self._reply.firsts[index].echoed), strict=False), *scored]
-        logprobs = self._describe(index, scored) if self._logprobs else None
+
+        sent = self._tokens_sent.get(index, 0)
+        self._tokens_sent[index] = len(detokenizer.tokens)
+        echoes = self._echo and is_first
+        if echoes:
+            text = self._prompt_text(index) + text
+        logprobs = None
+        if self._wants_logprobs:
+            entries: _TokenLogprobs = []
+            if echoes:
+                prompt_logprobs = self._live.prompt_logprobs(index)
+                entries += zip(detokenizer.request.tokens, prompt_logprobs, strict=False)
+            entries += zip(detokenizer.tokens[sent:], detokenizer.token_logprobs[sent:], strict=False)
+            logprobs = self._describe_logprobs(index, entries)
         return {
             "index": index,
             "text": text,
             "logprobs": logprobs,
-            "finish_reason": transcript.finish and transcript.finish.reason,
+            "finish_reason": finish.reason if finish else None,
         }
 
-    def _describe(self, index: int, scored: list[tuple[int, Score | None]]) -> dict[str, Any]:
-        spell, offsets = self._codec.spelling, []
-        for token, _ in scored:
-            offsets.append(self._offsets.get(index, 0))
-            self._offsets[index] = offsets[-1] + len(spell(token))
+    def _prompt_text(self, index: int) -> str:
+        given = self._prompts[index // self._body.n].content
+        if isinstance(given, str):
+            return given
+        return b"".join(map(self._tokenizer.piece, given)).decode(errors="replace")
 
-        def alternatives(token: int, score: Score) -> dict[str, float]:
-            found: dict[str, float] = {}
-            for other, logprob in (*zip(score.top_tokens, score.top_logprobs, strict=True), (token, score.logprob)):
-                found.setdefault(spell(other), logprob)
-            return found
-
+    def _describe_logprobs(self, index: int, entries: _TokenLogprobs) -> dict[str, Any]:
+        spellings = [self._tokenizer.spelling(token) for token, _ in entries]
+        offsets = []
+        for spelling in spellings:
+            offsets.append(self._text_offsets[index])
+            self._text_offsets[index] += len(spelling)
         return {
-            "tokens": [spell(token) for token, _ in scored],
-            "token_logprobs": [score and score.logprob for _, score in scored],
-            "top_logprobs": [score and alternatives(token, score) for token, score in scored],
+            "tokens": spellings,
+            "token_logprobs": [logprob and logprob.logprob for _, logprob in entries],
+            "top_logprobs": [logprob and self._top_logprobs(token, logprob) for token, logprob in entries],
             "text_offset": offsets,
         }
+
+    def _top_logprobs(self, token: int, logprob: Logprob) -> dict[str, float]:
+        """By spelling, with the token's own among them. Of two that are spelt alike, the likelier stays."""
+        top: dict[str, float] = {}
+        for other, value in zip(logprob.top_tokens, logprob.top_logprobs, strict=True):
+            top.setdefault(self._tokenizer.spelling(other), value)
+        top.setdefault(self._tokenizer.spelling(token), logprob.logprob)
+        return top

@@ -1,8 +1,10 @@
 """Records a forward pass's native calls once, and replays them in one call: the CPU's counterpart of a CUDA graph.
 
-Every operation works row by row, so one recording serves any number of rows up to the size of its buffers.
+Every operation works token by token, so one recording serves any number of tokens up to the size of its buffers.
+A function that does more than a replay can repeat (see guard.py) runs eagerly instead.
 """
 
+import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,7 +13,12 @@ import torch
 from torch import Tensor
 
 from pdspec import _kernels
-from pdspec.kernels.interface import Rows
+from pdspec.device.batch import ForwardBatch
+from pdspec.kernels.native.guard import Guard
+
+log = logging.getLogger(__name__)
+
+_LEAST_CAPACITY = 64  # tokens
 
 
 class _Tape:
@@ -19,28 +26,52 @@ class _Tape:
 
     def __init__(self) -> None:
         self.ops: list[_kernels.Op] = []
+        self.guard = Guard()
         self._buffers: list[Tensor] = []
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def empty(self, rows: int, width: int) -> Tensor:
-        if not (free := self._free[width]):
-            self._buffers.append(torch.empty(rows, width))
-            free.append(self._buffers[-1])
-        buffer = free.pop()
+    def empty(self, rows: int, columns: int) -> Tensor:
+        free = self._free[columns]
+        if free:
+            buffer = free.pop()
+        else:
+            buffer = torch.empty(rows, columns)
+            self._buffers.append(buffer)
+            self.guard.track(buffer)
         loan = buffer.numpy()  # lives exactly as long as the tensor below and its views
         weakref.finalize(loan, free.append, buffer)
         return torch.from_numpy(loan)
 
 
 class Launcher:
-    """Runs each operation at once, or, while a function is being recorded, puts it on the tape."""
+    """Runs each operation at once, or, while a function is being recorded, puts it on the tape.
+
+    An operation holds only addresses. So its caller must keep what `dense` and `per_token` return until it has run.
+    """
 
     def __init__(self, cpu: _kernels.Cpu) -> None:
         self.cpu = cpu
         self.tape: _Tape | None = None
+        self.refusals: set[str] = set()  # that have been logged; a worker records each function several times
 
-    def empty(self, rows: int, width: int) -> Tensor:
-        return self.tape.empty(rows, width) if self.tape else torch.empty(rows, width)
+    def empty(self, rows: int, columns: int) -> Tensor:
+        if self.tape:
+            return self.tape.empty(rows, columns)
+        return torch.empty(rows, columns)
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a contiguous copy of it."""
+        if tensor.is_contiguous():
+            return tensor
+        if self.tape:
+            self.tape.guard.refuse("gives a kernel a tensor that is not contiguous")
+        return tensor.contiguous()
+
+    def per_token(self, tensor: Tensor) -> Tensor:
+        """`dense`, for an operand that has one row for each token."""
+        if self.tape and not self.tape.guard.is_per_token(tensor):
+            self.tape.guard.refuse("gives a kernel a tensor that does not come from the batch")
+        return self.dense(tensor)
 
     def run(self, op: _kernels.Op, out: Tensor) -> Tensor:
         if self.tape:
@@ -55,23 +86,52 @@ class Replayed:
         self._launcher = launcher
         self._forward = forward
         self._capacity = 0
+        self._eager = False
 
-    def __call__(self, rows: Rows, *tensors: Tensor) -> tuple[Tensor, ...]:
-        arguments, count = [*rows.tensors, *tensors], rows.tokens.shape[0]
-        if count > self._capacity:
-            self._record(arguments, max(64, count + count // 4))
+    def __call__(self, batch: ForwardBatch, *tensors: Tensor) -> tuple[Tensor, ...]:
+        arguments = [*batch.tensors, *tensors]
+        num_tokens = batch.tokens.shape[0]
+        if num_tokens > self._capacity and not self._eager:
+            self._record(arguments, max(_LEAST_CAPACITY, num_tokens + num_tokens // 4))
+        if self._eager:
+            return self._forward(batch, *tensors)
         for fixed, argument in zip(self._inputs, arguments, strict=True):
-            fixed[:count] = argument
-        self._launcher.cpu.replay(self._program, count)
-        return tuple(output[:count] for output in self._outputs)
+            fixed[:num_tokens] = argument
+        self._launcher.cpu.replay(self._program, num_tokens)
+        return tuple(output[:num_tokens] for output in self._outputs)
 
     def _record(self, arguments: list[Tensor], capacity: int) -> None:
-        self._inputs = [argument.new_empty(capacity, *argument.shape[1:]) for argument in arguments]
-        tokens, positions, slots, seats, prefixes, masks, *tensors = self._inputs
-        self._tape = self._launcher.tape = _Tape()
+        tape = _Tape()
+        inputs = [argument.new_empty(capacity, *argument.shape[1:]) for argument in arguments]
+        for buffer in inputs:
+            tape.guard.track(buffer)
+        tokens, positions, slots, req_indices, prefixes, masks, *tensors = inputs
+        batch = ForwardBatch(tokens, positions, slots, req_indices, prefixes, masks)
+
+        self._launcher.tape = tape
         try:
-            self._outputs = self._forward(Rows(tokens, positions, slots, seats, prefixes, masks), *tensors)
+            with tape.guard.watch():
+                outputs = self._forward(batch, *tensors)
         finally:
             self._launcher.tape = None
-        self._program = _kernels.Program(self._tape.ops)
-        self._capacity = capacity
+
+        if tape.guard.refusal:
+            self._give_up(tape.guard.refusal)
+        elif not all(map(tape.guard.is_per_token, outputs)):
+            self._give_up("returns a tensor that does not come from the batch")
+        else:
+            self._tape = tape  # owns the buffers
+            self._inputs = inputs
+            self._outputs = outputs
+            self._program = _kernels.Program(tape.ops)
+            self._capacity = capacity
+
+    def _give_up(self, refusal: str) -> None:
+        self._eager = True
+        if refusal not in self._launcher.refusals:
+            self._launcher.refusals.add(refusal)
+            log.warning(
+                "The model misses the fast path: its forward pass %s, which the native replay cannot repeat. "
+                "Running it eagerly, which is slower",
+                refusal,
+            )

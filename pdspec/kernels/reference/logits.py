@@ -3,32 +3,42 @@
 import torch
 from torch import Tensor
 
-from pdspec.core.request import MOST_ALTERNATIVES
-from pdspec.kernels.interface import Rules
+from pdspec.core.request import MAX_TOP_LOGPROBS
+from pdspec.device.batch import LogitsProcessors
 
 
-def adjust(logits: Tensor, rules: Rules) -> Tensor:
-    penalised = torch.where(rules.penalties[rules.seats, :1] > 0, penalise(logits, rules), logits)
-    return torch.where(rules.masked[:, None] > 0, mask(penalised, rules), penalised)
+def adjust(logits: Tensor, processors: LogitsProcessors) -> Tensor:
+    has_penalties = processors.penalties[processors.req_indices, :1] > 0  # [rows, 1]
+    penalised = torch.where(has_penalties, penalise(logits, processors), logits)
+    has_mask = processors.masked[:, None] > 0
+    return torch.where(has_mask, mask(penalised, processors), penalised)
 
 
-def penalise(logits: Tensor, rules: Rules) -> Tensor:
-    _, repetition, frequency, presence = rules.penalties[rules.seats, :, None].unbind(1)
-    node = torch.arange(rules.tree_tokens.shape[1], device=logits.device)
-    on_path = (rules.tree_masks[rules.seats, rules.nodes, None] & ~1) >> node & 1  # the root is counted already
-    counts = rules.counts[rules.seats].scatter_add_(1, rules.tree_tokens[rules.seats], 2 * on_path.int())
-    x = logits + rules.biases[rules.seats]
-    x = torch.where(counts > 0, torch.where(x > 0, x / repetition, x * repetition), x)
+def penalise(logits: Tensor, processors: LogitsProcessors) -> Tensor:
+    req_indices = processors.req_indices
+    _, repetition, frequency, presence = processors.penalties[req_indices, :, None].unbind(1)
+
+    # The draft tokens on the path to a row's node count as output. The root is counted already.
+    path = processors.tree_masks[req_indices, processors.nodes, None] & ~1
+    node = torch.arange(processors.tree_tokens.shape[1], device=logits.device)
+    on_path = path >> node & 1  # [rows, nodes]
+    counts = processors.counts[req_indices]  # [rows, vocab]
+    counts.scatter_add_(1, processors.tree_tokens[req_indices], 2 * on_path.int())
+
+    x = logits + processors.biases[req_indices]
+    repeated = torch.where(x > 0, x / repetition, x * repetition)
+    x = torch.where(counts > 0, repeated, x)
     return x - frequency * (counts >> 1) - presence * (counts > 1)
 
 
-def mask(logits: Tensor, rules: Rules) -> Tensor:
+def mask(logits: Tensor, processors: LogitsProcessors) -> Tensor:
+    words = processors.masks[processors.req_indices, processors.nodes]  # [rows, words]
     bit = torch.arange(32, dtype=torch.int32, device=logits.device)
-    allowed = (rules.masks[rules.seats, rules.nodes, :, None] >> bit & 1).flatten(1)[:, : logits.shape[1]]
-    return logits.masked_fill(allowed == 0, -torch.inf)
+    allowed = (words[:, :, None] >> bit & 1).flatten(1)
+    return logits.masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def score(logits: Tensor, tokens: Tensor) -> Tensor:
+def gather_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
     logprobs = logits.float().log_softmax(1)
-    best, columns = logprobs.topk(MOST_ALTERNATIVES)
+    best, columns = logprobs.topk(MAX_TOP_LOGPROBS)
     return torch.cat([logprobs.gather(1, tokens[:, None]), best, columns.float()], 1)

@@ -1,15 +1,24 @@
 """The reference kernel set. No operation reads a tensor's values on the host."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from pdspec.core.config import MASK_BITS
+from pdspec.device.batch import ForwardBatch, LogitsProcessors, SamplingTensors
 from pdspec.distributed.group import ALONE, Group
-from pdspec.kernels.interface import Draws, Forward, KvCache, Matrix, Rotary, Rows, Rules
+from pdspec.kernels.interface import Forward, Gate, KvCache, Matrix, Rotary, require_gate
 from pdspec.kernels.reference import logits as logit_ops
 from pdspec.kernels.reference import sampler
 from pdspec.kernels.reference.trees import TreeOps
+
+_ACTIVATIONS: dict[Gate, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
 
 
 class ReferenceKernels(TreeOps):
@@ -22,17 +31,24 @@ class ReferenceKernels(TreeOps):
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        bias = None if bias is None else bias.to(self.device, self.activation_dtype(weight.dtype))
-        outputs = weight.shape[0] // 2 if gated else weight.shape[0]
-        return Matrix(weight.to(self.device, copy=True), bias, outputs, weight.shape[1], gated)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate | None = None) -> Matrix:
+        require_gate(gate)
+        if bias is not None:
+            bias = bias.to(self.device, self.activation_dtype(weight.dtype))
+        outputs, inputs = weight.shape
+        if gate:
+            outputs //= 2
+        return Matrix(weight.to(self.device, copy=True), bias, outputs, inputs, gate)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return table.data[tokens].to(self.activation_dtype(table.data.dtype))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = functional.linear(x, matrix.data.to(x.dtype), matrix.bias)
-        return functional.silu(out[:, : matrix.outputs]) * out[:, matrix.outputs :] if matrix.gated else out
+        if matrix.gate is None:
+            return out
+        gate, up = out.chunk(2, dim=1)
+        return _ACTIVATIONS[matrix.gate](gate) * up
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         if add is not None:
@@ -45,53 +61,81 @@ class ReferenceKernels(TreeOps):
     def add(self, x: Tensor, update: Tensor) -> Tensor:
         return x.add_(update)
 
-    def rope_and_store(self, qkv: Tensor, rows: Rows, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
+    def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
         pages = kv.layer(layer)
-        _, heads, _, page_size, head_dim = pages.shape
+        _, kv_heads, _, page_size, head_dim = pages.shape
         every_head = qkv.float().view(len(qkv), -1, head_dim)
-        q, k, v = every_head.split([every_head.shape[1] - 2 * heads, heads, heads], dim=1)
+        heads = every_head.shape[1] - 2 * kv_heads
+        q, k, v = every_head.split([heads, kv_heads, kv_heads], dim=1)
         if rotary.q_norm is not None and rotary.k_norm is not None:
-            q, k = _rms_norm(q, rotary.q_norm, rotary.eps), _rms_norm(k, rotary.k_norm, rotary.eps)
-        angles = rotary.table[rows.positions, None]
+            q = _rms_norm(q, rotary.q_norm, rotary.eps)
+            k = _rms_norm(k, rotary.k_norm, rotary.eps)
+        angles = rotary.table[batch.positions, None]  # [tokens, 1, head_dim]
+        entries = torch.stack([_rotate(k, angles), v], dim=2)  # [tokens, kv_heads, 2, head_dim]
         limit = torch.finfo(pages.dtype).max
-        entries = torch.stack([_rotate(k, angles), v], dim=2).clamp(-limit, limit)
-        pages[rows.slots // page_size, :, :, rows.slots % page_size] = entries.to(pages.dtype)
+        entries = entries.clamp(-limit, limit).to(pages.dtype)
+        pages[batch.slots // page_size, :, :, batch.slots % page_size] = entries
         return _rotate(q, angles).flatten(1).to(qkv.dtype)
 
-    def attention(self, q: Tensor, rows: Rows, kv: KvCache, layer: int, window: int = 0) -> Tensor:
+    def attention(
+        self, q: Tensor, batch: ForwardBatch, kv: KvCache, layer: int, window: int = 0, scale: float | None = None
+    ) -> Tensor:
         pages = kv.layer(layer)
-        _, heads, _, _, head_dim = pages.shape
-        # Each row's whole page table: [2, rows, heads, slots, head_dim]
-        keys, values = pages[kv.page_table[rows.seats]].permute(3, 0, 2, 1, 4, 5).flatten(3, 4).float()
-        bit = torch.arange(keys.shape[2], device=q.device) - rows.prefixes[:, None]
-        in_mask = (bit < MASK_BITS) & ((rows.masks[:, None] >> bit.clamp(0, MASK_BITS - 1)) & 1 == 1)
-        visible = (bit < 0) | in_mask
-        if window:
-            visible &= visible.sum(1, keepdim=True) - visible.cumsum(1) < window
-        scores = q.float().view(len(q), heads, -1, head_dim) @ keys.transpose(2, 3) * head_dim**-0.5
-        weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
+        _, kv_heads, _, _, head_dim = pages.shape
+        if scale is None:
+            scale = head_dim**-0.5
+        # Each token gets a copy of every page in its request's table: [tokens, kv_heads, slots, head_dim].
+        own_pages = pages[kv.page_table[batch.req_indices]]
+        keys, values = own_pages.permute(3, 0, 2, 1, 4, 5).flatten(3, 4).float()
+        hidden = ~visible_slots(batch.prefixes, batch.masks, keys.shape[2], window)
+
+        queries = q.float().view(len(q), kv_heads, -1, head_dim)
+        scores = queries @ keys.transpose(2, 3) * scale  # [tokens, kv_heads, group, slots]
+        weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
+        # A hidden slot may lie in the padding page, and a weight of zero would not hide a NaN there.
+        values.masked_fill_(hidden[:, None, :, None], 0)
         return torch.matmul(weights, values).flatten(1).to(q.dtype)
 
-    def adjust(self, logits: Tensor, rules: Rules) -> Tensor:
-        return logit_ops.adjust(logits, rules)
+    def adjust(self, logits: Tensor, processors: LogitsProcessors) -> Tensor:
+        return logit_ops.adjust(logits, processors)
 
-    def score(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
-        return logit_ops.score(logits, tokens)
+    def gather_logprobs(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
+        return logit_ops.gather_logprobs(logits, tokens)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampler.perturb(logits, draws).argmax(1)
+    def sample(self, logits: Tensor, sampling_params: SamplingTensors) -> Tensor:
+        return sampler.perturb(logits, sampling_params).argmax(1)
 
-    def rank(self, logits: Tensor, draws: Draws, count: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        perturbed = sampler.perturb(logits, draws, ids)
+    def topk(
+        self, logits: Tensor, sampling_params: SamplingTensors, count: int, ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        perturbed = sampler.perturb(logits, sampling_params, ids)
         columns = perturbed.argsort(dim=1, descending=True, stable=True)[:, :count]
-        return columns if ids is None else ids[columns].long(), perturbed.log_softmax(1).gather(1, columns)
+        logprobs = perturbed.log_softmax(1).gather(1, columns)
+        if ids is None:
+            return columns, logprobs
+        return ids[columns].long(), logprobs
 
     def copy_slots(self, kv: KvCache, source: Tensor, destination: Tensor) -> None:
-        size = kv.data.shape[4]
-        kv.data[destination // size, :, :, :, destination % size] = kv.data[source // size, :, :, :, source % size]
+        page_size = kv.data.shape[4]
+        entries = kv.data[source // page_size, :, :, :, source % page_size]
+        kv.data[destination // page_size, :, :, :, destination % page_size] = entries
 
     def record(self, forward: Forward) -> Forward:
         return forward
+
+
+def visible_slots(prefixes: Tensor, masks: Tensor, num_slots: int, window: int) -> Tensor:
+    """bool [tokens, num_slots]: the rule of ForwardBatch, then the window."""
+    bit = torch.arange(num_slots, device=prefixes.device) - prefixes[:, None]
+    bit_is_set = (masks[:, None] >> bit.clamp(0, MASK_BITS - 1)) & 1 == 1
+    visible = (bit < 0) | (bit_is_set & (bit < MASK_BITS))
+    if window:
+        later_keys = visible.sum(1, keepdim=True) - visible.cumsum(1)
+        visible &= later_keys < window
+    return visible
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -99,5 +143,6 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, -1), angles.chunk(2, -1)
+    first, second = x.chunk(2, -1)
+    cos, sin = angles.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

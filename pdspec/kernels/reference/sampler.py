@@ -1,33 +1,39 @@
 """The one sampler: the token at a position is the argmax of logit / temperature + noise(seed, position, token).
 
-With Gumbel noise that is an exact draw from the softmax. The noise is a hash rather than a stream, so a draw depends
-on nothing that came before it: not on the batch, the worker, or the guesses that were rejected on the way.
+With Gumbel noise that is an exact sample of the softmax. The noise is a hash with no state, so a sample depends on
+nothing that came before it: not on the batch, the worker, or the draft tokens that were rejected on the way.
 """
 
 import torch
 from torch import Tensor
 
-from pdspec.kernels.interface import Draws
+from pdspec.device.batch import SamplingTensors
 
 _WORD = 0xFFFFFFFF
 
 
-def perturb(logits: Tensor, draws: Draws, ids: Tensor | None = None) -> Tensor:
+def perturb(logits: Tensor, sampling_params: SamplingTensors, ids: Tensor | None = None) -> Tensor:
     """Filtered, scaled and noisy logits; or the logits themselves, in rows whose temperature is 0."""
     logits = logits.float()
-    temperature, top_k, top_p, min_p = draws.settings[:, :, None].unbind(1)
+    temperature, top_k, top_p, min_p = sampling_params.settings[:, :, None].unbind(1)
     z = (logits - logits.amax(1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)
 
     # The filters apply in this order. Each keeps all that tie with the last token that it keeps.
     ordered = z.sort(dim=1, descending=True).values
     vocab = z.shape[1]
-    floor = ordered.gather(1, torch.where(top_k > 0, top_k, vocab).clamp(max=vocab).long() - 1)
+    kept_by_top_k = torch.where(top_k > 0, top_k, vocab).clamp(max=vocab).long()
+    floor = ordered.gather(1, kept_by_top_k - 1)  # [rows, 1]: the lowest z that is kept
     weights = ordered.masked_fill(ordered < floor, -torch.inf).softmax(1)
-    kept = ((weights.cumsum(1) - weights < top_p) | (top_p >= 1)).sum(1, keepdim=True)
-    floor = floor.maximum(ordered.gather(1, (kept - 1).clamp(min=0))).maximum(min_p.log())
+    mass_before = weights.cumsum(1) - weights
+    kept_by_top_p = ((mass_before < top_p) | (top_p >= 1)).sum(1, keepdim=True)
+    floor = floor.maximum(ordered.gather(1, (kept_by_top_p - 1).clamp(min=0)))
+    floor = floor.maximum(min_p.log())
 
-    noise = gumbel(draws.seeds, draws.positions, torch.arange(vocab, device=z.device) if ids is None else ids)
-    return torch.where(temperature > 0, (z + noise).masked_fill(z < floor, -torch.inf), logits)
+    if ids is None:
+        ids = torch.arange(vocab, device=z.device)
+    noise = gumbel(sampling_params.seeds, sampling_params.positions, ids)
+    perturbed = (z + noise).masked_fill(z < floor, -torch.inf)
+    return torch.where(temperature > 0, perturbed, logits)
 
 
 def gumbel(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:

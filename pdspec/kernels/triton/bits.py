@@ -25,7 +25,9 @@ def pack(score, column):
 @triton.jit
 def unpack(packed):
     key = (packed >> 32).to(tl.int32)
-    return (key ^ (key >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True), 0x7FFFFFFF - packed.to(tl.int32)
+    score = (key ^ (key >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+    column = 0x7FFFFFFF - packed.to(tl.int32)
+    return score, column
 
 
 @triton.jit

@@ -4,152 +4,169 @@ import torch
 import triton
 from torch import Tensor
 
-from pdspec.device.request_states import Seats
-from pdspec.kernels.indexing import Absorbed, Beam, Committed, Indexing, Nodes, filters_drafts, first_number
-from pdspec.kernels.interface import Accepted, Batch, Candidates, Draws, Rows, Trees
+from pdspec.device.batch import Accepted, Candidates, ForwardBatch, SamplingTensors, ScheduledBatch, Trees
+from pdspec.device.request_states import RequestStates
+from pdspec.kernels.indexing import Beam, Committed, DraftExtendBatch, Indexing, Nodes, filters_drafts, first_number
 from pdspec.kernels.triton import ragged
 from pdspec.kernels.triton import request_states as by_request
 
 
 class TritonIndexing(Indexing):
-    def __init__(self, seats: Seats) -> None:
-        super().__init__(seats)
-        self._paging = {"SLOTS": seats.tokens.shape[1], "PAGE": seats.page_size}
-        self._forest = {"SINK": seats.sink, "NODES": seats.trees.shape[2]}
+    def __init__(self, states: RequestStates) -> None:
+        super().__init__(states)
+        self._paging = {"SLOTS": states.tokens.shape[1], "PAGE": states.page_size}
+        self._forest = {"PADDING_INDEX": states.padding_index, "NODES": states.trees.shape[2]}
 
-    def lay_out(self, batch: Batch, rows: int, width: int) -> tuple[Rows, Tensor]:
-        state = self._seats
-        requests = len(batch.seats)
-        out = self._empty(6, rows)
-        root_rows = self._empty(requests)
+    def lay_out(self, batch: ScheduledBatch, num_tokens: int, width: int) -> tuple[ForwardBatch, Tensor]:
+        states = self._states
+        requests = len(batch.req_indices)
+        out = self._empty(6, num_tokens)
+        root_indices = self._empty(requests)
         ragged.lay_out[(requests + 1,)](
-            *_dense(batch.seats, batch.known, batch.guesses),
-            *(state.tokens, state.lengths, state.page_table, state.trees),
-            *(out, root_rows, requests, rows),
+            *_dense(batch.req_indices, batch.num_scheduled_tokens, batch.num_draft_tokens),
+            *(states.tokens, states.lengths, states.page_table, states.trees),
+            *(out, root_indices, requests, num_tokens),
             **self._paging,
             **self._forest,
         )
-        return _rows(out, requests + 1), root_rows
+        return _forward_batch(out, requests + 1), root_indices
 
-    def lay_out_nodes(self, batch: Batch, root_rows: Tensor, positions: Tensor, nodes: int, width: int) -> Nodes:
-        state = self._seats
-        requests = len(batch.seats)
+    def lay_out_nodes(
+        self, batch: ScheduledBatch, root_indices: Tensor, positions: Tensor, nodes: int, width: int
+    ) -> Nodes:
+        states = self._states
+        requests = len(batch.req_indices)
         out = self._empty(4, nodes)
-        draws = self._empty_draws(nodes)
+        sampling_params = self._empty_sampling_params(nodes)
         places = self._empty(requests, width)
         roots = self._empty(requests)
         ragged.lay_out_nodes[(requests + 1,)](
-            *_dense(batch.seats, batch.known, batch.guesses, batch.masked, root_rows, positions),
-            *(state.lengths, state.settings, state.seeds),
-            *(out, *draws, places, roots, requests, nodes, width, state.sink),
+            *_dense(batch.req_indices, batch.num_scheduled_tokens, batch.num_draft_tokens),
+            *_dense(batch.masked, root_indices, positions),
+            *(states.lengths, states.settings, states.seeds),
+            *(out, *sampling_params, places, roots, requests, nodes, width, states.padding_index),
             num_warps=1,
         )
-        rows, seats, numbers, masked = out.unbind()
-        return Nodes(rows, seats, numbers, masked, draws, places, roots)
+        indices, req_indices, numbers, masked = out.unbind()
+        return Nodes(indices, req_indices, numbers, masked, sampling_params, places, roots)
 
-    def commit(self, batch: Batch, nodes: Nodes, accepted: Accepted, samples: Tensor, peaks: Tensor) -> Committed:
-        state = self._seats
+    def commit(
+        self, batch: ScheduledBatch, nodes: Nodes, accepted: Accepted, samples: Tensor, peaks: Tensor
+    ) -> Committed:
+        states = self._states
         requests, width = nodes.places.shape
         widths = (width, width, 1 + width, width - 1, width - 1)
         committed = Committed(*(self._empty(requests, each) for each in widths))
         by_request.commit[(requests,)](
-            *_dense(batch.seats, batch.samples, nodes.places, nodes.roots, *accepted, samples, peaks),
-            *(state.tokens, state.lengths, state.page_table),
+            *_dense(batch.req_indices, batch.samples, nodes.places, nodes.roots, *accepted, samples, peaks),
+            *(states.tokens, states.lengths, states.page_table),
             *(*committed, width),
             **self._paging,
             num_warps=1,
         )
         return committed
 
-    def lay_out_absorbed(
-        self, seats: Tensor, known: Tensor, accepted: Accepted, root_rows: Tensor, rows: int
-    ) -> Absorbed:
-        state = self._seats
+    def lay_out_draft_extend(
+        self,
+        req_indices: Tensor,
+        num_scheduled_tokens: Tensor,
+        accepted: Accepted,
+        root_indices: Tensor,
+        num_tokens: int,
+    ) -> DraftExtendBatch:
+        states = self._states
         requests, width = accepted.path.shape
-        out = self._empty(6, rows)
-        target_rows = self._empty(rows)
-        last_rows = self._empty(requests)
-        ragged.lay_out_absorbed[(requests + 1,)](
-            *_dense(seats, known, *accepted, root_rows),
-            *(state.tokens, state.lengths, state.page_table),
-            *(out, target_rows, last_rows, requests, rows, width, state.sink),
+        out = self._empty(6, num_tokens)
+        target_indices = self._empty(num_tokens)
+        last_indices = self._empty(requests)
+        ragged.lay_out_draft_extend[(requests + 1,)](
+            *_dense(req_indices, num_scheduled_tokens, *accepted, root_indices),
+            *(states.tokens, states.lengths, states.page_table),
+            *(out, target_indices, last_indices, requests, num_tokens, width, states.padding_index),
             **self._paging,
         )
-        return Absorbed(_rows(out, requests + 1), target_rows, last_rows)
+        return DraftExtendBatch(_forward_batch(out, requests + 1), target_indices, last_indices)
 
-    def last_pages(self, seats: Tensor) -> Tensor:
-        state = self._seats
-        pages = self._empty(len(seats))
-        by_request.last_pages[(len(seats),)](
-            seats.contiguous(), state.lengths, state.page_table, pages, **self._paging, num_warps=1
+    def last_pages(self, req_indices: Tensor) -> Tensor:
+        states = self._states
+        pages = self._empty(len(req_indices))
+        by_request.last_pages[(len(req_indices),)](
+            req_indices.contiguous(), states.lengths, states.page_table, pages, **self._paging, num_warps=1
         )
         return pages
 
-    def root_beam(self, seats: Tensor, k: int) -> Beam:
-        state = self._seats
-        zeros = self._empty(len(seats), 1)
+    def root_beam(self, req_indices: Tensor, k: int) -> Beam:
+        states = self._states
+        zeros = self._empty(len(req_indices), 1)
         scores = torch.empty_like(zeros, dtype=torch.float32)
-        draws = self._empty_draws(len(seats))
-        by_request.root_beam[(len(seats),)](
-            *(seats.contiguous(), state.lengths, state.settings, state.seeds),
-            *(zeros, scores, *draws, filters_drafts(k)),
+        sampling_params = self._empty_sampling_params(len(req_indices))
+        by_request.root_beam[(len(req_indices),)](
+            *(req_indices.contiguous(), states.lengths, states.settings, states.seeds),
+            *(zeros, scores, *sampling_params, filters_drafts(k)),
             num_warps=1,
         )
-        return Beam(zeros, scores, zeros, draws)
+        return Beam(zeros, scores, zeros, sampling_params)
 
-    def children(self, beam: Beam, tokens: Tensor, gains: Tensor) -> Candidates:
+    def children(self, beam: Beam, tokens: Tensor, logprobs: Tensor) -> Candidates:
         nodes, k = tokens.shape
         tokens = tokens.reshape(len(beam.numbers), -1)
-        scores = gains.new_empty(tokens.shape)
+        scores = logprobs.new_empty(tokens.shape)
         parents = self._empty(*tokens.shape)
         by_request.children[(nodes,)](
-            *_dense(beam.numbers, beam.scores, gains), scores, parents, k, triton.next_power_of_2(k), num_warps=1
+            *_dense(beam.numbers, beam.scores, logprobs), scores, parents, k, triton.next_power_of_2(k), num_warps=1
         )
         return Candidates(tokens, scores, parents)
 
     def follow(
-        self, seats: Tensor, beam: Beam, level: Candidates, best: tuple[Tensor, Tensor], depth: int, lead: int
-    ) -> tuple[Beam, Rows, Tensor]:
-        state = self._seats
+        self,
+        req_indices: Tensor,
+        beam: Beam,
+        level: Candidates,
+        best: tuple[Tensor, Tensor],
+        depth: int,
+        draft_slots_ahead: int,
+    ) -> tuple[Beam, ForwardBatch, Tensor]:
+        states = self._states
         scores, columns = best
         requests, k = columns.shape
         out = self._empty(6, requests * k)
         numbers = self._empty(requests, k)
         parents = self._empty(requests * k)
-        draws = self._empty_draws(requests * k)
+        sampling_params = self._empty_sampling_params(requests * k)
         by_request.follow[(requests,)](
-            *_dense(seats, beam.masks, level.tokens, columns),
-            *(state.lengths, state.page_table, state.settings, state.seeds),
-            *(out, numbers, parents, *draws),
-            *(beam.masks.shape[1], first_number(depth, k), depth, lead, k, filters_drafts(k)),
+            *_dense(req_indices, beam.masks, level.tokens, columns),
+            *(states.lengths, states.page_table, states.settings, states.seeds),
+            *(out, numbers, parents, *sampling_params),
+            *(beam.masks.shape[1], first_number(depth, k), depth, draft_slots_ahead, k, filters_drafts(k)),
             **self._paging,
             num_warps=1,
         )
-        rows = _rows(out, requests)
-        return Beam(numbers, scores, rows.masks.view(requests, k), draws), rows, parents
+        forward_batch = _forward_batch(out, requests)
+        return Beam(numbers, scores, forward_batch.masks.view(requests, k), sampling_params), forward_batch, parents
 
-    def store_trees(self, seats: Tensor, trees: Trees, chances: Tensor, requests: int) -> Tensor:
+    def store_trees(self, req_indices: Tensor, trees: Trees, accept_probs: Tensor, requests: int) -> Tensor:
         drafting, width = trees.tokens.shape
         packed = self._empty(requests, 3 * (width - 1))
         by_request.store_trees[(requests,)](
-            *_dense(seats, *trees),
-            *(chances, self._seats.trees, packed, drafting, width, chances.stride(0)),
+            *_dense(req_indices, *trees),
+            *(accept_probs, self._states.trees, packed, drafting, width, accept_probs.stride(0)),
             **self._forest,
             num_warps=1,
         )
         return packed
 
     def _empty(self, *shape: int) -> Tensor:
-        return self._seats.lengths.new_empty(shape)
+        return self._states.lengths.new_empty(shape)
 
-    def _empty_draws(self, rows: int) -> Draws:
-        return Draws(self._seats.settings.new_empty(rows, 4), self._empty(rows), self._empty(rows))
+    def _empty_sampling_params(self, num_tokens: int) -> SamplingTensors:
+        settings = self._states.settings.new_empty(num_tokens, 4)
+        return SamplingTensors(settings, seeds=self._empty(num_tokens), positions=self._empty(num_tokens))
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
     return [tensor.contiguous() for tensor in tensors]
 
 
-def _rows(table: Tensor, runs: int) -> Rows:
-    tokens, positions, slots, seats, prefixes, masks = table.unbind()
-    return Rows(tokens, positions, slots, seats, prefixes, masks, runs)
+def _forward_batch(table: Tensor, runs: int) -> ForwardBatch:
+    tokens, positions, slots, req_indices, prefixes, masks = table.unbind()
+    return ForwardBatch(tokens, positions, slots, req_indices, prefixes, masks, runs)

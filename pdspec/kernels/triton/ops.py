@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdspec.device.request_states import Seats
+from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
+from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
-from pdspec.kernels.interface import Accepted, Candidates, Draws, KvCache, Matrix, Rotary, Rows, Rules, Trees
+from pdspec.kernels.interface import KvCache, Matrix, Rotary, require_activations
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.kernels.triton import logits as logit_ops
 from pdspec.kernels.triton import rowwise, sampler, tree
@@ -16,7 +17,7 @@ from pdspec.kernels.triton.tiles import TileTable, Tiling
 
 
 class TritonKernels(ReferenceKernels):
-    """Packing, embedding and joining are single PyTorch calls already, and stay the reference's."""
+    """Packing, embedding, joining, adding and scaling are single PyTorch calls already, and stay the reference's."""
 
     name = "Triton"
 
@@ -30,43 +31,55 @@ class TritonKernels(ReferenceKernels):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = functional.linear(x, matrix.data, matrix.bias)
-        return rowwise.gate(out) if matrix.gated else out
+        return rowwise.gate(out, matrix.gate) if matrix.gate else out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         return rowwise.rms_norm(x, weight, eps, add)
 
-    def rope_and_store(self, qkv: Tensor, rows: Rows, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
-        return rowwise.rope_and_store(qkv, rows, rotary, kv.layer(layer))
+    def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
+        return rowwise.rope_and_store(qkv, batch, rotary, kv.layer(layer))
 
     def attention(
-        self, q: Tensor, rows: Rows, kv: KvCache, layer: int, window: int = 0, tiling: Tiling | None = None
+        self,
+        q: Tensor,
+        batch: ForwardBatch,
+        kv: KvCache,
+        layer: int,
+        window: int = 0,
+        scale: float | None = None,
+        tiling: Tiling | None = None,
     ) -> Tensor:
         """A sweep passes the `tiling` that it is timing. Otherwise the tile table decides."""
-        return self._attention(q, rows, kv, layer, window, tiling)
+        require_activations(q, batch)
+        if scale is None:
+            scale = kv.data.shape[5] ** -0.5
+        return self._attention(q.contiguous(), batch, kv, layer, window, scale, tiling)
 
-    def adjust(self, logits: Tensor, rules: Rules) -> Tensor:
-        return logit_ops.adjust(logits, rules)
+    def adjust(self, logits: Tensor, processors: LogitsProcessors) -> Tensor:
+        return logit_ops.adjust(logits.contiguous(), processors)
 
-    def score(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
-        return logit_ops.score(logits, tokens, wanted)
+    def gather_logprobs(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
+        return logit_ops.gather_logprobs(logits.contiguous(), tokens, wanted)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampler.draw(logits, draws, 1, None)[0].view(-1)
+    def sample(self, logits: Tensor, sampling_params: SamplingTensors) -> Tensor:
+        return sampler.topk(logits.contiguous(), sampling_params, 1, None)[0].view(-1)
 
-    def rank(self, logits: Tensor, draws: Draws, count: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return sampler.draw(logits, draws, count, ids)
+    def topk(
+        self, logits: Tensor, sampling_params: SamplingTensors, count: int, ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return sampler.topk(logits.contiguous(), sampling_params, count, ids)
 
-    def indexing(self, seats: Seats) -> TritonIndexing:
-        return TritonIndexing(seats)
+    def indexing(self, states: RequestStates) -> TritonIndexing:
+        return TritonIndexing(states)
 
     def top(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return tree.top(scores, count)
 
-    def build_trees(self, candidates: Candidates, guesses: int, depth: int) -> tuple[Trees, Tensor]:
-        return tree.build(candidates, guesses)
+    def build_trees(self, candidates: Candidates, num_draft_tokens: int, depth: int) -> tuple[Trees, Tensor]:
+        return tree.build(candidates, num_draft_tokens)
 
-    def accept(self, trees: Trees, guesses: Tensor, samples: Tensor) -> Accepted:
-        return tree.accept(trees, guesses, samples)
+    def accept(self, trees: Trees, num_draft_tokens: Tensor, samples: Tensor) -> Accepted:
+        return tree.accept(trees, num_draft_tokens, samples)
 
     def copy_slots(self, kv: KvCache, source: Tensor, destination: Tensor) -> None:
         tree.copy_slots(kv.data, source, destination)

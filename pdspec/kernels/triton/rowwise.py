@@ -1,57 +1,84 @@
-"""Operations that take each row alone: residual and norm, the gated activation, RoPE and the KV write."""
+"""Operations that take each token alone: residual and norm, the gated activation, RoPE and the KV write."""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdspec.kernels.interface import Rotary, Rows
+from pdspec.device.batch import ForwardBatch
+from pdspec.kernels.interface import Gate, Rotary, require_activations
 
 _GATE_BLOCK = 1024
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _ROPE_HEADS = 8  # in one program
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, add: Tensor | None) -> Tensor:
-    out, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
-    _rms_norm[(len(x),)](x, add, weight, out, eps, x.shape[1], block, num_warps=min(max(block // 512, 1), 16))
+    require_activations(x)
+    num_tokens, size = x.shape
+    if weight.shape != (size,):
+        raise ValueError(f"rows of {size} cannot take a norm's weight of shape {list(weight.shape)}")
+    residual = x.contiguous()
+    if add is not None:
+        add = add.expand(num_tokens, size).contiguous()
+    out = torch.empty_like(residual)
+    block = triton.next_power_of_2(size)
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[(num_tokens,)](residual, add, weight.contiguous(), out, eps, size, block, num_warps=warps)
+    if add is not None and residual is not x:
+        x.copy_(residual)
     return out
 
 
 @triton.jit
-def _rms_norm(stream, update, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _rms_norm(residual, update, weight, out, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
-    at, live = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    x = tl.load(stream + at, live, 0.0).to(tl.float32)
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    live = column < SIZE
+    x = tl.load(residual + at, live, 0.0).to(tl.float32)
     if update is not None:
-        rounded = (x + tl.load(update + at, live, 0.0).to(tl.float32)).to(stream.dtype.element_ty)
-        tl.store(stream + at, rounded, live)
+        rounded = (x + tl.load(update + at, live, 0.0).to(tl.float32)).to(residual.dtype.element_ty)
+        tl.store(residual + at, rounded, live)
         x = rounded.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps)
+    scale = tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps)
     tl.store(out + at, x * scale * tl.load(weight + column, live), live)
 
 
-def gate(both: Tensor) -> Tensor:
-    """silu(the first half of each row) * the second half."""
-    out = both.new_empty(len(both), both.shape[1] // 2)
-    _gate[(len(out), triton.cdiv(out.shape[1], _GATE_BLOCK))](both, out, out.shape[1], _GATE_BLOCK)
+def gate(both: Tensor, activation: Gate) -> Tensor:
+    """activation(the first half of each token's vector) * the second half."""
+    require_activations(both)
+    size = both.shape[1] // 2
+    out = both.new_empty(len(both), size)
+    grid = (len(out), triton.cdiv(size, _GATE_BLOCK))
+    _gate[grid](both, out, size, _GATE_BLOCK, GELU=activation == "gelu_tanh")
     return out
 
 
 @triton.jit
-def _gate(both, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    start, column = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live = column < WIDTH
+def _gate(both, out, SIZE: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
+    start = tl.program_id(0).to(tl.int64) * SIZE
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = column < SIZE
     x = tl.load(both + 2 * start + column, live, 0.0).to(tl.float32)
-    up = tl.load(both + 2 * start + WIDTH + column, live, 0.0).to(tl.float32)
-    tl.store(out + start + column, x * tl.sigmoid(x) * up, live)
+    up = tl.load(both + 2 * start + SIZE + column, live, 0.0).to(tl.float32)
+    # Both activations are x * sigmoid(u), since (1 + tanh(u / 2)) / 2 = sigmoid(u).
+    u = x
+    if GELU:
+        u = _GELU_SLOPE * (x + 0.044715 * x * x * x)
+    tl.store(out + start + column, x * tl.sigmoid(u) * up, live)
 
 
-def rope_and_store(qkv: Tensor, rows: Rows, rotary: Rotary, pages: Tensor) -> Tensor:
+def rope_and_store(qkv: Tensor, batch: ForwardBatch, rotary: Rotary, pages: Tensor) -> Tensor:
+    require_activations(qkv, batch)
     _, kv_heads, _, page_size, dim = pages.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads
     q = qkv.new_empty(len(qkv), heads * dim)
+    norms = [None if norm is None else norm.contiguous() for norm in (rotary.q_norm, rotary.k_norm)]
     _rope_and_store[(len(qkv), triton.cdiv(heads + 2 * kv_heads, _ROPE_HEADS))](
-        *(qkv, q, pages, rows.positions, rows.slots, rotary.table, rotary.q_norm, rotary.k_norm),
+        *(qkv.contiguous(), q, pages, batch.positions.contiguous(), batch.slots.contiguous()),
+        *(rotary.table.contiguous(), *norms),
         *(rotary.eps, torch.finfo(pages.dtype).max, pages.stride(0), pages.stride(1)),
         *(heads, kv_heads, page_size, dim, _ROPE_HEADS, triton.next_power_of_2(dim // 2)),
     )
@@ -65,28 +92,41 @@ def _rope_and_store(
     PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = DIM // 2
-    row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]  # queries, then keys, then values
+    token = tl.program_id(0).to(tl.int64)
+    # Blocks are [BLOCK_HEADS, BLOCK_HALF]. The heads are the queries, then the keys, then the values.
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     d = tl.arange(0, BLOCK_HALF)[None, :]
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
     live = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + d
-    a, b = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + HALF, live, 0.0).to(tl.float32)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + d
+    a = tl.load(source, live, 0.0).to(tl.float32)
+    b = tl.load(source + HALF, live, 0.0).to(tl.float32)
 
-    x, y = a, b
+    x = a
+    y = b
     if q_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + eps)
-        x = a * scale * tl.where(is_query, tl.load(q_norm + d, d < HALF), tl.load(k_norm + d, d < HALF))
-        y = b * scale * tl.where(is_query, tl.load(q_norm + HALF + d, d < HALF), tl.load(k_norm + HALF + d, d < HALF))
-    angles = table + tl.load(positions + row) * DIM + d
-    cos, sin = tl.load(angles, d < HALF), tl.load(angles + HALF, d < HALF)
-    a, b = tl.where(is_value, a, x * cos - y * sin), tl.where(is_value, b, y * cos + x * sin)
+        x = a * scale * _norm_weight(q_norm, k_norm, is_query, d, d < HALF)
+        y = b * scale * _norm_weight(q_norm + HALF, k_norm + HALF, is_query, d, d < HALF)
+    angles = table + tl.load(positions + token) * DIM + d
+    cos = tl.load(angles, d < HALF)
+    sin = tl.load(angles + HALF, d < HALF)
+    a = tl.where(is_value, a, x * cos - y * sin)
+    b = tl.where(is_value, b, y * cos + x * sin)
 
-    query = q + (row * HEADS + head) * DIM + d
+    query = q + (token * HEADS + head) * DIM + d
     tl.store(query, a, live & is_query)
     tl.store(query + HALF, b, live & is_query)
-    slot = tl.load(slots + row)
-    within = tl.where(is_value, (head - HEADS - KV_HEADS) * HEAD_STRIDE + PAGE * DIM, (head - HEADS) * HEAD_STRIDE)
+    slot = tl.load(slots + token)
+    key_offset = (head - HEADS) * HEAD_STRIDE
+    value_offset = (head - HEADS - KV_HEADS) * HEAD_STRIDE + PAGE * DIM
+    within = tl.where(is_value, value_offset, key_offset)
     entry = pages + slot // PAGE * PAGE_STRIDE + slot % PAGE * DIM + within + d
     tl.store(entry, tl.clamp(a, -limit, limit), live & ~is_query)
     tl.store(entry + HALF, tl.clamp(b, -limit, limit), live & ~is_query)
+
+
+@triton.jit
+def _norm_weight(q_norm, k_norm, is_query, d, live):
+    return tl.where(is_query, tl.load(q_norm + d, live), tl.load(k_norm + d, live))

@@ -9,26 +9,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdspec.kernels.interface import Draws
+from pdspec.device.batch import SamplingTensors
 from pdspec.kernels.triton import filters
 from pdspec.kernels.triton.bits import LOWEST, ordered, pack, take_best, unpack
 
 _CHUNK = 2048
 
 
-def draw(logits: Tensor, draws: Draws, count: int, ids: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each row's `count` best tokens, and their log-softmax."""
+def topk(logits: Tensor, sampling_params: SamplingTensors, count: int, ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's `count` best tokens, and their logprobs."""
     rows, vocab = logits.shape
-    whole = triton.next_power_of_2(vocab)
+    chunk = min(_CHUNK, triton.next_power_of_2(vocab))
     peaks = logits.amax(1)
-    floors = filters.floors(logits, peaks, draws.settings)
+    floors = filters.floors(logits, peaks, sampling_params.settings)
     chunks = triton.cdiv(vocab, _CHUNK)
     offers = logits.new_empty(rows, chunks, count, dtype=torch.int64)
     masses = logits.new_empty(rows, chunks, dtype=torch.float32)
-    _offer[(rows, chunks)](logits, peaks, floors, *draws, ids, offers, masses, vocab, count, min(_CHUNK, whole))
-    tokens, scores = offers.new_empty(rows, count), masses.new_empty(rows, count)
-    _pick[(rows,)](offers, masses, ids, tokens, scores, chunks, count, triton.next_power_of_2(chunks * count))
-    return tokens, scores
+    _offer[(rows, chunks)](logits, peaks, floors, *sampling_params, ids, offers, masses, vocab, count, chunk)
+    tokens = offers.new_empty(rows, count)
+    logprobs = masses.new_empty(rows, count)
+    _pick[(rows,)](offers, masses, ids, tokens, logprobs, chunks, count, triton.next_power_of_2(chunks * count))
+    return tokens, logprobs
 
 
 @triton.jit(do_not_specialize_on_alignment=["seeds", "positions"])
@@ -37,14 +38,18 @@ def _offer(
     VOCAB: tl.constexpr, COUNT: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """A chunk's best scores, packed with their columns, and the log of the sum of all its scores' exponentials."""
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    live, temperature = column < VOCAB, tl.load(settings + 4 * row)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    live = column < VOCAB
+    temperature = tl.load(settings + 4 * row)
     score = tl.load(logits + row * VOCAB + column, live, 0.0).to(tl.float32)
     if temperature > 0:
         z = (score - tl.load(peaks + row).to(tl.float32)) / temperature
-        kept = (ordered(score) >= tl.load(floors + row)) & (z >= tl.log(tl.load(settings + 4 * row + 3)))
+        min_p = tl.load(settings + 4 * row + 3)
+        kept = (ordered(score) >= tl.load(floors + row)) & (z >= tl.log(min_p))
         token = column if ids is None else tl.load(ids + column, live, 0)
-        score = tl.where(kept, z + _gumbel(tl.load(seeds + row), tl.load(positions + row), token), -float("inf"))
+        noise = _gumbel(tl.load(seeds + row), tl.load(positions + row), token)
+        score = tl.where(kept, z + noise, -float("inf"))
 
     chunk = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(masses + chunk, _log_sum_exp(tl.where(live, score, -float("inf"))))
@@ -55,15 +60,16 @@ def _offer(
 
 
 @triton.jit
-def _pick(offers, masses, ids, tokens, scores, CHUNKS: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr):
-    row, index = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+def _pick(offers, masses, ids, tokens, logprobs, CHUNKS: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.arange(0, BLOCK)
     mass = _log_sum_exp(tl.load(masses + row * CHUNKS + index, index < CHUNKS, -float("inf")))
     packed = tl.load(offers + row * CHUNKS * COUNT + index, index < CHUNKS * COUNT, LOWEST)
     for place in range(COUNT):
         best, packed = take_best(packed)
         score, column = unpack(best)
         tl.store(tokens + row * COUNT + place, column if ids is None else tl.load(ids + column))
-        tl.store(scores + row * COUNT + place, score - mass)
+        tl.store(logprobs + row * COUNT + place, score - mass)
 
 
 @triton.jit

@@ -29,7 +29,7 @@ class AttentionShape(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    queries: int  # rows x the query heads of a KV head
+    queries: int  # tokens x the query heads of a KV head
     keys: int
     warps: int
     stages: int
@@ -40,7 +40,8 @@ class TileTable:
 
     def __init__(self, device: torch.device, folder: Path | None = None) -> None:
         self._device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        self._folder = folder or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pdspec")  # noqa: PTH111
+        cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+        self._folder = folder or Path(cache_home, "pdspec")
         self._tilings: dict[AttentionShape, list[Tiling]] = {}
 
     def tilings(self, shape: AttentionShape) -> list[Tiling]:
@@ -71,8 +72,8 @@ class TileTable:
         try:
             saved = json.loads(file.read_bytes())
             # Looking each one up refuses any other, and turns a 64.0 into the integer that the compiler needs.
-            known = {tiling: tiling for tiling in candidates(shape)}
-            tilings = [known[Tiling(**each)] for each in saved["tilings"]]
+            allowed = {tiling: tiling for tiling in candidates(shape)}
+            tilings = [allowed[Tiling(**each)] for each in saved["tilings"]]
             complete = [each.queries for each in tilings] == [each.queries for each in defaults(shape)]
             if complete and saved["key"] == self._key(shape):
                 log.info("Using the attention tiles in %s", file)
@@ -107,8 +108,11 @@ def defaults(shape: AttentionShape) -> list[Tiling]:
 def candidates(shape: AttentionShape) -> list[Tiling]:
     """What a sweep should try, the defaults first. Some may need more shared memory than a GPU has."""
     found = defaults(shape)
-    keys = (16, 32) if _is_wide(shape) else (32, 64, 128)
-    stages = (1, 3) if _is_wide(shape) else (3, 5, 7)
+    keys = [32, 64, 128]
+    stages = [3, 5, 7]
+    if _is_wide(shape):
+        keys = [16, 32]
+        stages = [1, 3]
     for default, some_keys, some_stages in itertools.product(defaults(shape), keys, stages):
         found.append(default._replace(keys=some_keys, stages=some_stages))
     return list(dict.fromkeys(found))

@@ -1,6 +1,6 @@
 """Shares out attention's work, on the device, once for a forward pass.
 
-Rows are cut into tiles. A tile with at least two *shares* of keys is split into one item for each, where a share is a
+Tokens are cut into tiles. A tile with at least two *shares* of keys is split into one item for each, where a share is a
 fixed fraction of the batch's keys. So the number of items has a bound that only the batch's shape decides, and a graph
 can launch that many programs whatever the contexts are.
 """
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdspec.kernels.interface import Rows
+from pdspec.device.batch import ForwardBatch
 
 _BLOCK = 512
 
@@ -20,33 +20,34 @@ _BLOCK = 512
 class WorkList(NamedTuple):
     """Both are int32 [entries, 4]. Entries that the batch does not need come last, and are zero."""
 
-    items: Tensor  # first row, end row, split, splits. Those of split tiles come first, and number at most `shares`
-    joins: Tensor  # for each split tile: first row, end row, first item, splits
+    items: Tensor  # first token, end token, split, splits. Those of split tiles come first, and number at most `shares`
+    joins: Tensor  # for each split tile: first token, end token, first item, splits
 
 
-def share_out(rows: Rows, tile_rows: int, window: int, shares: int, least_keys: int) -> WorkList:
+def share_out(batch: ForwardBatch, tile_tokens: int, window: int, shares: int, least_keys: int) -> WorkList:
     """No share is less than `least_keys`."""
-    count = len(rows.seats)
-    runs = min(rows.runs or count, count)
-    most_tiles = (count + runs * (tile_rows - 1)) // tile_rows
-    items = rows.seats.new_empty(most_tiles + shares, 4, dtype=torch.int32)
+    num_tokens = len(batch.req_indices)
+    runs = min(batch.runs or num_tokens, num_tokens)
+    most_tiles = (num_tokens + runs * (tile_tokens - 1)) // tile_tokens
+    items = batch.req_indices.new_empty(most_tiles + shares, 4, dtype=torch.int32)
     joins = items.new_empty(max(min(most_tiles, shares // 2), 1), 4)
-    run_starts = items.new_empty(count)
-    tile_starts = items.new_empty(count + 1)
+    run_starts = items.new_empty(num_tokens)
+    tile_starts = items.new_empty(num_tokens + 1)
     _share_out[(1,)](
-        *(rows.seats, rows.prefixes, run_starts, tile_starts, items, joins),
-        *(count, len(items), len(joins), tile_rows, window or 2**30, shares, least_keys, _BLOCK),
+        *(batch.req_indices.contiguous(), batch.prefixes.contiguous()),
+        *(run_starts, tile_starts, items, joins),
+        *(num_tokens, len(items), len(joins), tile_tokens, window or 2**30, shares, least_keys, _BLOCK),
     )
     return WorkList(items, joins)
 
 
 @triton.jit(
-    do_not_specialize=["count", "item_count", "join_count", "tile_rows", "window", "shares", "least_keys"],
-    do_not_specialize_on_alignment=["seats", "prefixes"],
+    do_not_specialize=["num_tokens", "item_count", "join_count", "tile_tokens", "window", "shares", "least_keys"],
+    do_not_specialize_on_alignment=["req_indices", "prefixes"],
 )
 def _share_out(
-    seats, prefixes, run_starts, tile_starts, items, joins,
-    count, item_count, join_count, tile_rows, window, shares, least_keys, BLOCK: tl.constexpr,
+    req_indices, prefixes, run_starts, tile_starts, items, joins,
+    num_tokens, item_count, join_count, tile_tokens, window, shares, least_keys, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program, whose threads pass values through memory. Each barrier stands between a write and its reads."""
     lane = tl.arange(0, BLOCK)
@@ -54,23 +55,23 @@ def _share_out(
     runs = 0
     tiles = 0
     all_keys = tl.full([], 0, tl.int64)
-    for start in range(0, count, BLOCK):
-        row = start + lane
-        live = row < count
-        seat_before = tl.load(seats + row - 1, live & (row > 0), -1)
-        begins_run = live & (tl.load(seats + row, live, -1) != seat_before)
+    for start in range(0, num_tokens, BLOCK):
+        token = start + lane
+        live = token < num_tokens
+        previous_request = tl.load(req_indices + token - 1, live & (token > 0), -1)
+        begins_run = live & (tl.load(req_indices + token, live, -1) != previous_request)
         run, runs = _number(begins_run, runs)
-        tl.store(run_starts + run, row, begins_run)
+        tl.store(run_starts + run, token, begins_run)
         tl.debug_barrier()
-        begins_tile = live & ((row - tl.load(run_starts + run, live, 0)) % tile_rows == 0)
+        begins_tile = live & ((token - tl.load(run_starts + run, live, 0)) % tile_tokens == 0)
         tile, tiles = _number(begins_tile, tiles)
-        tl.store(tile_starts + tile, row, begins_tile)
-        all_keys += tl.sum(_keys(prefixes, row, begins_tile, window).to(tl.int64), 0)
-    tl.store(tile_starts + tiles, count)
+        tl.store(tile_starts + tile, token, begins_tile)
+        all_keys += tl.sum(_keys(prefixes, token, begins_tile, window).to(tl.int64), 0)
+    tl.store(tile_starts + tiles, num_tokens)
     tl.debug_barrier()
     share = tl.maximum((all_keys + shares - 1) // shares, least_keys).to(tl.int32)
 
-    # Programs start in the order of their items, so the long ones go first: split tiles, then a prompt's last rows.
+    # Programs start in the order of their items, so the long ones go first: split tiles, then a prompt's last tokens.
     used_items = 0
     used_joins = 0
     for start in range(0, tiles, BLOCK):
@@ -102,13 +103,13 @@ def _number(chosen, before):
 
 @triton.jit
 def _keys(prefixes, first, live, window):
-    """About how many keys the tile from row `first` reads. It decides only how many splits share the true range."""
+    """About how many keys the tile from token `first` reads. It decides only how many splits share the true range."""
     return tl.minimum(tl.load(prefixes + first, live, 0).to(tl.int32), window)
 
 
 @triton.jit
 def _tile(tile_starts, prefixes, tile, tiles, window, share):
-    """A tile's first row, end row and splits. One that does not exist has no splits."""
+    """A tile's first token, end token and splits. One that does not exist has no splits."""
     live = (tile >= 0) & (tile < tiles)
     first = tl.load(tile_starts + tile, live, 0)
     end = tl.load(tile_starts + tile + 1, live, 0)

@@ -18,7 +18,8 @@ from pdspec.runner.sizes import Sizes
 log = logging.getLogger(__name__)
 
 _PACKED = {"pack", "embed", "linear"}  # a matrix can be read only by the set that packed it
-_RECORDED = _PACKED | {"rms_norm", "join", "add", "rope_and_store", "attention"}  # a forward pass's operations
+# A forward pass's operations.
+_RECORDED = _PACKED | {"rms_norm", "join", "add", "scale", "rope_and_store", "attention"}
 
 
 class Proven(NamedTuple):
@@ -43,7 +44,7 @@ def prove_kernels(sizes: Sizes, kernels: Kernels) -> Proven:
         if not _failures(sizes, other):
             log.warning(
                 "%s. Using the %s kernels, whose bits differ from those of workers that passed: "
-                "a stream that moves between them may change at a near-tie",
+                "a request that moves between them may change at a near-tie",
                 *(problem, other.name),
             )
             return Proven(other, tuple(failures))
@@ -53,7 +54,7 @@ def prove_kernels(sizes: Sizes, kernels: Kernels) -> Proven:
         raise PdspecError(f"{problem}. So did PyTorch's operations in their place: {'; '.join(remaining.values())}")
     log.warning(
         "%s. Using PyTorch's operations for %s, which are slower and round differently: "
-        "answers may change at near-ties",
+        "responses may change at near-ties",
         *(problem, ", ".join(failures)),
     )
     return Proven(patched, tuple(failures))
@@ -61,7 +62,7 @@ def prove_kernels(sizes: Sizes, kernels: Kernels) -> Proven:
 
 def on_any_rank(kernels: Kernels, flags: Sequence[bool]) -> list[bool]:
     """Each flag, if any rank has it set. Every rank gives as many."""
-    counts = kernels.group.sum(torch.tensor(flags, dtype=torch.float32, device=kernels.device))
+    counts = kernels.group.all_reduce(torch.tensor(flags, dtype=torch.float32, device=kernels.device))
     return [count > 0 for count in counts.tolist()]
 
 
@@ -96,10 +97,10 @@ def _with_reference(kernels: Kernels, failed: list[str]) -> Kernels:
     if replaced & _PACKED:
         replaced |= _PACKED
     if replaced & _RECORDED:
-        replaced.add("record")  # a native recording would silently leave PyTorch's operations out
+        replaced.add("record")  # a native recording cannot hold PyTorch's operations
 
     reference = ReferenceKernels(kernels.device, kernels.group)
-    # The reference's own attention copies a whole page table for each row, which no real batch has room for.
+    # The reference's own attention copies all of a request's pages for each token, which no real batch has room for.
     vars(reference).update(activation_dtype=kernels.activation_dtype, attention=eager_attention)
     patched = copy.copy(kernels)
     vars(patched).update({name: getattr(reference, name) for name in replaced})

@@ -14,20 +14,21 @@ from pdspec.runner.check.trial import Comparison, Trial
 from pdspec.runner.sizes import Sizes
 
 # For each method of Kernels. One that a config never calls yields no case.
-# `pack` is judged by those that read it, and `record` by whole steps.
+# `pack` is judged by those that read it, and `record` by complete steps.
 CASES: dict[str, Callable[[Trial], Iterator[Comparison]]] = {
     "embed": layer_cases.embed,
     "linear": layer_cases.linear,
     "rms_norm": layer_cases.rms_norm,
     "join": layer_cases.join,
     "add": layer_cases.add,
+    "scale": layer_cases.scale,
     "rope_and_store": kv_cases.rope_and_store,
     "attention": kv_cases.attention,
     "copy_slots": kv_cases.copy_slots,
     "adjust": sampling_cases.adjust,
-    "score": sampling_cases.score,
+    "gather_logprobs": sampling_cases.gather_logprobs,
     "sample": sampling_cases.sample,
-    "rank": sampling_cases.rank,
+    "topk": sampling_cases.topk,
     "top": tree_cases.top,
     "build_trees": tree_cases.build_trees,
     "accept": tree_cases.accept,
@@ -57,7 +58,7 @@ class Result:
 def check_kernels(sizes: Sizes, kernels: Kernels, thorough: bool | None = None) -> list[Result]:
     """One result for each kernel in use. It has no collectives, and raises only if the device is full or dead.
 
-    `thorough`, the default on a GPU, adds whole matrices, longer contexts, full batches and every size of tile.
+    `thorough`, the default on a GPU, adds full-size matrices, longer contexts, full batches and every size of tile.
     """
     if thorough is None:
         thorough = kernels.device.type == "cuda"

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pdspec.cache.pool import views
 from pdspec.core.config import MASK_BITS
+from pdspec.device.batch import ForwardBatch
 from pdspec.device.memory import sparse_zeros
 from pdspec.kernels.eager_attention import eager_attention
-from pdspec.kernels.interface import KvCache, Rotary, Rows
+from pdspec.kernels.interface import KvCache, Rotary
 from pdspec.runner.check.trial import Comparison, Trial, error_of
 
 _LONG_CONTEXT = 4200  # a GPU splits these keys many ways
@@ -19,10 +20,10 @@ _SHARPNESS = 3.0  # the spread of scores. A few keys decide each output, so a lo
 
 
 class _Run(NamedTuple):
-    """One request's rows."""
+    """One request's tokens."""
 
     context: int
-    rows: int
+    num_tokens: int
     tree: bool = False
 
 
@@ -40,16 +41,16 @@ def rope_and_store(trial: Trial) -> Iterator[Comparison]:
         pages = _pages_for(trial, 20)
         slots = trial.permutation(pages * sizes.page_size)[:19]
         unused = torch.zeros_like(slots)
-        rows = Rows(unused, trial.integers(0, len(angles), len(slots)), slots, unused, unused, unused)
+        positions = trial.integers(0, len(angles), len(slots))
+        batch = ForwardBatch(unused, positions, slots, unused, unused, unused)
         qkv = trial.normal(len(slots), (heads + 2 * kv_heads) * dim)
-        layer = network.layers - 1
+        layer = sizes.layout.parts[part].shape[0] - 1  # the last in a page
         kv = KvCache(_empty_pages(trial, part, pages), _page_table(trial, 1, pages).to(trial.kernels.device))
         expected_kv = KvCache(torch.zeros(pages, kv_heads, 1, *kv.data.shape[3:], dtype=sizes.dtype), unused)
 
-        actual = trial.kernels.rope_and_store(
-            trial.on_device(qkv), trial.on_device(rows), trial.on_device(rotary), kv, layer
-        )
-        expected = trial.reference.rope_and_store(qkv, rows, rotary, expected_kv, 0)
+        device_qkv, device_batch, device_rotary = trial.on_device((qkv, batch, rotary))
+        actual = trial.kernels.rope_and_store(device_qkv, device_batch, device_rotary, kv, layer)
+        expected = trial.reference.rope_and_store(qkv, batch, rotary, expected_kv, 0)
         error = error_of((actual, kv.layer(layer)), (expected, expected_kv.layer(0)))
         yield Comparison(f"{heads} query heads and {kv_heads} KV heads of {dim}", error)
 
@@ -59,22 +60,29 @@ def attention(trial: Trial) -> Iterator[Comparison]:
     long_context = _LONG_CONTEXT if trial.thorough else _LIGHT_CONTEXT
     for part, network in enumerate(sizes.networks):
         heads, kv_heads = sizes.heads(network)
-        # Requests share these pages, each in an order of its own.
+        # Requests share these pages, each in an order of its own. One more stands for the padding page.
         pages = _pages_for(trial, min(long_context, sizes.context_length) + MASK_BITS)
-        contents = trial.normal(pages, kv_heads, 1, 2, sizes.page_size, network.head_dim, dtype=sizes.dtype)
-        layer = network.layers - 1
-        data = _empty_pages(trial, part, pages)
+        contents = trial.normal(pages + 1, kv_heads, 1, 2, sizes.page_size, network.head_dim, dtype=sizes.dtype)
+        contents[pages] = torch.nan
+        layer = sizes.layout.parts[part].shape[0] - 1  # the last in a page
+        data = _empty_pages(trial, part, pages + 1)
         data[:, :, layer] = trial.on_device(contents[:, :, 0])
+        scale = network.attention_scale
+        spread = _SHARPNESS  # of the queries, such that scores have that spread whatever their scale
+        if scale is not None:
+            spread /= scale * network.head_dim**0.5
 
         for window in sorted(set(network.windows)):
             longest = min(max(long_context, window + 100), sizes.context_length)
-            for name, runs in _batches(trial, longest, heads // kv_heads).items():
+            for name, runs in _scenarios(trial, longest, heads // kv_heads).items():
                 table = _page_table(trial, len(runs), pages)
-                rows = _rows(trial, runs)
-                q = trial.normal(len(rows.seats), heads * network.head_dim, scale=_SHARPNESS)
+                if window:
+                    _free_pages(table, runs, window, sizes.page_size, padding_page=pages)
+                batch = _forward_batch(trial, runs)
+                q = trial.normal(len(batch.req_indices), heads * network.head_dim, scale=spread)
                 kv = KvCache(data, trial.on_device(table))
-                actual = trial.kernels.attention(trial.on_device(q), trial.on_device(rows), kv, layer, window)
-                expected = eager_attention(q.float(), rows, KvCache(contents, table), 0, window)
+                actual = trial.kernels.attention(trial.on_device(q), trial.on_device(batch), kv, layer, window, scale)
+                expected = eager_attention(q.float(), batch, KvCache(contents, table), 0, window, scale)
                 case = f"{name}, {heads} heads of {network.head_dim}, up to {longest} keys, window {window or 'off'}"
                 yield Comparison(case, error_of(actual, expected))
 
@@ -99,12 +107,12 @@ def copy_slots(trial: Trial) -> Iterator[Comparison]:
     yield Comparison(f"paths of {depth}", error_of(data, contents))
 
 
-def _batches(trial: Trial, longest: int, group: int) -> dict[str, list[_Run]]:
+def _scenarios(trial: Trial, longest: int, group: int) -> dict[str, list[_Run]]:
     """Contexts are uneven, and some end at the edge of a page."""
     sizes = trial.sizes
     page = min(sizes.page_size, longest)
     nodes = sizes.nodes
-    chunk = min(sizes.config.scheduler.chunk_rows, longest, 1100 if trial.thorough else 37)
+    chunk = min(sizes.config.scheduler.chunk_size, longest, 1100 if trial.thorough else 37)
     batches = {
         "one request": [_Run(longest - 1, 1)],
         "uneven requests": [_Run(page, 1), _Run(longest // 2, 1), _Run(0, 1), _Run(page - 1, 1)],
@@ -118,34 +126,51 @@ def _batches(trial: Trial, longest: int, group: int) -> dict[str, list[_Run]]:
     if not trial.thorough:
         return batches
 
-    # The rows of an average request choose the tiling, so these double until they pass the largest tile.
-    rows = 2
-    while rows * group <= 256:
-        tree = rows <= MASK_BITS
-        count = min(rows, longest)
+    # The tokens of an average request choose the tiling, so these double until they pass the largest tile.
+    num_tokens = 2
+    while num_tokens * group <= 256:
+        tree = num_tokens <= MASK_BITS
+        count = min(num_tokens, longest)
         contexts = (longest - count, (longest - count) // 7, 0)
-        batches[f"{count} rows each"] = [_Run(context, count, tree) for context in contexts]
-        rows *= 2
+        batches[f"{count} tokens each"] = [_Run(context, count, tree) for context in contexts]
+        num_tokens *= 2
     others = trial.integers(0, min(longest, 300), sizes.config.scheduler.max_running - 1).tolist()
-    for rows in sorted({1, nodes}):
-        batches[f"a full batch of {rows} rows each"] = [_Run(context, rows, True) for context in (longest - 1, *others)]
+    for num_tokens in sorted({1, nodes}):
+        batches[f"a full batch of {num_tokens} tokens each"] = [
+            _Run(context, num_tokens, True) for context in (longest - 1, *others)
+        ]
     return batches
 
 
-def _rows(trial: Trial, runs: list[_Run]) -> Rows:
-    seats: list[int] = []
+def _forward_batch(trial: Trial, runs: list[_Run]) -> ForwardBatch:
+    req_indices: list[int] = []
     prefixes: list[int] = []
     masks: list[int] = []
-    for seat, run in enumerate(runs):
-        seats += [seat] * run.rows
+    for req_index, run in enumerate(runs):
+        req_indices += [req_index] * run.num_tokens
         if run.tree:
-            prefixes += [run.context] * run.rows
-            masks += trial.tree(run.rows)[1]
+            prefixes += [run.context] * run.num_tokens
+            masks += trial.tree(run.num_tokens)[1]
         else:
-            prefixes += range(run.context, run.context + run.rows)
-            masks += [1] * run.rows
-    unused = torch.zeros(len(seats), dtype=torch.int64)
-    return Rows(unused, unused, unused, torch.tensor(seats), torch.tensor(prefixes), torch.tensor(masks), len(runs))
+            prefixes += range(run.context, run.context + run.num_tokens)
+            masks += [1] * run.num_tokens
+    unused = torch.zeros(len(req_indices), dtype=torch.int64)
+    return ForwardBatch(
+        tokens=unused,
+        positions=unused,
+        slots=unused,
+        req_indices=torch.tensor(req_indices),
+        prefixes=torch.tensor(prefixes),
+        masks=torch.tensor(masks),
+        runs=len(runs),
+    )
+
+
+def _free_pages(table: Tensor, runs: list[_Run], window: int, page_size: int, padding_page: int) -> None:
+    """Points the entries before each request's window at the padding page, as a sliding layer's are."""
+    for req_index, run in enumerate(runs):
+        oldest_key = max(run.context + 1 - window, 0)
+        table[req_index, : oldest_key // page_size] = padding_page
 
 
 def _pages_for(trial: Trial, slots: int) -> int:
@@ -159,8 +184,8 @@ def _empty_pages(trial: Trial, part: int, pages: int) -> Tensor:
     return views(pool, sizes.layout, sizes.rank)[part]
 
 
-def _page_table(trial: Trial, seats: int, pages: int) -> Tensor:
-    """int32 [seats, the real width]. A seat meets a page again only after all the others."""
+def _page_table(trial: Trial, max_requests: int, pages: int) -> Tensor:
+    """int32 [requests, the real width]. A request meets a page again only after all the others."""
     width = -(-trial.sizes.slots // trial.sizes.page_size)
-    places = trial.integers(0, pages, seats, 1) + torch.arange(width)
+    places = trial.integers(0, pages, max_requests, 1) + torch.arange(width)
     return trial.permutation(pages)[places % pages].int()

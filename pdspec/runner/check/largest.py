@@ -1,4 +1,4 @@
-"""Runs the largest steps that the scheduler can plan, so that no request is the first to need their memory.
+"""Runs the largest steps that the scheduler can make, so that no request is the first to need their memory.
 
 The made-up requests are granted no pages. All their KV goes to the padding page, so a pool of any size will do.
 """
@@ -11,8 +11,8 @@ import torch
 
 from pdspec.cache.pool import allocate
 from pdspec.core.errors import ConfigError
-from pdspec.core.request import MOST_ALTERNATIVES, Sampling
-from pdspec.core.step import Phase, Plan, Seating, Work
+from pdspec.core.request import MAX_TOP_LOGPROBS, Sampling
+from pdspec.core.step import NewRequest, Phase, SchedulerEntry, SchedulerOutput
 from pdspec.kernels.interface import Kernels
 from pdspec.runner.assembly import Networks
 from pdspec.runner.check.kernels import require_alive
@@ -20,14 +20,14 @@ from pdspec.runner.check.steps import made_up_tree
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes
 
-# Without chunks, only the pool bounds a step. This many prompt tokens are tried, or one whole context if that is more.
-_UNCHUNKED_ROWS = 32768
-_EVERY_OPTION = Sampling(1, temperature=1.0, top_k=50, top_p=0.9, frequency_penalty=1.0, logprobs=MOST_ALTERNATIVES)
+# Without chunks, only the pool bounds a step. This many prompt tokens are tried, or one full context if that is more.
+_UNCHUNKED_TOKENS = 32768
+_EVERY_OPTION = Sampling(1, temperature=1.0, top_k=50, top_p=0.9, frequency_penalty=1.0, logprobs=MAX_TOP_LOGPROBS)
 
 
 def run_largest_steps(runner: Runner, sizes: Sizes) -> None:
-    for plan in (_decode_plan(sizes), _prompt_plan(sizes)):
-        runner.launch(plan).land()
+    for scheduler_output in (_largest_decode(sizes), _largest_prefill(sizes)):
+        runner.launch(scheduler_output).wait()
 
 
 def working_bytes(networks: Networks, kernels: Kernels) -> int:
@@ -41,9 +41,9 @@ def working_bytes(networks: Networks, kernels: Kernels) -> int:
 
     runner = networks.assemble(pool, kernels).runner
     with_tables = torch.cuda.memory_reserved(device)
-    runner.launch(_decode_plan(sizes)).land()
+    runner.launch(_largest_decode(sizes)).wait()
     decode = torch.cuda.max_memory_reserved(device) - with_tables
-    runner.launch(_prompt_plan(sizes)).land()
+    runner.launch(_largest_prefill(sizes)).wait()
     eager = torch.cuda.max_memory_reserved(device) - at_rest
 
     del runner
@@ -60,7 +60,7 @@ def explained(sizes: Sizes, device: torch.device, when: str, more_flags: str = "
     except torch.OutOfMemoryError as error:
         scheduler = sizes.config.scheduler
         raise ConfigError(
-            f"{device} ran out of memory {when}. The largest step has {_prompt_rows(sizes)} prompt tokens, and "
+            f"{device} ran out of memory {when}. The largest step has {_prompt_tokens(sizes)} prompt tokens, and "
             f"{scheduler.max_running} requests of {sizes.nodes} tokens each. Lower {more_flags}"
             "--chunked-prefill-size, --max-running-requests or --speculative-num-draft-tokens"
         ) from error
@@ -69,42 +69,54 @@ def explained(sizes: Sizes, device: torch.device, when: str, more_flags: str = "
         raise
 
 
-def _decode_plan(sizes: Sizes) -> Plan:
-    return _plan(sizes, [])
+def _largest_decode(sizes: Sizes) -> SchedulerOutput:
+    return _full_batch(sizes, [])
 
 
-def _prompt_plan(sizes: Sizes) -> Plan:
-    """A full chunk, in as few prompts as the context allows, beside decoding requests in all the other seats."""
-    rows = _prompt_rows(sizes)
+def _largest_prefill(sizes: Sizes) -> SchedulerOutput:
+    """A full chunk, in as few prompts as the context allows, beside as many decoding requests as may run."""
+    num_tokens = _prompt_tokens(sizes)
     longest = sizes.context_length
-    return _plan(sizes, [min(longest, rows - first) for first in range(0, rows, longest)])
+    return _full_batch(sizes, [min(longest, num_tokens - first) for first in range(0, num_tokens, longest)])
 
 
-def _prompt_rows(sizes: Sizes) -> int:
+def _prompt_tokens(sizes: Sizes) -> int:
     config = sizes.config
     limits = [
-        config.scheduler.chunk_rows,
+        config.scheduler.chunk_size,
         config.scheduler.max_running * sizes.context_length,
-        max(_UNCHUNKED_ROWS, sizes.context_length),
+        max(_UNCHUNKED_TOKENS, sizes.context_length),
     ]
     if config.memory.max_tokens:
         limits.append(config.memory.max_tokens)
     return min(limits)
 
 
-def _plan(sizes: Sizes, chunks: list[int]) -> Plan:
-    """Every seat is taken, and the first request reaches the last position."""
-    drafts = sizes.tree.guesses if sizes.tree else 0
-    guesses = sizes.nodes - 1
-    tree = made_up_tree(guesses, sizes.target.vocab_size)
-    seatings = []
-    work = []
-    for seat in range(sizes.config.scheduler.max_running):
-        each = Work(seat, 1, guesses, drafts=drafts, tree=tree, penalised=True, logprobs=MOST_ALTERNATIVES)
-        if seat < len(chunks):
-            each = Work(seat, chunks[seat], drafts=drafts, penalised=True, logprobs=MOST_ALTERNATIVES)
-        computed = 0 if seat else sizes.context_length - each.known
-        seatings.append(Seating(seat, [0], computed, _EVERY_OPTION, absorbed=computed + sizes.lead))
-        work.append(each)
+def _full_batch(sizes: Sizes, chunks: list[int]) -> SchedulerOutput:
+    """As many requests as may run, of which the first reaches the last position."""
+    next_tree_size = sizes.tree.num_draft_tokens if sizes.tree else 0
+    num_draft_tokens = sizes.nodes - 1
+    tree = made_up_tree(num_draft_tokens, sizes.target.vocab_size)
+    new_requests = []
+    entries = []
+    for req_index in range(sizes.config.scheduler.max_running):
+        each = SchedulerEntry(
+            req_index,
+            1,
+            num_draft_tokens,
+            next_tree_size=next_tree_size,
+            tree=tree,
+            penalised=True,
+            logprobs=MAX_TOP_LOGPROBS,
+        )
+        if req_index < len(chunks):
+            each = SchedulerEntry(
+                req_index, chunks[req_index], next_tree_size=next_tree_size, penalised=True, logprobs=MAX_TOP_LOGPROBS
+            )
+        computed = 0 if req_index else sizes.context_length - each.num_scheduled_tokens
+        new_requests.append(
+            NewRequest(req_index, [0], computed, _EVERY_OPTION, draft_computed=computed + sizes.draft_slots_ahead)
+        )
+        entries.append(each)
     phase = Phase.PROMPT if chunks else Phase.DECODE
-    return Plan.of(seatings, (), work, phase, sizes.tree.steps if sizes.tree else 0)
+    return SchedulerOutput.of(new_requests, (), entries, phase, sizes.tree.steps if sizes.tree else 0)

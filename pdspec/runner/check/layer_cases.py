@@ -1,4 +1,4 @@
-"""Cases for the operations on rows: embedding, products and norms."""
+"""Cases for the operations that take each token alone: embedding, products and norms."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pdspec.kernels.interface import Matrix
+from pdspec.layers.base import MatrixShape
 from pdspec.runner.check.trial import Comparison, Trial, error_of
-from pdspec.runner.sizes import MatrixShape
 
 # A made-up matrix repeats this many rows, so the reference multiplies only those. No tile's size is a multiple of it.
 _PERIOD = 61
@@ -16,7 +16,7 @@ _LIGHT_OUTPUTS = 128  # the light check keeps this many of a matrix's outputs, a
 
 def embed(trial: Trial) -> Iterator[Comparison]:
     for network in trial.sizes.networks:
-        table, short, repeats = _matrices(trial, MatrixShape(network.vocab_size, network.width))
+        table, short, repeats = _matrices(trial, MatrixShape(network.vocab_size, network.hidden_size))
         tokens = torch.cat([trial.integers(0, table.outputs, 17), torch.tensor([0, table.outputs - 1])])
         actual = trial.kernels.embed(table, trial.on_device(tokens))
         expected = trial.reference.embed(short, repeats[tokens])
@@ -24,37 +24,47 @@ def embed(trial: Trial) -> Iterator[Comparison]:
 
 
 def linear(trial: Trial) -> Iterator[Comparison]:
-    counts = (1, 7, 40, 300) if trial.thorough else (1, 31)  # of rows, by which libraries choose their kernels
+    # Libraries choose their kernels by the number of tokens.
+    counts = (1, 7, 40, 300) if trial.thorough else (1, 31)
     for shape in trial.sizes.matrices():
         matrix, short, repeats = _matrices(trial, shape)
         x = trial.normal(max(counts), shape.inputs)
         expected = trial.reference.linear(x.float(), short)[:, repeats]
+        kind = f"{shape.gate}-gated matrix" if shape.gate else "matrix"
         for count in counts:
             actual = trial.kernels.linear(trial.on_device(x[:count]), matrix)
-            case = f"{count} rows by a {'gated ' * shape.gated}matrix of {matrix.outputs} x {matrix.inputs}"
+            case = f"{count} tokens by a {kind} of {matrix.outputs} x {matrix.inputs}"
             yield Comparison(case, error_of(actual, expected[:count]))
 
 
 def rms_norm(trial: Trial) -> Iterator[Comparison]:
     eps = trial.sizes.target.eps
-    for width in trial.sizes.widths:
-        x = trial.normal(19, width, scale=3)
-        x[0] = trial.normal(width, scale=eps**0.5)  # so small that epsilon counts
-        weight = 1 + trial.normal(width, scale=0.5, dtype=torch.float32)
-        yield trial.compare(f"rows of {width}", "rms_norm", x, weight, eps)
-        yield trial.compare(f"rows of {width}, with a residual", "rms_norm", x, weight, eps, trial.normal(19, width))
+    for size in trial.sizes.norm_sizes:
+        x = trial.normal(19, size, scale=3)
+        x[0] = trial.normal(size, scale=eps**0.5)  # so small that epsilon counts
+        weight = 1 + trial.normal(size, scale=0.5, dtype=torch.float32)
+        yield trial.compare(f"tokens of size {size}", "rms_norm", x, weight, eps)
+        yield trial.compare(
+            f"tokens of size {size}, with a residual", "rms_norm", x, weight, eps, trial.normal(19, size)
+        )
 
 
 def join(trial: Trial) -> Iterator[Comparison]:
-    width = trial.sizes.target.width
+    size = trial.sizes.target.hidden_size
     for count in (1, 3):
-        parts = [trial.normal(11, width) for _ in range(count)]
-        yield trial.compare(f"{count} parts of {width}", "join", *parts)
+        parts = [trial.normal(11, size) for _ in range(count)]
+        yield trial.compare(f"{count} parts of {size}", "join", *parts)
 
 
 def add(trial: Trial) -> Iterator[Comparison]:
-    width = trial.sizes.networks[-1].width
-    yield trial.compare(f"rows of {width}", "add", trial.normal(11, width), trial.normal(11, width))
+    size = trial.sizes.networks[-1].hidden_size
+    yield trial.compare(f"tokens of size {size}", "add", trial.normal(11, size), trial.normal(11, size))
+
+
+def scale(trial: Trial) -> Iterator[Comparison]:
+    size = trial.sizes.target.hidden_size
+    for factor in (0.22, size**0.5):
+        yield trial.compare(f"tokens of size {size}, by {factor:.3g}", "scale", trial.normal(11, size), factor)
 
 
 def _matrices(trial: Trial, shape: MatrixShape) -> tuple[Matrix, Matrix, Tensor]:
@@ -62,11 +72,12 @@ def _matrices(trial: Trial, shape: MatrixShape) -> tuple[Matrix, Matrix, Tensor]
     outputs = shape.outputs
     if not trial.thorough:
         outputs = min(outputs, _LIGHT_OUTPUTS + outputs % _LIGHT_OUTPUTS)
-    halves = 2 if shape.gated else 1
+    halves = 2 if shape.gate else 1
     weight = trial.normal(halves * _PERIOD, shape.inputs, scale=shape.inputs**-0.5, dtype=trial.sizes.dtype)
     bias = trial.normal(halves * _PERIOD, dtype=trial.sizes.dtype) if shape.bias else None
     repeats = torch.arange(outputs) % _PERIOD
     rows = torch.cat([repeats + half * _PERIOD for half in range(halves)])
-    whole = trial.on_device(weight)[trial.on_device(rows)]
-    matrix = trial.kernels.pack(whole, None if bias is None else bias[rows], shape.gated)
-    return matrix, trial.reference.pack(weight, bias, shape.gated), repeats
+    repeated_weight = trial.on_device(weight)[trial.on_device(rows)]
+    repeated_bias = None if bias is None else bias[rows]
+    matrix = trial.kernels.pack(repeated_weight, repeated_bias, shape.gate)
+    return matrix, trial.reference.pack(weight, bias, shape.gate), repeats

@@ -1,7 +1,8 @@
 """Compares recorded steps with eager ones, on the real weights: CUDA's graphs, or on CPU the native replay.
 
-Both sides run the same kernels at the same padded shapes, so they should agree bit for bit. A collective may round
-differently inside a graph, so numbers have a tolerance, and tokens are drawn so hot that rounding does not choose them.
+Both sides run the same kernels at the same padded shapes, so they should be equal bit for bit. A
+collective may round differently inside a graph, so numbers have a tolerance, and tokens are sampled so hot
+that rounding does not choose them.
 """
 
 import copy
@@ -17,7 +18,7 @@ from torch import Tensor
 from pdspec.cache.pool import views
 from pdspec.core.errors import PdspecError
 from pdspec.core.request import Sampling
-from pdspec.core.step import PageGrant, Phase, Plan, Seating, Tree, Work
+from pdspec.core.step import NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
 from pdspec.kernels.interface import Kernels
 from pdspec.runner.assembly import Networks
 from pdspec.runner.check.fallback import Proven, on_any_rank
@@ -48,8 +49,8 @@ class _Observed(NamedTuple):
 def prove_replay(networks: Networks, pool: Tensor, proven: Proven) -> Proven:
     """The same kernels, or a copy of them that records nothing, if their recording of a forward pass is wrong."""
     kernels = proven.kernels
-    forward = networks.target.forward
-    if kernels.record(forward) is forward:  # as under tensor parallelism, so there are no ranks to agree
+    forward = networks.sizes.model.forward
+    if kernels.record(forward) is forward:  # as under tensor parallelism, so there are no other ranks to tell
         return proven
     plain = copy.copy(kernels)
     vars(plain)["record"] = lambda forward: forward
@@ -108,13 +109,13 @@ def _graph_difference(captured: Runner, networks: Networks, pool: Tensor, kernel
 
 def _difference(actual: list[_Observed], expected: list[_Observed]) -> str:
     for ours, theirs in zip(actual, expected, strict=True):
-        agreements = {
+        matches = {
             "tokens": ours.tokens == theirs.tokens,
             "KV": error_of(ours.kv, theirs.kv) <= 1,
             "logprobs": error_of(ours.logprobs, theirs.logprobs) <= 1,
             "draft tokens": ours.trees == theirs.trees,
         }
-        if wrong := [name for name, agrees in agreements.items() if not agrees]:
+        if wrong := [name for name, equal in matches.items() if not equal]:
             return f"{ours.step} differs from an eager one in its {' and '.join(wrong)}"
     return ""
 
@@ -123,23 +124,23 @@ def _difference(actual: list[_Observed], expected: list[_Observed]) -> str:
 def _observe(runner: Runner, pool: Tensor, sizes: Sizes, requests: int) -> list[_Observed]:
     """Takes as many of `requests` as fit through a few steps, on pages that nobody holds yet, and clears those."""
     slots = _LONGEST_PROMPT + 2 + 3 * sizes.nodes + sizes.config.speculation.lookahead
-    pages_each = -(-min(slots, sizes.slots) // sizes.page_size)
+    pages_each = -(-min(slots, sizes.slots) // sizes.page_size) * sizes.tables.count
     requests = min(requests, sizes.config.scheduler.max_running, (len(pool) - 1) // pages_each)
     if not requests:
         return []
-    pages = [range(1 + seat * pages_each, 1 + (seat + 1) * pages_each) for seat in range(requests)]
+    pages = [range(1 + req_index * pages_each, 1 + (req_index + 1) * pages_each) for req_index in range(requests)]
     watched = sorted({*pages[0], *pages[-1]})
     parts = views(pool, sizes.layout, sizes.rank)
     observed = []
     try:
-        for name, plan in _plans(sizes, pages):
-            outcomes = list(runner.launch(plan).land())
-            logprobs = [score.logprob for outcome in outcomes for score in outcome.scores]
+        for name, scheduler_output in _scheduler_outputs(sizes, pages):
+            step_output = list(runner.launch(scheduler_output).wait())
+            logprobs = [each.logprob for output in step_output for each in output.token_logprobs]
             observed.append(
                 _Observed(
                     f"{name} for a batch of {requests}",
-                    [list(outcome.tokens) for outcome in outcomes],
-                    [[*outcome.tree.tokens, *outcome.tree.parents] for outcome in outcomes],
+                    [list(output.tokens) for output in step_output],
+                    [[*output.tree.tokens, *output.tree.parents] for output in step_output],
                     torch.tensor(logprobs).nan_to_num(),  # weights that give NaN are no fault of a recording's
                     tuple(part[watched].nan_to_num().cpu() for part in parts),
                 )
@@ -149,43 +150,59 @@ def _observe(runner: Runner, pool: Tensor, sizes: Sizes, requests: int) -> list[
     return observed
 
 
-def _plans(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, Plan]]:
+def _scheduler_outputs(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, SchedulerOutput]]:
     """A step of each phase, with uneven prompts and trees, and with and without logprobs and penalties."""
-    seats = range(len(pages))
+    req_indices = range(len(pages))
     vocab = sizes.target.vocab_size
     depth = sizes.tree.steps if sizes.tree else 0
-    drafts = sizes.tree.guesses if sizes.tree else 0
-    grants = [PageGrant(seat, 0, pages[seat]) for seat in seats]
-    seatings = []
+    next_tree_size = sizes.tree.num_draft_tokens if sizes.tree else 0
+    backlog = sizes.draft_slots_ahead
+    grants = [PageGrant(req_index, 0, pages[req_index]) for req_index in req_indices]
+    new_requests = []
     prompts = []
-    for seat in seats:
-        length = _LONGEST_PROMPT - seat % 3
-        tokens = [(101 * seat + 37 * place + 11) % vocab for place in range(length + 1)]
-        sampling = Sampling(sizes.context_length, _TEMPERATURE, seed=seat, frequency_penalty=1.0, logprobs=0)
-        seatings.append(Seating(seat, tokens, 0, sampling, prompt_len=length))
-        prompts.append(Work(seat, length, drafts=drafts, lag=sizes.lead, penalised=True, logprobs=0))
-    yield "a prompt step", Plan.of(seatings, grants, prompts, Phase.PROMPT, depth)
+    for req_index in req_indices:
+        length = _LONGEST_PROMPT - req_index % 3
+        tokens = [(101 * req_index + 37 * place + 11) % vocab for place in range(length + 1)]
+        sampling = Sampling(sizes.context_length, _TEMPERATURE, seed=req_index, frequency_penalty=1.0, logprobs=0)
+        new_requests.append(NewRequest(req_index, tokens, 0, sampling, prompt_len=length))
+        prompts.append(
+            SchedulerEntry(
+                req_index,
+                length,
+                next_tree_size=next_tree_size,
+                draft_backlog=backlog,
+                penalised=True,
+                logprobs=0,
+            )
+        )
+    yield "a prompt step", SchedulerOutput.of(new_requests, grants, prompts, Phase.PROMPT, depth)
 
-    if drafts:
-        arrived = [replace(each, computed=each.prompt_len, absorbed=each.prompt_len) for each in seatings]
-        work = [Work(seat, 0, samples=False, drafts=drafts, lag=sizes.lead) for seat in seats]
-        yield "a first draft after a KV transfer", Plan.of(arrived, grants, work, Phase.RESUME, depth)
+    if next_tree_size:
+        arrived = [replace(each, computed=each.prompt_len, draft_computed=each.prompt_len) for each in new_requests]
+        first_draft = SchedulerEntry(0, 0, samples=False, next_tree_size=next_tree_size, draft_backlog=backlog)
+        entries = [replace(first_draft, req_index=req_index) for req_index in req_indices]
+        yield "a first draft after a KV transfer", SchedulerOutput.of(arrived, grants, entries, Phase.RESUME, depth)
 
-    most = min(drafts or sizes.nodes - 1, sizes.context_length // 2)  # so that two steps stay within the context
-    work = []
-    for seat in seats:
-        guesses = max(most - seat % 2, 0)
-        tree = None if drafts else made_up_tree(guesses, vocab)
-        work.append(Work(seat, 1, guesses, drafts=drafts, tree=tree))
-    with_options = [replace(each, penalised=True, logprobs=0) for each in work]
-    yield "a decode step with logprobs", Plan.of(work=with_options, phase=Phase.DECODE, depth=depth)
+    # Two steps must stay within the context.
+    most = min(next_tree_size or sizes.nodes - 1, sizes.context_length // 2)
+    entries = []
+    for req_index in req_indices:
+        num_draft_tokens = max(most - req_index % 2, 0)
+        tree = None if next_tree_size else made_up_tree(num_draft_tokens, vocab)
+        entries.append(SchedulerEntry(req_index, 1, num_draft_tokens, next_tree_size=next_tree_size, tree=tree))
+    with_options = [replace(each, penalised=True, logprobs=0) for each in entries]
+    yield "a decode step with logprobs", SchedulerOutput.of(entries=with_options, phase=Phase.DECODE, depth=depth)
     if most:
-        yield "a decode step with trees", Plan.of(work=work, phase=Phase.DECODE, depth=depth)
-    yield "a plain decode step", Plan.of(work=[Work(seat, 1) for seat in seats], phase=Phase.DECODE)
+        yield "a decode step with trees", SchedulerOutput.of(entries=entries, phase=Phase.DECODE, depth=depth)
+    plain = [SchedulerEntry(req_index, 1) for req_index in req_indices]
+    yield "a plain decode step", SchedulerOutput.of(entries=plain, phase=Phase.DECODE)
 
 
-def made_up_tree(guesses: int, vocab: int) -> Tree | None:
+def made_up_tree(num_draft_tokens: int, vocab: int) -> Tree | None:
     """Each node has two children."""
-    if not guesses:
+    if not num_draft_tokens:
         return None
-    return Tree([guess % vocab for guess in range(guesses)], [guess // 2 for guess in range(guesses)])
+    return Tree(
+        [draft_token % vocab for draft_token in range(num_draft_tokens)],
+        [draft_token // 2 for draft_token in range(num_draft_tokens)],
+    )

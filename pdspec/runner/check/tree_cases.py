@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pdspec.kernels.interface import Candidates, Trees
+from pdspec.device.batch import Candidates, Trees
 from pdspec.runner.check.trial import Comparison, Trial, error_of
 
 _REQUESTS = 6
@@ -23,7 +23,7 @@ def top(trial: Trial) -> Iterator[Comparison]:
 def build_trees(trial: Trial) -> Iterator[Comparison]:
     """Candidates as a drafter finds them: each level has `topk` children for each of `topk` nodes of the last."""
     tree = trial.sizes.tree
-    if not tree or not tree.guesses:
+    if not tree or not tree.num_draft_tokens:
         return
     parents = [torch.zeros(_REQUESTS, tree.topk, dtype=torch.int64)]
     scores = [trial.integers(-4, 1, _REQUESTS, tree.topk) / 4]
@@ -37,8 +37,8 @@ def build_trees(trial: Trial) -> Iterator[Comparison]:
     all_scores = torch.cat(scores, 1)
     tokens = trial.integers(0, trial.sizes.target.vocab_size, *all_scores.shape)
     candidates = Candidates(tokens, all_scores, torch.cat(parents, 1))
-    case = f"{tree.guesses} of {all_scores.shape[1]} candidates"
-    yield trial.compare(case, "build_trees", candidates, tree.guesses, tree.steps)
+    case = f"{tree.num_draft_tokens} of {all_scores.shape[1]} candidates"
+    yield trial.compare(case, "build_trees", candidates, tree.num_draft_tokens, tree.steps)
 
 
 def accept(trial: Trial) -> Iterator[Comparison]:
@@ -47,19 +47,19 @@ def accept(trial: Trial) -> Iterator[Comparison]:
         return
     counts = [nodes - 1, nodes - 1, nodes - 1, nodes // 2, nodes - 1, nodes // 2, 1, 0]
     # The last four are chains, whose paths end only where their draft tokens do.
-    shapes = [trial.tree(nodes, reach=3 if row < 4 else 1) for row in range(len(counts))]
+    shapes = [trial.tree(nodes, reach=3 if request < 4 else 1) for request in range(len(counts))]
     parents = torch.tensor([parents for parents, _ in shapes])
     masks = torch.tensor([masks for _, masks in shapes])
     node = torch.arange(nodes)
     depths = (masks[:, :, None] >> node & 1).sum(2) - 1
     trees = Trees(node.repeat(len(counts), 1), parents, depths, masks)
-    # The target agrees with each node's last child, so paths are long and take late branches. In row 0 it never agrees.
+    # The target accepts each node's last child, so paths are long and take late branches.
     samples = torch.zeros_like(parents).scatter_reduce(1, parents, trees.tokens, "amax")
-    samples[0] = nodes
-    guesses = torch.tensor(counts)
+    samples[0] = nodes  # it accepts nothing of the first request
+    num_draft_tokens = torch.tensor(counts)
 
-    actual = trial.run("accept", trees, guesses, samples)
-    expected = trial.reference.accept(trees, guesses, samples)
+    actual = trial.run("accept", trees, num_draft_tokens, samples)
+    expected = trial.reference.accept(trees, num_draft_tokens, samples)
     # Past its depth a path may hold any node.
     free = (node > expected.depth[:, None]) & (actual.path >= 0) & (actual.path < nodes)
     expected = expected._replace(path=torch.where(free, actual.path, expected.path))

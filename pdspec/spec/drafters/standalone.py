@@ -1,56 +1,101 @@
 """A smaller model of the same vocabulary, with its own KV in the target's pages."""
 
-from functools import partial
+import logging
 
 import torch
 from torch import Tensor
 
-from pdspec.core.config import TreeShape
-from pdspec.device.request_states import Seats
-from pdspec.kernels.interface import Draws, Kernels, KvCache, Rows
-from pdspec.layers.causal_lm import Decoder
-from pdspec.spec.tree_drafter import ModelDrafter, Verified
+from pdspec.cache.caches import Caches
+from pdspec.core.draft_needs import DraftNeeds
+from pdspec.core.errors import ConfigError
+from pdspec.device.batch import ForwardBatch, SamplingTensors
+from pdspec.device.request_states import RequestStates
+from pdspec.kernels.interface import Kernels
+from pdspec.layers.causal_lm import CausalLM
+from pdspec.models.registry import build_model, parse_config
+from pdspec.spec.drafter import Draft, Drafter, DraftFiles, Verified
+from pdspec.spec.registry import register_draft
+from pdspec.spec.tree_drafter import TreeDrafter
+
+log = logging.getLogger(__name__)
+
+_VOCAB_PADDING = 1024  # models of one family often pad one vocabulary to different sizes, but by less than this
 
 
-class StandaloneDrafter(ModelDrafter):
-    lead = 1  # it reads the newest token at once, which the target does only in its next step
+@register_draft
+class StandaloneDraft(Draft):
+    algorithms = ("STANDALONE",)
+    network: CausalLM
+    dialect = "a standalone model"
 
-    def __init__(
-        self, network: Decoder, kv: KvCache, target_vocab: int, shape: TreeShape, seats: Seats, kernels: Kernels
-    ) -> None:
-        super().__init__(shape, seats, kernels)
-        self._network = network
-        self._forward = kernels.record(partial(network.forward, kv=kv))
-        self._absorbed = torch.zeros_like(seats.lengths)
-        # Models of one family often pad one vocabulary to different sizes.
-        self._vocab = min(target_vocab, network.config.vocab_size)
+    def __init__(self, files: DraftFiles, algorithm: str) -> None:
+        super().__init__(files, algorithm)
+        if files.settings.token_map:
+            log.info("No effect, as it is for EAGLE-1 and 2 heads: --speculative-token-map")
+        self.config = parse_config(files.raw)
+        vocab_size = self.config.vocab_size
+        target_vocab_size = files.target.config.vocab_size
+        if abs(vocab_size - target_vocab_size) > _VOCAB_PADDING:
+            raise ConfigError(f"the draft's vocab_size is {vocab_size}, but the target's is {target_vocab_size}")
 
-    def seat(self, seat: int, absorbed: int) -> None:
-        self._absorbed[seat].fill_(absorbed)
+        self.network = build_model(self.config)
+        self.identity = (self.config,)
+        self.logit_columns = min(vocab_size, target_vocab_size)
+        # It reads the newest token at once, which the target does only in its next step.
+        self.needs = DraftNeeds(files.settings.tree, draft_slots_ahead=1, context_length=self.config.max_positions)
 
-    def absorb(self, verified: Verified, rows: int) -> Tensor:
-        return self._catch_up(verified.seats, verified.absorbs, rows)
+    @classmethod
+    def recognise(cls, files: DraftFiles) -> str | None:
+        """Nothing marks one. It is what remains."""
+        return None
 
-    def resume(self, seats: Tensor, rows: int) -> Tensor:
-        return self._catch_up(seats, seats != self._seats.sink, rows)
+    def drafter(self, caches: Caches, stored: Tensor | None, states: RequestStates, kernels: Kernels) -> Drafter:
+        return StandaloneDrafter(self, caches, states, kernels)
 
-    def _catch_up(self, seats: Tensor, wanted: Tensor, rows: int) -> Tensor:
-        """It needs nothing of the target but tokens, so it can lag for as long as its guesses would not pay."""
-        state, absorbed = self._seats, self._absorbed[seats]
-        counts = (state.lengths[seats] + self.lead - absorbed) * wanted
-        run = state.spread(seats, counts, rows)
-        positions = self._absorbed[run.seats] + run.offsets
-        self._absorbed[seats] = absorbed + counts
-        hidden = self._run(state.causal_rows(run, state.tokens[run.seats, positions], positions))
-        return hidden[(run.starts + counts - 1).clamp(min=0)]
 
-    def _advance(self, rows: Rows, parents: Tensor) -> Tensor:
-        return self._run(rows)
+class StandaloneDrafter(TreeDrafter):
+    def __init__(self, draft: StandaloneDraft, caches: Caches, states: RequestStates, kernels: Kernels) -> None:
+        super().__init__(draft.needs, states, kernels)
+        self._network = draft.network
+        self._vocab_size = draft.logit_columns
+        self._forward = caches.bind(draft.network)
+        self._draft_computed = torch.zeros_like(states.lengths)
 
-    def _rank(self, hidden: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        logits = self._network.logits(hidden)[:, : self._vocab].contiguous()
-        return self._kernels.rank(logits, draws, self.shape.topk)
+    def add_request(self, req_index: int, draft_computed: int) -> None:
+        self._draft_computed[req_index].fill_(draft_computed)
 
-    def _run(self, rows: Rows) -> Tensor:
-        hidden: Tensor = self._forward(rows._replace(tokens=rows.tokens.clamp(max=self._vocab - 1)))[0]
-        return hidden
+    def extend(self, verified: Verified, num_tokens: int) -> Tensor:
+        return self._catch_up(verified.req_indices, verified.draft_extends, num_tokens)
+
+    def store(self, req_indices: Tensor, last_hidden: Tensor) -> None:
+        """Nothing is needed: `resume` computes the hidden state from the newest token."""
+
+    def resume(self, req_indices: Tensor, num_tokens: int) -> Tensor:
+        return self._catch_up(req_indices, req_indices != self._states.padding_index, num_tokens)
+
+    def _catch_up(self, req_indices: Tensor, wanted: Tensor, num_tokens: int) -> Tensor:
+        """It needs only tokens from the target, so it can fall behind for as long as drafting would not pay."""
+        states = self._states
+        draft_computed = self._draft_computed[req_indices]
+        backlog = states.lengths[req_indices] + self._slots_ahead - draft_computed
+        counts = backlog * wanted
+
+        run = states.spread(req_indices, counts, num_tokens)
+        positions = self._draft_computed[run.req_indices] + run.offsets
+        self._draft_computed[req_indices] = draft_computed + counts
+        tokens = states.tokens[run.req_indices, positions]
+        hidden = self._run(states.causal_batch(run, tokens, positions))
+
+        last_indices = (run.starts + counts - 1).clamp(min=0)
+        return hidden[last_indices]
+
+    def _decode(self, batch: ForwardBatch, parent_hidden: Tensor) -> Tensor:
+        return self._run(batch)
+
+    def _topk(self, hidden: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
+        logits = self._network.logits(hidden)[:, : self._vocab_size].contiguous()
+        return self._kernels.topk(logits, sampling, self.shape.topk)
+
+    def _run(self, batch: ForwardBatch) -> Tensor:
+        tokens = batch.tokens.clamp(max=self._vocab_size - 1)  # the target may have ids that the draft lacks
+        return self._forward(batch._replace(tokens=tokens))[0]

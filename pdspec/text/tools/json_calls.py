@@ -1,121 +1,110 @@
-"""Tools: how each family of models writes a call, and the grammars that make a call certain or exact."""
+"""Reads tool calls that are written as JSON objects, streaming their arguments."""
 
 import json
 import re
-import secrets
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pdspec.text.parts import PartKind, Scanner, Steps
 
-from pdspec.api import grammars
-from pdspec.api.fields import Body, JsonObject, Text
-from pdspec.text.tokenizer import Codec
-
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+# All of a call that comes before its arguments, where the name is first.
+_CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 
 
-class Function(Body):
-    name: ToolName
-    description: Text | None = None
-    parameters: JsonObject | None = None
-    strict: bool | None = None
+def read_json_calls(scanner: Scanner, opener: str, closer: str, constrained: bool = False) -> Steps[None]:
+    """Reads one call, or a list of them, after an `opener` that has been consumed.
+
+    What turns out to be no call of a listed tool stays content, as it was written. The exception is
+    `constrained` text, which a grammar has made a list of calls: that can only have been cut short.
+    """
+    preamble = opener + (yield from scanner.take_run(" \n\t["))
+    while (yield from scanner.next_is("{")):
+        if no_call := (yield from _read_call(scanner, constrained)):
+            scanner.emit(PartKind.CONTENT, preamble + no_call)
+            return
+        if closer:
+            yield from scanner.skip(closer)
+        preamble = ""
+        yield from scanner.take_run(" \n\t,;]")
+    if not constrained:
+        scanner.emit(PartKind.CONTENT, preamble)
 
 
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
+class _Nesting:
+    """Follows JSON a character at a time, far enough to tell where each object ends."""
 
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+    def __init__(self) -> None:
+        self.depth = 0
+        self.in_string = False
+        self._escaped = False
 
-
-@dataclass(frozen=True, slots=True)
-class ToolFormat:
-    opener: str
-    closer: str = ""
-    arguments: str = "arguments"
-    bare: bool = False  # whether a reply that starts with a JSON object is a call even without the opener
-
-    def new_id(self) -> str:
-        return secrets.token_hex(5)[:9] if self is MISTRAL else f"call_{secrets.token_hex(12)}"  # Mistral checks them
-
-
-HERMES = ToolFormat("<tool_call>", "</tool_call>")
-LLAMA3 = ToolFormat("<|python_tag|>", arguments="parameters", bare=True)
-MISTRAL = ToolFormat("[TOOL_CALLS]")
-_FORMATS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL}
+    def push(self, character: str) -> None:
+        if self._escaped:
+            self._escaped = False
+        elif character == '"':
+            self.in_string = not self.in_string
+        elif self.in_string:
+            self._escaped = character == "\\"
+        elif character in "{[":
+            self.depth += 1
+        elif character in "}]":
+            self.depth -= 1
 
 
-def tool_format(codec: Codec) -> ToolFormat:
-    template = codec.template_source
-    if codec.tool_format or not knows_tools(codec):
-        return _FORMATS[codec.tool_format or "hermes"]
-    if HERMES.opener in template:
-        return HERMES
-    return MISTRAL if MISTRAL.opener in template else LLAMA3 if "<|start_header_id|>" in template else HERMES
+class _CallReader:
+    """Takes one object's characters. Arguments that follow the name are emitted as they come."""
+
+    def __init__(self, scanner: Scanner) -> None:
+        self.characters: list[str] = []
+        self.begun = False  # the call has been emitted
+        self.complete = False
+        self._scanner = scanner
+        self._nesting = _Nesting()
+        self._in_arguments = False
+
+    def push(self, text: str) -> str:
+        """Returns what follows the object."""
+        nesting = self._nesting
+        for index, character in enumerate(text):
+            if character == "{" and nesting.depth == 1 and not nesting.in_string:
+                self._try_to_begin()
+            nesting.push(character)
+            self.characters.append(character)
+            if self._in_arguments:
+                self._scanner.emit(PartKind.ARGUMENTS, character)
+                self._in_arguments = nesting.depth > 1
+            if nesting.depth == 0:
+                self.complete = True
+                return text[index + 1 :]
+        return ""
+
+    def _try_to_begin(self) -> None:
+        if self.begun:
+            return
+        head = _CALL_HEAD.fullmatch("".join(self.characters))
+        if head and self._scanner.begin_call(head[1]):
+            self.begun = True
+            self._in_arguments = True
 
 
-def knows_tools(codec: Codec) -> bool:
-    return bool(re.search(r"\btools\b", codec.template_source))
+def _read_call(scanner: Scanner, constrained: bool) -> Steps[str]:
+    """Reads one JSON object. Returns its text if it is no call."""
+    reader = _CallReader(scanner)
+    yield from scanner.skip_space()
+    while not reader.complete and (yield from scanner.has_more()):
+        scanner.unread = reader.push(scanner.unread)
+    if reader.begun:
+        return ""
 
-
-def spell_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that knows nothing of tools: the same conversation in plain turns, with Hermes's tags."""
-    plain = []
-    for message in messages:
-        calls = [f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-        role, content = message["role"], "\n".join(filter(None, [message["content"], *calls]))
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-        plain.append({"role": role, "content": content})
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"]) for tool in tools)
-        example = '<tool_call>\n{"name": "the_name", "arguments": {"a_parameter": "its value"}}\n</tool_call>'
-        system = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
-        plain.insert(
-            0,
-            {
-                "role": "system",
-                "content": f"{system}You can use these tools:\n{listing}\n\nTo use one, write:\n{example}",
-            },
-        )
-    return plain
-
-
-def required_grammar(functions: list[Function], many: bool) -> str:
-    """A JSON list of calls, which needs nothing of the model's own format."""
-    more = '(", " call)*' if many else ""
-    return grammars.from_lark(f'start: "[" call {more} "]"\n{_call_rules(functions, "arguments")}', "tools")
-
-
-def strict_grammar(functions: list[Function], many: bool, form: ToolFormat, codec: Codec) -> str:
-    """Any text; but if the model begins a call, it follows its schema."""
-
-    def marker(text: str) -> str:
-        return f"<[{codec.added_tokens[text]}]>" if text in codec.added_tokens else json.dumps(text)
-
-    opening = f"TEXT {marker(form.opener)}" if form.opener in codec.added_tokens else "opening"
-    rules = [
-        r"TEXT: /(.|\n)*/",
-        f"opening[lazy]: TEXT {json.dumps(form.opener)}",
-        _call_rules(functions, form.arguments),
-    ]
-    if form is HERMES:
-        again = rf'("\n" {marker(form.opener)} "\n" call "\n" {marker(form.closer)})*' if many else ""
-        start = rf'TEXT | {opening} "\n" call "\n" {marker(form.closer)} {again}'
-    elif form is MISTRAL:
-        again = '(", " call)*' if many else ""
-        start = f'TEXT | {opening} " "? "[" call {again} "]"'
-    else:
-        start = rf"/[^{{\s<](.|\n)*/ | {marker(form.opener)}? call"
-    return grammars.from_lark("\n".join([f"start: {start}", *rules]), "tools")
-
-
-def _call_rules(functions: list[Function], key: str) -> str:
-    rules = ["call: " + " | ".join(f"call_{index}" for index in range(len(functions)))]
-    for index, function in enumerate(functions):
-        schema = {"type": "object"} | (function.parameters or {"properties": {}, "additionalProperties": False})
-        head = json.dumps(f'{{"name": "{function.name}", "{key}": ')
-        rules += [f'call_{index}: {head} arguments_{index} "}}"', f"arguments_{index}: {grammars.json_rule(schema)}"]
-    return "\n".join(rules)
+    # The name may have come after the arguments, or there may be no arguments.
+    text = "".join(reader.characters)
+    try:
+        call = json.loads(text)
+    except (ValueError, RecursionError):
+        return "" if constrained else text
+    name = call.get("name")
+    if not isinstance(name, str) or not scanner.begin_call(name):
+        return text
+    arguments = call.get("arguments", call.get("parameters", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments)
+    scanner.emit(PartKind.ARGUMENTS, arguments)
+    return ""

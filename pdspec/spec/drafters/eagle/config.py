@@ -1,110 +1,192 @@
 """Works out an EAGLE checkpoint's dialect from its tensors and its config. docs/speculation.md lists them."""
 
-import dataclasses
-from collections.abc import Set
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+from pdspec.core.config_reader import ConfigReader
 from pdspec.core.errors import ConfigError
-from pdspec.core.model_config import ModelConfig, parse_config
+from pdspec.core.model_config import ModelConfig, read_layer_types, read_windows
+from pdspec.models.qwen2 import read_qwen_windows
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+# The two ways in which checkpoints name a norm on each auxiliary hidden state.
+_FC_NORMS = ("fc_norm.0", "fc_norm.1", "fc_norm.2")
+_AUX_NORMS = ("aux_norm_low", "aux_norm_mid", "aux_norm_high")
+
+# A head's own options, which most dialects keep beside those of its layer.
+_HEAD_KEYS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 
 
 @dataclass(frozen=True, slots=True)
 class HeadConfig:
     layer: ModelConfig
-    dialect: str = field(repr=False)
-    prefix: str = field(repr=False)  # of the layer's tensors
+    dialect: str
+    layer_name: str  # in the checkpoint
     own_embedding: bool
-    fc_bias: bool = False
-    # The rest is for EAGLE-3, whose features are the residual stream entering the target's layers `taps`.
-    taps: tuple[int, ...] = ()
-    own_vocab: int | None = None  # the rows of its own output head; None uses the target's
+    own_vocab: int | None  # the size of its own LM head; None uses the target's
+    fc_bias: bool
+    # The rest is for EAGLE-3, which reads the residual that enters each of the target's `aux_layers`.
+    aux_layers: tuple[int, ...] = ()
+    offsets: bool = False  # whether d2t maps its tokens to the target's
     norm_joined: bool = False
-    norm_each: bool = False
+    aux_norms: tuple[str, ...] = ()  # the names of a norm on each auxiliary hidden state
     norm_before_residual: bool = False
     norm_output: bool = False
 
-    @property
-    def features(self) -> str:
-        if not self.taps:
+    IDENTITY: ClassVar[tuple[str, ...]] = (
+        "layer",
+        "own_embedding",
+        "own_vocab",
+        "fc_bias",
+        "aux_layers",
+        "offsets",
+        "norm_joined",
+        "aux_norms",
+        "norm_before_residual",
+        "norm_output",
+    )
+
+    def describe_inputs(self) -> str:
+        if not self.aux_layers:
             return "the last hidden state, after the final norm"
-        return f"the residual stream entering layers {', '.join(map(str, self.taps))}"
+        return f"the residual entering layers {', '.join(map(str, self.aux_layers))}"
 
 
-def detect_algorithm(names: Set[str]) -> str:
-    """By the tensors, since `architectures` is often wrong."""
-    if "fc.weight" not in names and not any(name.startswith("midlayer.") for name in names):
-        return "STANDALONE"
-    third = any(name.startswith("midlayer.") or name.endswith("hidden_norm.weight") for name in names)
-    return "EAGLE3" if third else "EAGLE"
+def detect_algorithm(raw: Mapping[str, Any], names: Set[str], target: ModelConfig) -> str | None:
+    """By the tensors. The config is a last resort."""
+    if not names:
+        if "draft_vocab_size" in raw or "transformer_layer_config" in raw:
+            return "EAGLE3"
+        one_layer = raw.get("num_hidden_layers") == 1 and raw.get("hidden_size") == target.hidden_size
+        return "EAGLE" if one_layer else None
+    if _has_midlayer(names):
+        return "EAGLE3"
+    if "fc.weight" not in names:
+        return None
+    return "EAGLE3" if any(name.endswith("hidden_norm.weight") for name in names) else "EAGLE"
 
 
-def default_taps(layers: int) -> tuple[int, ...]:
+def default_aux_layers(layers: int) -> tuple[int, ...]:
     return 2, layers // 2, layers - 3
 
 
-def parse_head(raw: dict[str, Any], names: Set[str], algorithm: str, target: ModelConfig) -> HeadConfig:
+def parse_head(raw: Mapping[str, Any], names: Set[str], algorithm: str, target: ModelConfig) -> HeadConfig:
     """`names` is empty for dummy weights."""
-    nested = raw.get("transformer_layer_config")
-    prefix = "midlayer" if any(name.startswith("midlayer.") for name in names) else "layers.0"
-    layer = _parse_layer(nested or raw, bool(nested), f"{prefix}.self_attn.q_proj.bias" in names, target)
-    own_embedding = "embed_tokens.weight" in names or (not names and layer.width != target.width)
+    layer_name = "midlayer" if _has_midlayer(names) else "layers.0"
+    layer = _parse_layer(raw, f"{layer_name}.self_attn.q_proj.bias" in names, target)
     _require("vocab_size", layer.vocab_size, target.vocab_size)
-    _require("target_hidden_size", raw.get("target_hidden_size") or target.width, target.width)
-    if algorithm == "EAGLE":
-        _require("hidden_size", layer.width, target.width)
-        return HeadConfig(layer, "EAGLE-1/2", prefix, own_embedding, fc_bias="fc.bias" in names)
+    _require("target_hidden_size", raw.get("target_hidden_size") or target.hidden_size, target.hidden_size)
 
-    own_vocab = raw.get("draft_vocab_size") or (target.vocab_size if "lm_head.weight" in names else None)
-    if own_vocab is not None and (type(own_vocab) is not int or not 0 < own_vocab <= target.vocab_size):
-        raise ConfigError(f"the draft's draft_vocab_size is {own_vocab}, but the target has {target.vocab_size} tokens")
+    own_embedding = "embed_tokens.weight" in names or (not names and layer.hidden_size != target.hidden_size)
+    own_vocab = target.vocab_size if "lm_head.weight" in names else None
+    fc_bias = "fc.bias" in names
+    if algorithm == "EAGLE":
+        _require("hidden_size", layer.hidden_size, target.hidden_size)
+        return HeadConfig(layer, "EAGLE-1/2", layer_name, own_embedding, own_vocab, fc_bias)
+
+    own_vocab = _parse_draft_vocab(raw, names, target) or own_vocab
     if not own_embedding or not own_vocab:
-        _require("hidden_size", layer.width, target.width, ", and the draft borrows its embed_tokens or lm_head")
-    options = (raw.get("eagle_config") or {}) | raw
+        why = ", and the draft borrows its embed_tokens or lm_head"
+        _require("hidden_size", layer.hidden_size, target.hidden_size, why)
+
+    speculators = bool(raw.get("transformer_layer_config"))
+    options = ConfigReader(ConfigReader(raw).section("eagle_config") | dict(raw))
+    aux_norms: tuple[str, ...] = ()
+    if f"{_AUX_NORMS[0]}.weight" in names:
+        aux_norms = _AUX_NORMS
+    elif f"{_FC_NORMS[0]}.weight" in names or options.get("fc_norm"):
+        aux_norms = _FC_NORMS
     return HeadConfig(
         layer,
-        f"EAGLE-3, {'speculators' if nested else 'SpecForge'} layout",
-        prefix,
+        f"EAGLE-3, {'speculators' if speculators else 'SpecForge'} layout",
+        layer_name,
         own_embedding,
-        taps=_parse_taps(raw, target.layers),
-        own_vocab=own_vocab,
-        norm_joined="input_norm.weight" in names or bool(options.get("norm_before_fc")),
-        norm_each="fc_norm.0.weight" in names or bool(options.get("fc_norm")),
-        norm_before_residual=bool(options.get("norm_before_residual", bool(nested))),
-        norm_output=bool(options.get("norm_output")),
+        own_vocab,
+        fc_bias,
+        aux_layers=_parse_aux_layers(raw, target.layers),
+        offsets="d2t" in names or (own_vocab or target.vocab_size) < target.vocab_size,
+        norm_joined="input_norm.weight" in names or options.flag("norm_before_fc"),
+        aux_norms=aux_norms,
+        norm_before_residual=options.flag("norm_before_residual", speculators),
+        norm_output=options.flag("norm_output"),
     )
 
 
-def _parse_layer(raw: dict[str, Any], nested: bool, qkv_bias: bool, target: ModelConfig) -> ModelConfig:
+def _has_midlayer(names: Set[str]) -> bool:
+    return any(name.startswith("midlayer.") for name in names)
+
+
+def _parse_layer(raw: Mapping[str, Any], qkv_bias: bool, target: ModelConfig) -> ModelConfig:
+    nested = ConfigReader(raw).section("transformer_layer_config")
     if raw.get("num_hidden_layers", 1) != 1 and not nested:
         raise ConfigError(f"the draft's num_hidden_layers is {raw['num_hidden_layers']}, but an EAGLE head has 1")
-    # Only the speculators layout has Qwen3 layers; other heads are Llama layers whatever their target.
-    family = "qwen3" if nested and raw.get("model_type") == "qwen3" else "llama"
-    fixed = {"model_type": family, "architectures": None, "num_hidden_layers": 1, "use_sliding_window": False}
-    layer = parse_config({"vocab_size": target.vocab_size} | raw | fixed)
-    return dataclasses.replace(layer, qkv_bias=layer.qkv_bias or qkv_bias)
+
+    # Only the speculators layout has Qwen3 layers. Other heads are Llama layers, whatever their target.
+    qwen3 = nested.get("model_type") == "qwen3"
+    defaults = {"vocab_size": target.vocab_size, "head_dim": 128} if qwen3 else {"vocab_size": target.vocab_size}
+    fixed = {"model_type": "qwen3" if qwen3 else "llama", "num_hidden_layers": 1}
+    config = ConfigReader(dict(nested or raw) | fixed, defaults)
+    config.require("hidden_act", "silu")
+    config.ignore(*_HEAD_KEYS)
+    attention_bias = config.flag("attention_bias")
+    layer = ModelConfig.read(
+        config,
+        _parse_window(config),
+        qkv_bias=attention_bias or qkv_bias,
+        output_bias=attention_bias,
+        mlp_bias=config.flag("mlp_bias") and not qwen3,
+        qk_norm=qwen3,
+    )
+    config.finish()
+    return layer
 
 
-def _parse_taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
-    entering, leaving = raw.get(LAYER_IDS), (raw.get("eagle_config") or {}).get(LAYER_IDS)
-    for ids in (entering, leaving):
-        if ids is not None and not (isinstance(ids, list) and len(ids) == 3 and all(type(i) is int for i in ids)):
+def _parse_window(config: ConfigReader) -> list[int]:
+    config.ignore("use_sliding_window")
+    if sliding := read_layer_types(config):
+        return read_windows(config, sliding)
+    if "use_sliding_window" in config.raw:
+        return read_qwen_windows(config)
+    return read_windows(config, [bool(config.get("sliding_window"))])
+
+
+def _parse_draft_vocab(raw: Mapping[str, Any], names: Set[str], target: ModelConfig) -> int | None:
+    """None where the config gives no size, or gives the full size and the head borrows the target's LM head."""
+    size = raw.get("draft_vocab_size") or None
+    if size is not None and (type(size) is not int or not 0 < size <= target.vocab_size):
+        raise ConfigError(f"the draft's draft_vocab_size is {size}, but the target has {target.vocab_size} tokens")
+    if names and size == target.vocab_size and "lm_head.weight" not in names:
+        return None
+    return size
+
+
+def _parse_aux_layers(raw: Mapping[str, Any], layers: int) -> tuple[int, ...]:
+    """At the top level the ids name the layers that the states enter. In eagle_config, those that they leave."""
+    entering = raw.get(LAYER_IDS)
+    leaving = (raw.get("eagle_config") or {}).get(LAYER_IDS)
+    choices = set()
+    for ids, shift in ((entering, 0), (leaving, 1)):
+        if ids is None:
+            continue
+        if not isinstance(ids, list) or len(ids) != 3 or any(type(index) is not int for index in ids):
             raise ConfigError(f"the draft's {LAYER_IDS} must be three layer numbers, not {ids}")
-    choices = {tuple(sorted(i + shift for i in ids)) for ids, shift in ((entering, 0), (leaving, 1)) if ids}
+        choices.add(tuple(sorted(index + shift for index in ids)))
     if len(choices) > 1:
         raise ConfigError(
             f"the draft's {LAYER_IDS} is {entering} (entering), but {leaving} (leaving) in eagle_config; "
             "the first must be one more than the second"
         )
-    taps = choices.pop() if choices else default_taps(layers)
-    if not 0 <= taps[0] < taps[1] < taps[2] <= layers:
+
+    aux_layers = choices.pop() if choices else default_aux_layers(layers)
+    low, middle, high = aux_layers
+    if not 0 <= low < middle < high <= layers:
         raise ConfigError(
-            f"the draft's {LAYER_IDS} {'is' if entering or leaving else 'defaults to'} {list(taps)}, "
+            f"the draft's {LAYER_IDS} {'is' if entering or leaving else 'defaults to'} {list(aux_layers)}, "
             f"which is not three different layers of the target's {layers}"
         )
-    return taps
+    return aux_layers
 
 
 def _require(name: str, draft: int, target: int, why: str = "") -> None:

@@ -1,131 +1,175 @@
-"""The EAGLE heads: one decoder layer over the next token's embedding and a feature.
+"""The EAGLE heads: one decoder layer over the next token's embedding and the target's hidden state.
 
-Row i takes token i + 1 and the target's feature i, at position i, and predicts token i + 2. A guessed row takes its
-parent's hidden state in place of the target's feature.
+At position i a head takes token i + 1 and the target's hidden state i, and predicts token i + 2.
+A draft token takes its parent's hidden state in place of the target's.
 """
 
-from abc import ABC, abstractmethod
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from pdspec.cache.caches import Caches, LayerCache
 from pdspec.core.errors import ConfigError
-from pdspec.kernels.interface import Kernels, KvCache, Rows
-from pdspec.layers.causal_lm import Decoder
-from pdspec.layers.linear import Attention, Loader, Mlp, Output
-from pdspec.layers.rope import rope_table
-from pdspec.loader.checkpoint import Weights
+from pdspec.device.batch import ForwardBatch
+from pdspec.layers.attention import Attention
+from pdspec.layers.base import Borrowed, Layer, Network, Placement, Source, StoredNames
+from pdspec.layers.causal_lm import CausalLM
+from pdspec.layers.linear import ReplicatedLinear
+from pdspec.layers.mlp import GatedMLP
+from pdspec.layers.norm import Residual, RMSNorm
+from pdspec.layers.vocabulary import Embedding, LmHead, ReducedLmHead
+from pdspec.quant.interface import StoredTensor
 from pdspec.spec.drafters.eagle.config import HeadConfig
 
+_M = TypeVar("_M", bound=nn.Module)
 
-class Head(ABC):
-    output: Output
-    ids: Tensor | None = None  # int32: the target's token for each logit, where the vocabulary is reduced
 
-    def __init__(self, config: HeadConfig, load: Loader, target: Decoder, positions: int, inputs: int) -> None:
-        layer, prefix = config.layer, config.prefix
-        self._config, self._kernels, self._eps = config, load.kernels, layer.eps
-        self._embedding = target.embedding
+class _HeadLayer(Layer):
+    def __init__(self, config: HeadConfig, inputs: int) -> None:
+        super().__init__()
+        layer = config.layer
+        self.self_attn = Attention(layer, layer.windows[0], layer.rope, inputs)
+        self.post_attention_layernorm = RMSNorm(layer.hidden_size, layer.eps)
+        self.mlp = GatedMLP(layer)
+
+    def forward(self, x: Tensor, initial: Tensor, cache: LayerCache) -> Tensor:
+        """Attention reads `x`. `initial` becomes the residual, and is changed in place."""
+        residual = Residual(initial, self.kernels)
+        residual.add(self.self_attn(x, cache))
+        x = residual.normed(self.post_attention_layernorm)
+        residual.add(self.mlp(x))
+        return residual.value()
+
+
+class _Eagle3Layer(_HeadLayer):
+    def __init__(self, config: HeadConfig) -> None:
+        layer = config.layer
+        super().__init__(config, 2 * layer.hidden_size)
+        self.input_layernorm = RMSNorm(layer.hidden_size, layer.eps)
+        self.hidden_norm = RMSNorm(layer.hidden_size, layer.eps)
+
+
+class Head(Network):
+    def __init__(self, config: HeadConfig, target: CausalLM) -> None:
+        super().__init__()
+        self.config = config
+        self.token_ids: Tensor | None = None  # int32: the target's token for each logit, in a reduced vocabulary
+        self._target = Borrowed(target)
+        self.embed_tokens: Embedding | None = None
+        self.lm_head: LmHead | None = None
         if config.own_embedding:
-            self._embedding = load.matrix("embed_tokens", layer.vocab_size, layer.width)
-        table = rope_table(layer.rope, layer.head_dim, positions).to(load.kernels.device)
-        self._attention = Attention(load, f"{prefix}.self_attn", layer, table, 0, inputs)
-        self._mlp_norm = load.norm(f"{prefix}.post_attention_layernorm", layer.width)
-        self._mlp = Mlp(load, f"{prefix}.mlp", layer)
+            self.embed_tokens = Embedding(config.layer.vocab_size, config.layer.hidden_size)
+        if config.own_vocab:
+            self.lm_head = LmHead(config.own_vocab, config.layer.hidden_size)
+        self.reduced_head: LmHead | None = None
 
-    @abstractmethod
-    def absorb(self, rows: Rows, *features: Tensor, kv: KvCache) -> tuple[Tensor]:
-        """The hidden states of rows that the target has computed."""
+    @property
+    def embedding(self) -> Embedding:
+        return self.embed_tokens or self._target.module.model.embed_tokens
 
-    @abstractmethod
-    def advance(self, rows: Rows, parents: Tensor, *, kv: KvCache) -> tuple[Tensor]:
-        """The hidden states of guessed rows."""
+    @property
+    def output(self) -> LmHead:
+        return self.reduced_head or self.lm_head or self._target.module.lm_head
 
-    @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
+        """The hidden states of tokens that the target has computed."""
+        raise NotImplementedError
 
-    def _layer(self, x: Tensor, stream: Tensor, rows: Rows, kv: KvCache) -> tuple[Tensor]:
-        k = self._kernels
-        update = self._mlp(k.rms_norm(stream, self._mlp_norm, self._eps, add=self._attention(x, rows, kv)))
-        return (k.add(stream, update),)
-
-    def _reduce_vocabulary(self, ids: Tensor, source: str) -> Tensor:
-        vocab = self._config.layer.vocab_size
-        if ids.min() < 0 or ids.max() >= vocab or len(ids.unique()) < len(ids):
-            raise ConfigError(f"{source} must give distinct target ids from 0 to {vocab - 1}")
-        self.ids = ids.to(self._kernels.device, torch.int32)
-        return self.ids
-
-
-class Eagle(Head):
-    """EAGLE-1 and 2. It has no norm before attention or at the end, and uses the target's output head."""
-
-    def __init__(
-        self,
-        config: HeadConfig,
-        weights: Weights,
-        kernels: Kernels,
-        target: Decoder,
-        positions: int,
-        ids: Tensor | None,
-    ) -> None:
-        load, width = Loader(weights, kernels), config.layer.width
-        super().__init__(config, load, target, positions, width)
-        self._fc = load.matrix("fc", width, 2 * width, config.fc_bias)
-        self.output = target.head
-        if ids is not None:
-            kept = self._reduce_vocabulary(ids, "--speculative-token-map").long()
-            self.output = Output.of_whole(target.head.weights_of(kept).to(weights.dtype), kernels)
-
-    def absorb(self, rows: Rows, *features: Tensor, kv: KvCache) -> tuple[Tensor]:
-        return self.advance(rows, features[0], kv=kv)
-
-    def advance(self, rows: Rows, parents: Tensor, *, kv: KvCache) -> tuple[Tensor]:
-        k = self._kernels
-        x = k.linear(k.join(k.embed(self._embedding, rows.tokens), parents), self._fc)
-        return self._layer(x, x, rows, kv)
+    def decode(self, batch: ForwardBatch, parent_hidden: Tensor, *, caches: Caches) -> tuple[Tensor]:
+        """The hidden states of draft tokens."""
+        raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(hidden)
 
+    def _attach(self, name: str, module: _M) -> Borrowed[_M]:
+        """Makes `module` a descendant, under a name that depends on the dialect, such as layers.0."""
+        *parents, last = name.split(".")
+        parent: nn.Module = self
+        for part in parents:
+            if not hasattr(parent, part):
+                parent.add_module(part, nn.Module())
+            parent = parent.get_submodule(part)
+        parent.add_module(last, module)
+        return Borrowed(module)
+
+    def _check_token_ids(self, ids: Tensor, source: str) -> Tensor:
+        vocab_size = self.config.layer.vocab_size
+        if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < len(ids):
+            raise ConfigError(f"{source} must give distinct target ids from 0 to {vocab_size - 1}")
+        return ids.int()
+
+    def load(self, path: str, source: Source) -> None:
+        if self.token_ids is not None:
+            self.token_ids = self.token_ids.to(self.kernels.device)
+
+
+class Eagle(Head):
+    """EAGLE-1 and 2. It has no norm before attention or at the end."""
+
+    def __init__(self, config: HeadConfig, target: CausalLM, token_map: Tensor | None) -> None:
+        super().__init__(config, target)
+        hidden_size = config.layer.hidden_size
+        self.fc = ReplicatedLinear(2 * hidden_size, hidden_size, config.fc_bias)
+        self._layer = self._attach(config.layer_name, _HeadLayer(config, hidden_size))
+        if token_map is not None:
+            self.token_ids = self._check_token_ids(token_map, "--speculative-token-map")
+            self.reduced_head = ReducedLmHead(lambda: self.lm_head or target.lm_head, token_map)
+
+    def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
+        return self.decode(batch, target_states[0], caches=caches)
+
+    def decode(self, batch: ForwardBatch, parent_hidden: Tensor, *, caches: Caches) -> tuple[Tensor]:
+        x = self.fc(self.kernels.join(self.embedding(batch.tokens), parent_hidden))
+        return (self._layer.module(x, x, caches.layer(0, batch)),)
+
 
 class Eagle3(Head):
-    def __init__(self, config: HeadConfig, weights: Weights, kernels: Kernels, target: Decoder, positions: int) -> None:
-        load, width, feature = Loader(weights, kernels), config.layer.width, target.config.width
-        self._fc = load.matrix("fc", width, 3 * feature)
-        super().__init__(config, load, target, positions, 2 * width)
-        self._each_norm = [load.norm(f"fc_norm.{i}", feature) for i in range(3) if config.norm_each]
-        self._joined_norm = load.norm("input_norm", 3 * feature) if config.norm_joined else None
-        self._token_norm = load.norm(f"{config.prefix}.input_layernorm", width)
-        self._feature_norm = load.norm(f"{config.prefix}.hidden_norm", width)
-        self._norm = load.norm("norm", width)
-        self.output = target.head
-        if config.own_vocab:
-            self.output = load.output("lm_head", config.own_vocab, width)
-        weights.ignore("t2d")
-        if self.output.outputs < target.config.vocab_size or "d2t" in weights.names:
-            offsets = weights.take("d2t", self.output.outputs, dtype=torch.int64)
-            self._reduce_vocabulary(torch.arange(len(offsets)) + offsets, "the draft's d2t, which holds offsets,")
+    def __init__(self, config: HeadConfig, target: CausalLM) -> None:
+        super().__init__(config, target)
+        layer = config.layer
+        target_size = target.config.hidden_size
+        self._aux_norms = [self._attach(name, RMSNorm(target_size, layer.eps)) for name in config.aux_norms]
+        self.input_norm = RMSNorm(3 * target_size, layer.eps) if config.norm_joined else None
+        self.fc = ReplicatedLinear(3 * target_size, layer.hidden_size, config.fc_bias)
+        self._layer = self._attach(config.layer_name, _Eagle3Layer(config))
+        self.norm = RMSNorm(layer.hidden_size, layer.eps)
 
-    def absorb(self, rows: Rows, *features: Tensor, kv: KvCache) -> tuple[Tensor]:
-        k = self._kernels
-        if self._each_norm:
-            features = tuple(k.rms_norm(x, norm, self._eps) for x, norm in zip(features, self._each_norm, strict=True))
-        joined = k.join(*features)
-        if self._joined_norm is not None:
-            joined = k.rms_norm(joined, self._joined_norm, self._eps)
-        return self._run(rows, k.linear(joined, self._fc), kv)
+    def adapt(self, checkpoint: StoredNames) -> None:
+        checkpoint.ignore("t2d")
 
-    def advance(self, rows: Rows, parents: Tensor, *, kv: KvCache) -> tuple[Tensor]:
-        k = self._kernels
-        return self._run(rows, k.rms_norm(parents, self._norm, self._eps) if self._config.norm_output else parents, kv)
+    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
+        return {"d2t": StoredTensor((self.output.vocab_size,), raw=True)} if self.config.offsets else {}
+
+    def load(self, path: str, source: Source) -> None:
+        if self.config.offsets:
+            offsets = source.checkpoint.take("d2t", self.output.vocab_size, dtype=torch.int64)
+            ids = torch.arange(len(offsets)) + offsets
+            self.token_ids = self._check_token_ids(ids, "the draft's d2t, which holds offsets,")
+        super().load(path, source)
+
+    def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
+        if self._aux_norms:
+            target_states = tuple(norm.module(x) for norm, x in zip(self._aux_norms, target_states, strict=True))
+        joined = self.kernels.join(*target_states)
+        if self.input_norm:
+            joined = self.input_norm(joined)
+        return self._run(batch, self.fc(joined), caches)
+
+    def decode(self, batch: ForwardBatch, parent_hidden: Tensor, *, caches: Caches) -> tuple[Tensor]:
+        if self.config.norm_output:
+            parent_hidden = self.norm(parent_hidden)
+        return self._run(batch, parent_hidden, caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.output(self._kernels.rms_norm(hidden, self._norm, self._eps))
+        return self.output(self.norm(hidden))
 
-    def _run(self, rows: Rows, feature: Tensor, kv: KvCache) -> tuple[Tensor]:
-        """Uses up `feature`, which may become the residual stream."""
-        k = self._kernels
-        normed = k.rms_norm(feature, self._feature_norm, self._eps)
-        x = k.join(k.rms_norm(k.embed(self._embedding, rows.tokens), self._token_norm, self._eps), normed)
-        return self._layer(x, normed if self._config.norm_before_residual else feature, rows, kv)
+    def _run(self, batch: ForwardBatch, hidden: Tensor, caches: Caches) -> tuple[Tensor]:
+        """`hidden` may become the residual, and so be changed."""
+        layer = self._layer.module
+        normed = layer.hidden_norm(hidden)
+        embedded = layer.input_layernorm(self.embedding(batch.tokens))
+        x = self.kernels.join(embedded, normed)
+        residual = normed if self.config.norm_before_residual else hidden
+        return (layer(x, residual, caches.layer(0, batch)),)

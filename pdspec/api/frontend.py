@@ -1,0 +1,110 @@
+"""What every dialect calls to start a request."""
+
+import asyncio
+import functools
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from pdspec.api.admission import Admission, Ticket, identify
+from pdspec.api.fields import MAX_PROMPTS, RequestFields
+from pdspec.api.generation import PromptSpec, ServedModel
+from pdspec.api.live_request import LiveRequest, Traffic
+from pdspec.balancer.lifecycle import Dispatcher
+from pdspec.core.errors import OverloadedError, RequestError, UnavailableError
+from pdspec.text.tokenizer import Tokenizer
+
+Extra = TypeVar("Extra")
+# A dialect's prompts for a given model, and whatever else it needs to write the response.
+Prepare = Callable[[Tokenizer], Awaitable[tuple[list[PromptSpec], Extra]]]
+
+_DRAIN_POLL_SECONDS = 0.05
+
+_tokenizer_for = functools.lru_cache(maxsize=4)(Tokenizer)
+
+
+class Frontend:
+    def __init__(self, dispatcher: Dispatcher, random_seed: int | None) -> None:
+        self.dispatcher = dispatcher
+        self.traffic = Traffic()
+        self._closing = False
+        self._admission = Admission(dispatcher.config.max_waiting)
+        self._seeds = random.Random(random_seed)
+        self._loading = asyncio.Lock()
+        dispatcher.metrics.waiting.set_function(lambda: self.waiting)
+
+    @property
+    def live(self) -> set[LiveRequest]:
+        return self.traffic.live
+
+    @property
+    def waiting(self) -> int:
+        """How many choices have no token yet."""
+        return self._admission.waiting
+
+    async def start(
+        self,
+        http: Request,
+        body: RequestFields,
+        id: str,
+        num_choices: int,
+        prepare: Prepare[Extra],
+    ) -> tuple[LiveRequest, Extra]:
+        """Admits a request, chooses its model, and sends its choices to workers.
+
+        `prepare` is called again if the model is replaced meanwhile, as in an upgrade.
+        """
+        with self._admit(http, body, num_choices) as ticket:
+            while True:
+                model = await self._choose_model()
+                specs, extra = await prepare(model.tokenizer)
+                prompts = await model.prepare(specs)
+                # That can take seconds, and a draining worker waits only for requests that it has been sent.
+                if not self.dispatcher.registry.is_replaced(model.key):
+                    break
+            self.check_open()
+            live = LiveRequest(
+                id,
+                model,
+                prompts,
+                dispatcher=self.dispatcher,
+                traffic=self.traffic,
+                ticket=ticket,
+                timeout=body.timeout,
+                traceparent=http.headers.get("traceparent", ""),
+            )
+        return live, extra
+
+    def check_open(self) -> None:
+        if self._closing:
+            raise UnavailableError("this server is shutting down")
+
+    async def drain(self, seconds: float) -> None:
+        """Takes no more requests, and gives live ones `seconds` to finish. The rest are told why they end."""
+        self._closing = True
+        deadline = time.monotonic() + seconds
+        while self.live and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        for live in self.live:
+            live.fail(UnavailableError("this server shut down before the response was complete"))
+
+    def _admit(self, http: Request, body: RequestFields, num_choices: int) -> Ticket:
+        """Comes before any tokenising, so that a flood is refused before it has cost much."""
+        self.check_open()
+        if num_choices > MAX_PROMPTS:
+            problem = f"makes {num_choices} choices in all, and the limit is {MAX_PROMPTS}"
+            raise RequestError("n", problem)
+        try:
+            return self._admission.admit(identify(http, body.user), num_choices)
+        except OverloadedError:
+            self.dispatcher.metrics.choices.labels("rejected").inc()
+            raise
+
+    async def _choose_model(self) -> ServedModel:
+        group = self.dispatcher.choose_group()
+        async with self._loading:
+            tokenizer = await asyncio.to_thread(_tokenizer_for, group.text)
+        return ServedModel(group, tokenizer, self._seeds)

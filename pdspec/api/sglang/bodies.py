@@ -1,0 +1,109 @@
+"""The bodies of SGLang's routes."""
+
+import uuid
+from typing import Annotated, ClassVar, TypeVar
+
+from pydantic import Field
+
+from pdspec.api.fields import (
+    Body,
+    Count,
+    Name,
+    RequestFields,
+    SamplingFields,
+    Seed,
+    Text,
+    Texts,
+    TokenBatch,
+    TokenIds,
+    TopLogprobs,
+)
+from pdspec.api.generation import GivenPrompts, Limit, PromptSpec, RequestOptions, is_batch, split_prompts
+from pdspec.core.errors import RequestError
+
+_DEFAULT_MAX_NEW_TOKENS = 128
+
+Value = TypeVar("Value")
+_Start = Annotated[int, Field(ge=-1, lt=2**30)]
+
+
+class SamplingParams(SamplingFields):
+    max_new_tokens: Count | None = None
+    sampling_seed: Seed | None = None
+
+
+class GenerateBody(RequestFields):
+    text: Text | Texts | None = None
+    input_ids: TokenIds | TokenBatch | None = None
+    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
+    rid: Name | list[Name] | None = None
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: _Start | list[_Start] = -1
+    top_logprobs_num: TopLogprobs | list[TopLogprobs] = 0
+    return_text_in_logprobs: bool = False
+
+    unsupported: ClassVar = {
+        "return_hidden_states": (False,),
+        "token_ids_logprob": (),
+        "input_embeds": (),
+        "image_data": (),
+        "audio_data": (),
+        "video_data": (),
+        "lora_path": (),
+        "session_params": (),
+        "custom_logit_processor": (),
+    }
+
+    @property
+    def is_batch(self) -> bool:
+        given, _ = self._given_prompts()
+        return is_batch(given)
+
+    def prompt_specs(self) -> list[PromptSpec]:
+        prompts = split_prompts(*self._given_prompts())
+        count = len(prompts)
+        all_params = _one_each(self.sampling_params, count, "sampling_params")
+        wants_logprobs = _one_each(self.return_logprob, count, "return_logprob")
+        starts = _one_each(self.logprob_start_len, count, "logprob_start_len")
+        top_logprobs = _one_each(self.top_logprobs_num, count, "top_logprobs_num")
+
+        specs = []
+        for index, params in enumerate(all_params):
+            options = RequestOptions(
+                Limit.given_or(_DEFAULT_MAX_NEW_TOKENS, params.max_new_tokens, "max_new_tokens"),
+                seed=params.sampling_seed,
+                cache_salt=self.cache_salt,
+                top_logprobs=top_logprobs[index] if wants_logprobs[index] else None,
+                # The token at the start is listed, but with no logprob.
+                echo_from=starts[index] + 1 if wants_logprobs[index] else 0,
+            )
+            specs.append(PromptSpec(prompts[index], params, options))
+        return specs
+
+    def prompt_ids(self, count: int, request_id: str) -> list[str]:
+        if self.rid:
+            return _one_each(self.rid, count, "rid")
+        if self.is_batch:
+            return [uuid.uuid4().hex for _ in range(count)]
+        return [request_id]
+
+    def _given_prompts(self) -> tuple[GivenPrompts, str]:
+        """With the name of their field."""
+        if self.text is not None and self.input_ids is None:
+            return self.text, "text"
+        if self.input_ids is not None and self.text is None:
+            return self.input_ids, "input_ids"
+        raise RequestError("text", "give either text or input_ids")
+
+
+class AbortBody(Body):
+    rid: Name | None = None
+    abort_all: bool = False
+
+
+def _one_each(given: Value | list[Value], count: int, field: str) -> list[Value]:
+    if not isinstance(given, list):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(field, f"has {len(given)} entries for {count} prompts")
+    return given

@@ -1,0 +1,18 @@
+"""What a drafter asks of the scheduler and the engine, which never ask which drafter it is."""
+
+from dataclasses import dataclass
+
+from pdspec.core.config import TreeShape
+
+
+@dataclass(frozen=True, slots=True)
+class DraftNeeds:
+    """The default is a worker with no draft model."""
+
+    tree: TreeShape | None = None
+    lookahead: int = 0  # slots that it writes past a step's last token
+    tokens_after_page: int = 0  # tokens after a page that the page's draft KV depends on
+    # Slots by which its KV runs ahead of the target's. Such a drafter reads only tokens, so it may also fall behind.
+    draft_slots_ahead: int = 0
+    context_length: int = 0  # beyond this it is not asked for draft tokens
+    aux_layers: tuple[int, ...] = ()  # it reads the residual that enters each of these layers of the target

@@ -1,0 +1,67 @@
+"""Grouped-query attention over paged KV. Under tensor parallelism each rank has some of the heads."""
+
+from torch import Tensor
+
+from pdspec.cache.caches import LayerCache
+from pdspec.cache.spec import Paged
+from pdspec.core.errors import ConfigError
+from pdspec.core.layout import Rank
+from pdspec.core.model_config import ModelConfig
+from pdspec.core.rope_config import RopeConfig
+from pdspec.kernels.interface import Rotary
+from pdspec.layers.base import Layer, Source
+from pdspec.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
+from pdspec.layers.norm import RMSNorm
+from pdspec.layers.rope import rope_table
+
+
+class Attention(Layer):
+    cache_spec: Paged
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        window: int,
+        rope: RopeConfig | None,
+        inputs: int | None = None,
+        norm_offset: float = 0.0,
+    ) -> None:
+        """With no `rope`, the layer has no position embedding. `inputs` defaults to the hidden size."""
+        super().__init__()
+        self.cache_spec = Paged(config.kv_heads, config.head_dim, window)
+        self._config = config
+        self._rope = rope
+
+        queries = Split(config.heads, config.head_dim, lambda rank, heads: rank.query_heads(heads, config.kv_heads))
+        keys = Split(config.kv_heads, config.head_dim, Rank.kv_heads)
+        projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.qkv_proj = ColumnParallelLinear(inputs or config.hidden_size, projections, config.qkv_bias)
+        self.o_proj = RowParallelLinear(queries, config.hidden_size, config.output_bias)
+        if config.qk_norm:
+            self.q_norm = RMSNorm(config.head_dim, config.eps, norm_offset)
+            self.k_norm = RMSNorm(config.head_dim, config.eps, norm_offset)
+
+    def load(self, path: str, source: Source) -> None:
+        config = self._config
+        key = (self._rope, config.head_dim)
+        if key not in source.shared:
+            source.shared[key] = rope_table(self._rope, config.head_dim, source.positions).to(self.kernels.device)
+        self._rotary = Rotary(source.shared[key])
+        if config.qk_norm:  # the kernel that rotates queries and keys also normalises them
+            self._rotary = Rotary(source.shared[key], self.q_norm.weight, self.k_norm.weight, config.eps)
+
+    def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
+        """[tokens, inputs] to [tokens, hidden_size]."""
+        kv, layer, batch = cache
+        qkv = self.qkv_proj(x)
+        q = self.kernels.rope_and_store(qkv, batch, self._rotary, kv, layer)
+        attended = self.kernels.attention(q, batch, kv, layer, self.cache_spec.window, self._config.attention_scale)
+        return self.o_proj(attended)
+
+
+def require_heads(config: ModelConfig, ranks: int) -> None:
+    for number in range(ranks):
+        if not Rank(number, ranks).query_heads(config.heads, config.kv_heads):
+            raise ConfigError(
+                f"--tp-size {ranks} leaves a rank with none of a network's {config.heads} attention heads"
+            )

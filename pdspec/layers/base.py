@@ -1,0 +1,99 @@
+"""A module that is built from a config alone, and is given its weights later.
+
+So its tensors' names and shapes, and the memory that it will take, can be checked before anything is read.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pdspec.cache.spec import CacheSpec
+from pdspec.core.layout import Rank
+from pdspec.kernels.interface import Gate, Kernels
+from pdspec.quant.interface import Checkpoint, StoredTensor, WeightFormat
+
+_M = TypeVar("_M", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a network runs, and how its checkpoint stores projections."""
+
+    rank: Rank
+    dtype: torch.dtype
+    weight_format: WeightFormat
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a network is loaded from."""
+
+    checkpoint: Checkpoint
+    placement: Placement
+    positions: int  # the length of RoPE tables
+    shared: dict[object, Tensor] = field(default_factory=dict)  # tables that several layers use
+
+
+class MatrixShape(NamedTuple):
+    outputs: int
+    inputs: int
+    bias: bool = False
+    gate: Gate | None = None
+
+
+class Layer(nn.Module):
+    """`path` is the module's name in the checkpoint, such as model.layers.0.mlp.
+
+    These methods cover only what the layer holds itself. The loader visits its children, and loads any nn.Parameter.
+    """
+
+    __call__: Callable[..., Tensor]
+    kernels: Kernels  # set by the loader
+    cache_spec: CacheSpec | None = None  # for a layer that keeps state between steps
+
+    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
+        """The tensors that `load` will read."""
+        return {}
+
+    def loaded_bytes(self, placement: Placement) -> int:
+        return 0
+
+    def matrix_shape(self, rank: Rank) -> MatrixShape | None:
+        """Of the matrix that it multiplies by, for the launch check."""
+        return None
+
+    def load(self, path: str, source: Source) -> None:
+        """Called after its children are loaded."""
+
+
+class StoredNames(Protocol):
+    """A checkpoint, before any of it is loaded."""
+
+    names: set[str]
+
+    def ignore(self, name: str) -> None: ...
+
+    def rename(self, rule: Callable[[str], str | None]) -> None: ...
+
+    def same(self, a: str, b: str, /) -> bool: ...
+
+
+class Network(Layer):
+    """The root module of one checkpoint: a target, or a draft."""
+
+    def cache_specs(self) -> list[CacheSpec]:
+        """What each decoder layer keeps between steps."""
+        return [module.cache_spec for module in self.modules() if isinstance(module, Layer) and module.cache_spec]
+
+    def adapt(self, checkpoint: StoredNames) -> None:
+        """Called before the checkpoint's tensors are checked, for one that may be laid out in several ways."""
+
+
+@dataclass(frozen=True)
+class Borrowed(Generic[_M]):
+    """Refers to a module without making it a child, so that it is neither loaded nor counted twice."""
+
+    module: _M

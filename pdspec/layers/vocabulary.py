@@ -1,0 +1,132 @@
+"""The embedding and the LM head."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pdspec.core.layout import Rank
+from pdspec.kernels.interface import Kernels, Matrix
+from pdspec.layers.base import Borrowed, Layer, MatrixShape, Placement, Source
+from pdspec.quant.interface import StoredTensor, as_slice
+
+_TOKENS_AT_ONCE = 4096  # while weights are copied out of a packed matrix
+
+
+class Embedding(Layer):
+    """Every rank has all of it, so a lookup needs no collective."""
+
+    def __init__(self, vocab_size: int, hidden_size: int) -> None:
+        super().__init__()
+        self._shape = (vocab_size, hidden_size)
+
+    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
+        return {f"{path}.weight": StoredTensor(self._shape)}
+
+    def loaded_bytes(self, placement: Placement) -> int:
+        vocab_size, hidden_size = self._shape
+        return vocab_size * hidden_size * placement.dtype.itemsize
+
+    def load(self, path: str, source: Source) -> None:
+        self.matrix = self.kernels.pack(source.checkpoint.take(f"{path}.weight", *self._shape))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.kernels.embed(self.matrix, tokens)
+
+
+class LmHead(Layer):
+    """Hidden states to logits. Each rank has an equal run of the vocabulary, and all end up with all the logits."""
+
+    def __init__(self, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
+        """`scale` multiplies the logits."""
+        super().__init__()
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.scale = scale
+
+    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
+        return {f"{path}.weight": StoredTensor((self.vocab_size, self.hidden_size))}
+
+    def loaded_bytes(self, placement: Placement) -> int:
+        return self._padded_run(placement.rank) * self.hidden_size * placement.dtype.itemsize
+
+    def matrix_shape(self, rank: Rank) -> MatrixShape:
+        return MatrixShape(self._padded_run(rank), self.hidden_size)
+
+    def load(self, path: str, source: Source) -> None:
+        own = as_slice(source.placement.rank.padded_share(self.vocab_size))
+        self._pack(source.checkpoint.take(f"{path}.weight", self.vocab_size, self.hidden_size, own=(own,)))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        logits = self.kernels.linear(hidden, self.matrix)
+        if self.scale != 1:
+            self.kernels.scale(logits, self.scale)
+        return self.kernels.group.all_gather(logits, self.vocab_size)
+
+    def weights_of(self, tokens: Tensor) -> Tensor:
+        """[tokens, hidden_size], from whichever rank holds each. All ranks call this together."""
+        group = self.kernels.group
+        local = tokens - self.matrix.outputs * group.rank.number
+        clamped = local.clamp(0, self.matrix.outputs - 1)
+        held = (clamped == local)[:, None]
+        return group.all_reduce(self.kernels.embed(self.matrix, clamped) * held)
+
+    def _padded_run(self, rank: Rank) -> int:
+        return -(-self.vocab_size // rank.size)
+
+    def _pack(self, weight: Tensor) -> None:
+        """From this rank's run. The last ranks' runs may be short, and are padded."""
+        missing = self._padded_run(self.kernels.group.rank) - len(weight)
+        if missing:
+            weight = functional.pad(weight, (0, 0, 0, missing))
+        self.matrix: Matrix = self.kernels.pack(weight)
+
+
+class TiedLmHead(LmHead):
+    """It has the embedding's weights. A lone rank shares them, and one of several copies its run."""
+
+    def __init__(self, embedding: Embedding, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
+        super().__init__(vocab_size, hidden_size, scale)
+        self._embedding = Borrowed(embedding)
+
+    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
+        return {}
+
+    def loaded_bytes(self, placement: Placement) -> int:
+        return 0 if placement.rank.size == 1 else super().loaded_bytes(placement)
+
+    def load(self, path: str, source: Source) -> None:
+        rank = source.placement.rank
+        table = self._embedding.module.matrix
+        if rank.size == 1:
+            self.matrix = table
+        else:
+            self._pack(_unpack(self.kernels, table, rank.padded_share(self.vocab_size), source.placement.dtype))
+
+
+class ReducedLmHead(LmHead):
+    """Another head, for only some tokens."""
+
+    def __init__(self, head: Callable[[], LmHead], tokens: Tensor) -> None:
+        """`head` is looked up again at loading, since a tied one may have been replaced by then."""
+        super().__init__(len(tokens), head().hidden_size, head().scale)
+        self._head = head
+        self._tokens = tokens
+
+    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
+        return {}
+
+    def load(self, path: str, source: Source) -> None:
+        weight = self._head().weights_of(self._tokens.to(self.kernels.device))
+        own = as_slice(source.placement.rank.padded_share(self.vocab_size))
+        self._pack(weight[own].to(source.placement.dtype))
+
+
+def _unpack(kernels: Kernels, table: Matrix, tokens: range, dtype: torch.dtype) -> Tensor:
+    ids = torch.arange(tokens.start, tokens.stop, device=kernels.device)
+    weight = torch.empty(len(ids), table.inputs, dtype=dtype, device=kernels.device)
+    for start in range(0, len(ids), _TOKENS_AT_ONCE):
+        piece = slice(start, start + _TOKENS_AT_ONCE)
+        weight[piece] = kernels.embed(table, ids[piece])
+    return weight

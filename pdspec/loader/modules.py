@@ -1,0 +1,124 @@
+"""Loads a network's weights, one module at a time, after checking that all of them are there."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from pdspec.kernels.interface import Kernels
+from pdspec.layers.base import Layer, Network, Placement, Source
+from pdspec.loader.checkpoint import Weights
+from pdspec.quant.interface import StoredTensor
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 5.0
+
+
+@contextlib.contextmanager
+def without_weights() -> Iterator[None]:
+    """The parameters of modules that are built inside take no memory. Their buffers are made as usual."""
+
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
+        yield
+
+
+def weight_bytes(network: Network, placement: Placement) -> int:
+    """The memory that the network will take on one rank. Biases and RoPE tables are left out."""
+    return sum(_own_bytes(module, placement) for module in network.modules())
+
+
+def load_network(network: Network, weights: Weights, kernels: Kernels, placement: Placement, positions: int) -> str:
+    """Returns a digest of the weights. All ranks call this together."""
+    network.adapt(weights)
+    modules = list(_children_first(network, ""))
+    expected: dict[str, StoredTensor] = {}
+    for path, module in modules:
+        expected |= _own_tensors(path, module, placement)
+    shapes = {name: tensor.shape for name, tensor in expected.items()}
+    weights.check(shapes, raw={name for name, tensor in expected.items() if tensor.raw})
+
+    source = Source(weights, placement, positions)
+    progress = _Progress(weight_bytes(network, placement), quiet=placement.rank.number > 0)
+    for path, module in modules:
+        _load_torch_tensors(path, module, weights, kernels)
+        if isinstance(module, Layer):
+            module.kernels = kernels
+            module.load(path, source)
+        progress.advance(_own_bytes(module, placement))
+    network.eval()
+    return weights.finish(kernels.group)
+
+
+def _children_first(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        yield from _children_first(child, _join(path, name))
+    yield path, module
+
+
+def _own_tensors(path: str, module: nn.Module, placement: Placement) -> dict[str, StoredTensor]:
+    tensors = {
+        _join(path, name): StoredTensor(tuple(tensor.shape), raw=not tensor.is_floating_point())
+        for name, tensor in _torch_tensors(module).items()
+    }
+    if isinstance(module, Layer):
+        tensors |= module.tensors(path, placement)
+    return tensors
+
+
+def _own_bytes(module: nn.Module, placement: Placement) -> int:
+    size = sum(tensor.numel() for tensor in _torch_tensors(module).values()) * placement.dtype.itemsize
+    if isinstance(module, Layer):
+        size += module.loaded_bytes(placement)
+    return size
+
+
+def _torch_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What a plain PyTorch module saves of its own: parameters, and buffers that persist."""
+    tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            tensors[name] = buffer
+    return tensors
+
+
+def _load_torch_tensors(path: str, module: nn.Module, weights: Weights, kernels: Kernels) -> None:
+    """Every rank has all of them, in the type of the activations that they will meet."""
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        setattr(module, name, buffer.to(kernels.device))
+    for name, empty in _torch_tensors(module).items():
+        if empty.is_floating_point():
+            tensor = weights.take(_join(path, name), *empty.shape).to(kernels.activation_dtype(weights.dtype))
+        else:
+            tensor = weights.take(_join(path, name), *empty.shape, dtype=empty.dtype)
+        tensor = tensor.to(kernels.device, copy=True)
+        if isinstance(empty, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        setattr(module, name, tensor)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class _Progress:
+    """Log lines rather than a bar, as workers share a terminal or write JSON. A quick load says nothing."""
+
+    def __init__(self, total: int, quiet: bool) -> None:
+        self._total = total
+        self._quiet = quiet
+        self._loaded = 0
+        self._last_report = time.monotonic()
+
+    def advance(self, size: int) -> None:
+        self._loaded += size
+        now = time.monotonic()
+        if size and not self._quiet and now - self._last_report >= _PROGRESS_SECONDS:
+            log.info("Loading weights: %.1f of %.1f GB", self._loaded / 1e9, self._total / 1e9)
+            self._last_report = now

@@ -1,0 +1,1 @@
+"""Weight formats: how a checkpoint stores a projection. Each is one file, which registers itself."""

@@ -1,0 +1,30 @@
+"""Finds the tool formats, and chooses one for a model."""
+
+import importlib
+import pkgutil
+
+from pdspec.text.tools import formats
+from pdspec.text.tools.base import ToolFormat
+from pdspec.text.tools.fallback import FALLBACK_FORMAT, template_takes_tools
+
+
+def _find_formats() -> dict[str, ToolFormat]:
+    found: dict[str, ToolFormat] = {}
+    for module in pkgutil.iter_modules(formats.__path__, f"{formats.__name__}."):
+        tool_format = importlib.import_module(module.name).FORMAT
+        for name in (tool_format.name, *tool_format.aliases):
+            found[name] = tool_format
+    return found
+
+
+FORMATS = _find_formats()  # by each value of --tool-call-parser
+
+
+def choose_format(name: str, template: str) -> ToolFormat:
+    """The named format, or, if the name is empty, the one that the chat template suggests."""
+    if name:
+        return FORMATS[name]
+    if not template_takes_tools(template):
+        return FALLBACK_FORMAT
+    suggested = [each for each in FORMATS.values() if each.template_sign in template]
+    return max(suggested, key=lambda each: each.priority, default=FALLBACK_FORMAT)

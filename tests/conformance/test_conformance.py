@@ -1,0 +1,190 @@
+"""Every case computes what transformers does, and no topology changes its tokens.
+
+tests/cuda/test_conformance.py takes the same cases through the Triton kernels and the graph checks.
+"""
+
+import copy
+import dataclasses
+import threading
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pdspec.core import identity
+from pdspec.core.config import ModelSource
+from pdspec.kernels.native import NativeKernels
+from pdspec.kernels.reference import ReferenceKernels
+from pdspec.loader import hub
+from pdspec.models.registry import families, parse_config
+from pdspec.quant.registry import formats
+from pdspec.runner.sizes import Sizes
+from pdspec.spec.registry import drafts
+from tests.conformance import cases
+from tests.conformance.cases import CASES, PAGE_SIZE, REQUESTS, TREE
+from tests.support.client import generate_body, random_prompt
+from tests.support.cluster import fixed_tree, split
+from tests.support.networks import load, logits_in_chunks
+from tests.support.offline import joined, longest_step, start, steps_of
+from tests.support.ranks import on_ranks, sharded_engine
+
+TOKENS = random_prompt(100)
+FLOAT32_TOLERANCE = 2e-5  # of the largest logit
+
+
+def assert_near(logits, expected, tolerance=FLOAT32_TOLERANCE):
+    assert_close(logits, expected, atol=tolerance * expected.abs().max().item(), rtol=0)
+
+
+def engine_of(config, check=False):
+    engine, loaded = start(config, NativeKernels(1), check=check)
+    assert not loaded.fallbacks
+    assert loaded.sizes.tables.frees_pages == any(loaded.target.config.windows)
+    return engine
+
+
+def one_by_one(engine):
+    return [steps_of(engine, [request])[0] for request in REQUESTS]
+
+
+@pytest.fixture(scope="module")
+def expected(written):
+    """Each request's tokens: alone, in one chunk, with no cache and no speculation."""
+    return joined(one_by_one(engine_of(written.config(prefix_cache=False))))
+
+
+@pytest.fixture(scope="module")
+def expected_steps(written):
+    """The same under a tree, step by step."""
+    return one_by_one(engine_of(written.config(tree=True, prefix_cache=False), check=True))
+
+
+def test_all_that_is_registered_has_a_case(tmp_path_factory):
+    def ours(classes):
+        return {each for each in classes if each.__module__.startswith("pdspec.")}
+
+    covered = set()
+    for name in CASES:
+        written = cases.write(name, tmp_path_factory.getbasetemp())
+        sizes = Sizes.read(written.config(tree=True), ReferenceKernels())
+        covered |= {type(sizes.model), type(sizes.placements[sizes.model].weight_format), sizes.draft.algorithm}
+    algorithms = {algorithm for draft in ours(drafts()) for algorithm in draft.algorithms}
+    assert ours(families().values()) | ours(formats().values()) | algorithms <= covered
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, FLOAT32_TOLERANCE), (torch.float16, 3e-3), (torch.bfloat16, 2e-2)], ids=str
+)
+def test_logits_match_transformers_on_the_fast_path(written, dtype, tolerance, caplog):
+    oracle = copy.deepcopy(written.oracle)
+    for parameter in oracle.parameters():
+        parameter.copy_(parameter.to(dtype))
+    expected = oracle(torch.tensor([TOKENS])).logits[0]
+    for kernels in (NativeKernels(2), ReferenceKernels()):
+        assert_near(logits_in_chunks(load(written.target, kernels, dtype).model, TOKENS, dtype), expected, tolerance)
+    assert "fast path" not in caplog.text
+
+
+def test_greedy_tokens_are_transformers(written, expected):
+    for request, tokens in zip(REQUESTS, expected, strict=True):
+        if not request.sampling.temperature:
+            logits = written.oracle(torch.tensor([request.tokens + tokens[:-1]])).logits[0]
+            assert tuple(logits[-len(tokens) :].argmax(1).tolist()) == tokens
+
+
+def test_under_a_tree(expected, expected_steps):
+    assert joined(expected_steps) == expected
+    assert longest_step(expected_steps) == 1 + TREE.steps
+
+
+def test_batched_chunked_and_cached(written, expected, expected_steps):
+    assert joined(steps_of(engine_of(written.config(chunk_size=7)), REQUESTS)) == expected
+    engine = engine_of(written.config(tree=True, chunk_size=7))
+    assert steps_of(engine, REQUESTS) == expected_steps
+    cached = engine.stats.cached_tokens
+    assert steps_of(engine, REQUESTS) == expected_steps
+    full_pages = sum((request.prompt_len - 1) // PAGE_SIZE for request in REQUESTS)
+    assert engine.stats.cached_tokens - cached == full_pages * PAGE_SIZE
+
+
+@pytest.mark.parametrize("tree", [False, True])
+def test_preempted(written, tree):
+    """Short prompts and long responses, which outgrow the room that admission leaves."""
+    requests = [
+        dataclasses.replace(
+            request,
+            tokens=request.tokens[-3:],
+            prompt_len=len(request.tokens[-3:]),
+            sampling=dataclasses.replace(request.sampling, max_new_tokens=70),
+        )
+        for request in REQUESTS
+    ]
+    expected = joined(steps_of(engine_of(written.config()), requests))
+    cramped = engine_of(written.config(tree, pool_tokens=80, chunk_size=13))
+    assert joined(steps_of(cramped, requests)) == expected
+    assert cramped.stats.preemptions > 0
+
+
+def test_split_and_failed_over(written, expected, expected_steps):
+    bodies = [
+        generate_body(list(request.tokens), len(tokens), temperature=request.sampling.temperature, sampling_seed=seed)
+        for seed, (request, tokens) in enumerate(zip(REQUESTS, expected, strict=True))
+    ]
+    flags = f"{fixed_tree(written.draft, *dataclasses.astuple(TREE))} --page-size {PAGE_SIZE} --chunked-prefill-size 11"
+    with split(written.target, f"{flags} --max-total-tokens 1024", counts=(1, 2)) as cluster:
+        for _ in ("cold", "cached"):
+            responses = cluster.all_at_once(bodies)
+            assert [tuple(response["output_ids"]) for response in responses] == expected
+            verify_steps = [response["meta_info"]["spec_verify_ct"] for response in responses]
+            assert verify_steps == [len(steps) - 1 for steps in expected_steps]
+        assert cluster.total("handoff_bytes") > 0 == cluster.total("handoff_failures")
+        assert tuple(ids_after_losing_decode(cluster, bodies[4])) == expected[4]
+
+
+def ids_after_losing_decode(cluster, body):
+    """The decode worker that has the request dies in its third step."""
+    steps = []
+    killed = threading.Event()
+
+    def watch(index, runner):
+        begin = runner.begin
+
+        def begin_or_die(scheduler_output):
+            steps.append(index)
+            if len(steps) == 4:
+                cluster.kill(index)
+                killed.set()
+            return begin(scheduler_output)
+
+        runner.begin = begin_or_die
+
+    for index in (1, 2):
+        watch(index, cluster.engines[index]._runner)
+    ids = cluster.ok("/generate", body)["output_ids"]
+    assert killed.is_set()
+    assert set(steps) == {1, 2}
+    return ids
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_on_several_ranks(written, expected_steps, size, monkeypatch):
+    """Logits are near one rank's. Within a layout, batching and speculation change no token."""
+    oracle = written.oracle(torch.tensor([TOKENS])).logits[0]
+    for logits in on_ranks(
+        size, lambda g: logits_in_chunks(load(written.target, NativeKernels(1, group=g)).model, TOKENS)
+    ):
+        assert_near(logits, oracle)
+    with sharded_engine(written.config(tree=True, chunk_size=23), size, monkeypatch) as engine:
+        assert steps_of(engine, REQUESTS[2:5]) == expected_steps[2:5]
+
+
+def test_every_field_of_the_config_is_in_its_identity(written):
+    def check(record):
+        assert {field.name for field in dataclasses.fields(record)} == set(record.IDENTITY)
+        for name in record.IDENTITY:
+            if dataclasses.is_dataclass(value := getattr(record, name)):
+                check(value)
+
+    config = parse_config(hub.read_config(ModelSource(written.target)))
+    check(config)
+    assert identity.identify(config) != identity.identify(dataclasses.replace(config, eps=0.5))

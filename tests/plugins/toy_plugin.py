@@ -1,0 +1,59 @@
+"""A plugin from outside the package: a model family and a weight format. docs/architecture.md quotes both."""
+
+import torch
+
+from pdspec.core.model_config import ModelConfig
+from pdspec.layers.attention import Attention
+from pdspec.layers.base import Layer
+from pdspec.layers.causal_lm import CausalLM, DecoderLayer
+from pdspec.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
+from pdspec.models.registry import register_model
+from pdspec.quant.interface import StoredTensor, as_slice
+from pdspec.quant.registry import register_format
+
+
+class SquaredReluMLP(Layer):
+    def __init__(self, config):
+        super().__init__()
+        intermediate = Split(config.intermediate_size)
+        self.up_proj = ColumnParallelLinear(config.hidden_size, {"up_proj": intermediate})
+        self.down_proj = RowParallelLinear(intermediate, config.hidden_size)
+
+    def forward(self, x):
+        x = torch.relu(self.up_proj(x))  # no kernel has this
+        return self.down_proj(x * x)
+
+
+@register_model("arcee", "ArceeForCausalLM")
+class Arcee(CausalLM):
+    @classmethod
+    def read_config(cls, config):
+        config.require("hidden_act", "relu2")
+        return ModelConfig.read(config)
+
+    def build_layer(self, index):
+        attention = Attention(self.config, window=0, rope=self.config.rope)
+        return DecoderLayer(self.config, attention, SquaredReluMLP(self.config))
+
+
+@register_format("toy-int8")
+class Int8:
+    """8-bit codes, with a scale for each output."""
+
+    def __init__(self, config):
+        config.require("bits", 8)
+
+    def tensors(self, shard):
+        return {
+            f"{shard.name}.codes": StoredTensor((shard.outputs, shard.inputs), raw=True),
+            f"{shard.name}.scales": StoredTensor((shard.outputs, 1)),
+        }
+
+    def loaded_bytes(self, shard, dtype):
+        return len(shard.own_outputs) * len(shard.own_inputs) * dtype.itemsize
+
+    def load(self, checkpoint, shard):
+        own = (as_slice(shard.own_outputs), as_slice(shard.own_inputs))
+        codes = checkpoint.take(f"{shard.name}.codes", shard.outputs, shard.inputs, dtype=torch.int8, own=own)
+        scales = checkpoint.take(f"{shard.name}.scales", shard.outputs, 1, own=own[:1])
+        return codes * scales

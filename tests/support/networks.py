@@ -1,0 +1,49 @@
+"""A target model alone, with no engine around it."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+
+from pdspec.cache.caches import Caches
+from pdspec.core.config import ModelSource
+from pdspec.device.batch import ForwardBatch
+from pdspec.kernels.interface import KvCache
+from pdspec.kernels.native import NativeKernels
+from pdspec.layers.base import Placement
+from pdspec.layers.causal_lm import CausalLM
+from pdspec.loader import hub
+from pdspec.loader.checkpoint import open_weights
+from pdspec.loader.modules import load_network
+from pdspec.models.registry import build_model, parse_config
+from pdspec.quant.registry import read_format
+from tests.support.tensors import make_forward_batch, make_kv
+
+
+class LoadedModel(NamedTuple):
+    model: CausalLM
+    digest: str
+
+
+def load(folder, kernels=None, dtype=torch.float32, dummy=False):
+    kernels = kernels or NativeKernels(2)
+    source = ModelSource(str(folder), dummy=dummy)
+    raw = hub.read_config(source)
+    model = build_model(parse_config(raw))
+    placement = Placement(kernels.group.rank, dtype, read_format(raw))
+    return LoadedModel(model, load_network(model, open_weights(source, dtype), kernels, placement, 200))
+
+
+def logits_in_chunks(model, tokens, dtype=torch.float32, ends=(5, 90, 91)):
+    """Through paged KV. By default the second chunk outgrows the first recording, and the third is a decode step."""
+    config = model.config
+    device = model.kernels.device
+    kv_heads = len(model.kernels.group.rank.kv_heads(config.kv_heads))
+    kv = make_kv(kv_heads, config.layers, config.head_dim, dtype)
+    forward = Caches(KvCache(kv.data.to(device), kv.page_table.to(device)), model.kernels).bind(model)
+    logits = []
+    for start, end in pairwise([0, *ends, len(tokens)]):
+        batch = make_forward_batch(kv, (1, start, tokens[start:end]))
+        (hidden,) = forward(ForwardBatch(*(tensor.to(device) for tensor in batch.tensors)))
+        logits.append(model.logits(hidden))
+    return torch.cat(logits)

@@ -1,0 +1,52 @@
+"""How a tool format is found and chosen."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from pdspec.text.parser import ParserOptions, ResponseParser
+from pdspec.text.parts import PartKind
+from pdspec.text.tools import formats, registry
+from pdspec.text.tools.call_grammars import ToolSchema, strict_grammar
+
+MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
+
+
+@pytest.mark.parametrize(
+    ("flag", "template", "expected"),
+    [
+        ("", "{{ tools }}<|start_header_id|>", "llama3"),
+        ("", "{{ tools }}<|start_header_id|>[TOOL_CALLS]", "mistral"),
+        ("", "{{ tools }}<|start_header_id|>[TOOL_CALLS]<tool_call>", "hermes"),
+        ("", "{{ tools }}", "hermes"),
+        ("", "<|start_header_id|>", "hermes"),
+        ("mistral", "{{ tools }}<tool_call>", "mistral"),
+        ("qwen25", "{{ tools }}[TOOL_CALLS]", "hermes"),
+    ],
+)
+def test_the_flag_or_else_the_template_chooses(flag, template, expected):
+    assert registry.choose_format(flag, template).name == expected
+
+
+def test_the_manuals_example_is_a_format_in_one_file(tmp_path, monkeypatch):
+    example = re.search(r"```python\n(class Fenced.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    imports = "from pdspec.text.tools.base import CallSymbols, ToolFormat\n"
+    (tmp_path / "fenced.py").write_text(imports + example)
+    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path)])
+    monkeypatch.setattr(registry, "FORMATS", registry._find_formats())
+    del sys.modules[f"{formats.__name__}.fenced"]
+
+    fenced = registry.choose_format("", "{{ tools }}<call>")
+    assert fenced is registry.FORMATS["fenced"]
+    assert "</call>" in strict_grammar([ToolSchema("f", None)], False, fenced, {})
+
+    parser = ResponseParser(ParserOptions(tool_format=fenced, tool_names={"f"}))
+    call = json.dumps({"name": "f", "arguments": {"x": 1}})
+    assert parser.push(f"So: <call>{call}</call>", last=True) == [
+        (PartKind.CONTENT, "So: "),
+        (PartKind.CALL, "f"),
+        (PartKind.ARGUMENTS, '{"x": 1}'),
+    ]
