@@ -5,7 +5,7 @@ READY := .venv/.ready
 DEV := .venv/.dev
 SOURCES := pyproject.toml constraints.txt scripts/setup.sh $(shell find csrc -type f)
 BUILDS := tests/csrc/test_programs.py $(addprefix tests/cuda/,test_compile.py test_kernels.py test_conformance.py)
-DEPLOY := tests/deploy
+DEPLOY := tests/deploy tests/release/test_chart.py
 export PYTHON
 
 .PHONY: run test test-builds test-deploy test-models check-cuda rehearse-cuda lint proto setup
