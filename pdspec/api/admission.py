@@ -1,32 +1,13 @@
 """Whose load a request is, and whether there is room for it to wait."""
 
-import hashlib
-import secrets
 from collections import Counter
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
-from starlette.requests import Request
-
+from pdspec.api.origin import Origin
 from pdspec.core.errors import OverloadedError
 
 _BATCH_LANES = 4
-_KEY = secrets.token_bytes(16)  # so that a name cannot be used to search for an API key
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    address: str
-    name: str  # of its address, its key and the body's `user` together; it reveals none of them
-
-
-def identify(http: Request, user: object) -> Caller:
-    """For a proxy that it trusts, the HTTP server has already taken the address from X-Forwarded-For."""
-    address = http.client.host if http.client else ""
-    marks = ascii((address, http.headers.get("authorization"), user))
-    name = hashlib.blake2b(marks.encode(), key=_KEY, digest_size=8).hexdigest()
-    return Caller(address, name)
 
 
 class Admission:
@@ -44,30 +25,30 @@ class Admission:
         self._by_caller: Counter[str] = Counter()
         self._by_client: Counter[str] = Counter()
 
-    def admit(self, caller: Caller, choices: int) -> "Ticket":
+    def admit(self, origin: Origin, choices: int) -> "Ticket":
         """Once the limit is reached, admits only a request that is within a fair share of it."""
-        client = caller.name
+        client = origin.caller
         if choices > 1:
-            lanes = [f"{caller.name}/{lane}" for lane in range(_BATCH_LANES)]
+            lanes = [f"{origin.caller}/{lane}" for lane in range(_BATCH_LANES)]
             client = min(lanes, key=lambda lane: self._by_client[lane])
         if self.waiting >= self._limit:
-            groups = self._groups(caller, client)
+            groups = self._groups(origin, client)
             if not any(self._within_share(counts, name, choices) for counts, name in groups):
                 raise OverloadedError(f"the queue is full (--max-queued-requests {self._limit})")
-        self.count(caller, client, choices)
-        return Ticket(self, caller, client, choices)
+        self.count(origin, client, choices)
+        return Ticket(self, origin, client, choices)
 
-    def count(self, caller: Caller, client: str, change: int) -> None:
+    def count(self, origin: Origin, client: str, change: int) -> None:
         self.waiting += change
-        for counts, name in self._groups(caller, client):
+        for counts, name in self._groups(origin, client):
             counts[name] += change
             if not counts[name]:
                 del counts[name]
 
-    def _groups(self, caller: Caller, client: str) -> list[tuple[Counter[str], str]]:
+    def _groups(self, origin: Origin, client: str) -> list[tuple[Counter[str], str]]:
         return [
-            (self._by_address, caller.address),
-            (self._by_caller, caller.name),
+            (self._by_address, origin.address),
+            (self._by_caller, origin.caller),
             (self._by_client, client),
         ]
 
@@ -83,9 +64,9 @@ class Admission:
 class Ticket:
     """A request's places among the waiting. As a context, it gives them up on an error."""
 
-    def __init__(self, admission: Admission, caller: Caller, client: str, choices: int) -> None:
+    def __init__(self, admission: Admission, origin: Origin, client: str, choices: int) -> None:
         self.client = client
-        self._caller = caller
+        self._origin = origin
         self._admission = admission
         self._waiting = choices
 
@@ -110,4 +91,4 @@ class Ticket:
 
     def _release(self, choices: int) -> None:
         self._waiting -= choices
-        self._admission.count(self._caller, self.client, -choices)
+        self._admission.count(self._origin, self.client, -choices)

@@ -9,18 +9,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pdspec import __version__
-from pdspec.api.errors import INTERNAL_ERROR, describe_error, error_body, error_response
+from pdspec.api.dialects import ROUTES, error_response
+from pdspec.api.errors import INTERNAL_ERROR, Failure, describe_error
 from pdspec.api.frontend import Frontend
-from pdspec.api.live_request import request_id
-from pdspec.api.openai.chat import chat_routes
-from pdspec.api.openai.completions import completion_routes
 from pdspec.api.ops import admin
 from pdspec.api.ops.operations import OPEN_ROUTES, operations_routes
-from pdspec.api.sglang.generate import generate_routes
+from pdspec.api.origin import request_id
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError
-
-_DIALECT_ROUTES = (chat_routes, completion_routes, generate_routes)
 
 
 def create_app(
@@ -33,19 +29,19 @@ def create_app(
     """A worker gives its `grpc_port`, and `generates` only if it is colocated."""
     app = FastAPI(title="pdspec", version=__version__, docs_url=None, redoc_url=None)
     if generates:
-        for routes in _DIALECT_ROUTES:
+        for routes in ROUTES:
             app.include_router(routes(frontend))
     app.include_router(operations_routes(frontend, grpc_port, owns_workers))
     app.include_router(admin.admin_routes(frontend, is_balancer=grpc_port is None))
 
     @app.exception_handler(PdspecError)
     async def refuse(request: Request, error: PdspecError) -> Response:
-        return error_response(describe_error(error))
+        return error_response(request.scope["path"], describe_error(error))
 
     @app.exception_handler(Exception)
     async def fail(request: Request, error: Exception) -> Response:
         # The server logs the error, as it is raised again after this.
-        return error_response(INTERNAL_ERROR)
+        return error_response(request.scope["path"], INTERNAL_ERROR)
 
     @app.exception_handler(ClientDisconnect)
     async def ignore(request: Request, error: ClientDisconnect) -> Response:
@@ -56,7 +52,7 @@ def create_app(
         message = f"{request.method} {request.scope['path']}: {error.detail}"
         if not generates:
             message += "; this worker has one role, and requests go to the balancer"
-        response = error_response(error_body(error.status_code, message))
+        response = error_response(request.scope["path"], Failure(error.status_code, message))
         response.headers.update(error.headers or {})
         return response
 
@@ -86,7 +82,7 @@ class _Gate:
         if scope["path"].startswith(admin.PREFIX):
             if not security.token:
                 message = "the admin routes are off until --cluster-token is given"
-                return error_response(error_body(403, message))
+                return error_response(scope["path"], Failure(403, message))
             return _check_bearer(scope, "cluster token", [security.token])
         if security.api_key and scope["path"] not in OPEN_ROUTES:
             keys = [security.api_key]
@@ -103,4 +99,4 @@ def _check_bearer(scope: Scope, key_name: str, keys: list[str]) -> Response | No
     matches = any(hmac.compare_digest(offered, key.encode()) for key in keys)
     if scheme.lower() == "bearer" and matches:
         return None
-    return error_response(error_body(401, f"give the {key_name} as 'Authorization: Bearer KEY'"))
+    return error_response(scope["path"], Failure(401, f"give the {key_name} as 'Authorization: Bearer KEY'"))

@@ -1,12 +1,10 @@
-"""The status and the body that each error gets."""
+"""The status that each error gets, and the body that most dialects give it."""
 
-import json
 import logging
-from typing import Any
-
-from starlette.responses import Response
+from typing import Any, NamedTuple
 
 from pdspec.core.errors import (
+    ContextLengthError,
     DeadlineError,
     GenerationError,
     OverloadedError,
@@ -26,30 +24,37 @@ _STATUSES = {
     DeadlineError: 504,
 }
 _CLIENT_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_WORTH_RETRYING = (429, 503)
+
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 
 
-def error_body(status: int, message: str, field: str | None = None) -> dict[str, Any]:
-    kind = "server_error"
-    if status < 500:
-        kind = _CLIENT_ERROR_TYPES.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": field, "code": status}}
+class Failure(NamedTuple):
+    """An error as a client is told of it, in no dialect yet."""
+
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None  # where clients know the cause by name
 
 
-INTERNAL_ERROR = error_body(500, "an internal error; the server's log has the cause")
+INTERNAL_ERROR = Failure(500, "an internal error; the server's log has the cause")
 
 
-def describe_error(error: Exception) -> dict[str, Any]:
+def describe_error(error: Exception) -> Failure:
+    if isinstance(error, ContextLengthError):
+        return Failure(400, str(error), error.field, CONTEXT_LENGTH_EXCEEDED)
     if isinstance(error, RequestError):
-        return error_body(400, str(error), error.field)
+        return Failure(400, str(error), error.field)
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
-            return error_body(status, str(error))
+            return Failure(status, str(error))
     log.error("A request failed", exc_info=error)
     return INTERNAL_ERROR
 
 
-def error_response(body: dict[str, Any]) -> Response:
-    status = body["error"]["code"]
-    headers = {"Retry-After": "1"} if status in _WORTH_RETRYING else None
-    return Response(json.dumps(body, separators=(",", ":")), status, headers, "application/json")
+def error_body(failure: Failure) -> dict[str, Any]:
+    kind = "server_error"
+    if failure.status < 500:
+        kind = _CLIENT_ERROR_TYPES.get(failure.status, "invalid_request_error")
+    code = failure.code or failure.status
+    return {"error": {"message": failure.message, "type": kind, "param": failure.field, "code": code}}

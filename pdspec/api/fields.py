@@ -17,6 +17,7 @@ MAX_CHOICES = 128  # of one prompt; all prompts together may have MAX_PROMPTS
 MAX_BIASES = 1024
 MAX_SCHEMA_BYTES = 256 << 10  # of a grammar too, and of all tools together
 MAX_NESTING = 64
+_MAX_NAME_LENGTH = 256
 
 
 def _check_unicode(text: str) -> str:
@@ -50,7 +51,7 @@ def check_json(value: Any) -> Any:
 
 
 Text = Annotated[str, AfterValidator(_check_unicode)]
-Name = Annotated[str, Field(max_length=256), AfterValidator(_check_unicode)]
+Name = Annotated[str, Field(max_length=_MAX_NAME_LENGTH), AfterValidator(_check_unicode)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 # Failing fast spares an error for each of a long prompt's tokens, in each member of a union.
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -117,6 +118,7 @@ class SamplingFields(Body):
         "bad_words": (),
         "allowed_token_ids": (),
         "use_beam_search": (False,),
+        "beam_width": (1,),
         "structured_outputs": (),
         **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
     }
@@ -134,9 +136,18 @@ class SamplingFields(Body):
 class RequestFields(Body):
     """The options of an HTTP request, rather than of one prompt, that every dialect spells alike."""
 
+    model: Name | None = None
     stream: bool = False
     cache_salt: Name = ""
+    extra_key: Name = ""  # SGLang's second salt
     return_step_lengths: bool = False
     timeout: Annotated[float, Field(gt=0, le=1e7)] | None = None
     # Tells apart the people behind one address and key.
     user: Annotated[Any, AfterValidator(check_json)] = None
+
+    @property
+    def salt(self) -> str:
+        """Requests share a cache only where both keys agree. No client can send the joined form as one key."""
+        if not self.extra_key:
+            return self.cache_salt
+        return json.dumps([self.cache_salt, self.extra_key]).ljust(_MAX_NAME_LENGTH + 1)

@@ -7,12 +7,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from starlette.requests import Request
-
-from pdspec.api.admission import Admission, Ticket, identify
+from pdspec.api.admission import Admission, Ticket
 from pdspec.api.fields import MAX_PROMPTS, RequestFields
 from pdspec.api.generation import PromptSpec, ServedModel
 from pdspec.api.live_request import LiveRequest, Traffic
+from pdspec.api.origin import Origin
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.core.errors import OverloadedError, RequestError, UnavailableError
 from pdspec.text.tokenizer import Tokenizer
@@ -47,9 +46,8 @@ class Frontend:
 
     async def start(
         self,
-        http: Request,
+        origin: Origin,
         body: RequestFields,
-        id: str,
         num_choices: int,
         prepare: Prepare[Extra],
     ) -> tuple[LiveRequest, Extra]:
@@ -57,9 +55,9 @@ class Frontend:
 
         `prepare` is called again if the model is replaced meanwhile, as in an upgrade.
         """
-        with self._admit(http, body, num_choices) as ticket:
+        with self._admit(origin, num_choices) as ticket:
             while True:
-                model = await self._choose_model()
+                model = await self.choose_model(body.model)
                 specs, extra = await prepare(model.tokenizer)
                 prompts = await model.prepare(specs)
                 # That can take seconds, and a draining worker waits only for requests that it has been sent.
@@ -67,14 +65,13 @@ class Frontend:
                     break
             self.check_open()
             live = LiveRequest(
-                id,
+                origin,
                 model,
                 prompts,
                 dispatcher=self.dispatcher,
                 traffic=self.traffic,
                 ticket=ticket,
                 timeout=body.timeout,
-                traceparent=http.headers.get("traceparent", ""),
             )
         return live, extra
 
@@ -91,20 +88,20 @@ class Frontend:
         for live in self.live:
             live.fail(UnavailableError("this server shut down before the response was complete"))
 
-    def _admit(self, http: Request, body: RequestFields, num_choices: int) -> Ticket:
+    def _admit(self, origin: Origin, num_choices: int) -> Ticket:
         """Comes before any tokenising, so that a flood is refused before it has cost much."""
         self.check_open()
         if num_choices > MAX_PROMPTS:
             problem = f"makes {num_choices} choices in all, and the limit is {MAX_PROMPTS}"
             raise RequestError("n", problem)
         try:
-            return self._admission.admit(identify(http, body.user), num_choices)
+            return self._admission.admit(origin, num_choices)
         except OverloadedError:
             self.dispatcher.metrics.choices.labels("rejected").inc()
             raise
 
-    async def _choose_model(self) -> ServedModel:
-        group = self.dispatcher.choose_group()
+    async def choose_model(self, name: str | None) -> ServedModel:
+        group = self.dispatcher.choose_group(name)
         async with self._loading:
             tokenizer = await asyncio.to_thread(_tokenizer_for, group.text)
-        return ServedModel(group, tokenizer, self._seeds)
+        return ServedModel(group, name, tokenizer, self._seeds)

@@ -5,12 +5,13 @@ import dataclasses
 import random
 import secrets
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pdspec.api import grammars
-from pdspec.api.fields import MAX_PROMPTS, SamplingFields
+from pdspec.api.fields import SamplingFields
+from pdspec.api.prompts import Prompt, tokenise
 from pdspec.balancer.registry import Group
-from pdspec.core.errors import RequestError
+from pdspec.core.errors import ContextLengthError, RequestError
 from pdspec.core.request import Request, Sampling
 from pdspec.text.detokenizer import Detokenizer, TextOptions
 from pdspec.text.grammars import FieldGrammar
@@ -18,39 +19,13 @@ from pdspec.text.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-6
 _MAX_DRAFT_TOKENS = 63
-# A text with more cannot fit, and is refused without the cost of tokenising it.
-_MAX_CHARACTERS_PER_TOKEN = 128
-
-GivenPrompts = str | list[int] | list[str] | list[list[int]]
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    content: str | list[int]
-    field: str  # its name in the request
-    chat: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Limit:
-    """On the tokens that are generated."""
-
-    tokens: int | None  # None: as many as fit
-    field: str
-    is_default: bool = False  # the client did not give it, so it shrinks to fit
-
-    @classmethod
-    def given_or(cls, default: int, given: int | None, field: str) -> "Limit":
-        if given is None:
-            return cls(default, field, is_default=True)
-        return cls(given, field)
 
 
 @dataclass(frozen=True, slots=True)
 class RequestOptions:
     """The options that each dialect spells in its own way."""
 
-    limit: Limit
+    max_tokens: int | None  # a cap, which shrinks to fit the context; None for as many as fit
     seed: int | None = None
     cache_salt: str = ""
     top_logprobs: int | None = None  # None: no logprobs at all
@@ -67,26 +42,17 @@ class PromptSpec(NamedTuple):
     options: RequestOptions
 
 
-def split_prompts(given: GivenPrompts, field: str) -> list[Prompt]:
-    batch: list[Any] = list(given) if is_batch(given) else [given]
-    if len(batch) > MAX_PROMPTS:
-        raise RequestError(field, f"has {len(batch)} prompts, and the limit is {MAX_PROMPTS}")
-    return [Prompt(content, field) for content in batch]
-
-
-def is_batch(given: GivenPrompts) -> bool:
-    return isinstance(given, list) and bool(given) and not isinstance(given[0], int)
-
-
 class ServedModel:
     """One model, as one request sees it. Once a request has gone to a worker, it keeps its model."""
 
-    def __init__(self, group: Group, tokenizer: Tokenizer, seeds: random.Random) -> None:
+    def __init__(self, group: Group, name: str | None, tokenizer: Tokenizer, seeds: random.Random) -> None:
         info = group.decode[0].info
         self.key = group.model
-        self.name = info.model_name
+        # Workers may serve one model under several names.
+        names = [client.info.model_name for client in group.decode]
+        self.name = name if name in names else info.model_name
         self.tokenizer = tokenizer
-        self._max_len = group.max_len
+        self.max_len = group.max_len
         self._vocab_size = info.vocab_size
         self._seeds = seeds
         self._grammars: dict[int, str] = {}  # by the fields' identity, as a batch shares them
@@ -102,8 +68,9 @@ class ServedModel:
 
     async def _choices(self, spec: PromptSpec) -> list[Detokenizer]:
         prompt, fields, options = spec
-        tokens = await self._tokenise(prompt)
-        max_new_tokens = self._max_new_tokens(options.limit, len(tokens), prompt.field)
+        tokens = await tokenise(prompt, self.tokenizer, self.max_len)
+        max_new_tokens = self._max_new_tokens(options.max_tokens, len(tokens), prompt.field)
+        self._check_ids(tokens, prompt.field)
         sampling = self._sampling(fields, options, max_new_tokens)
         grammar = await self._grammar(fields, options)
         request = Request(
@@ -127,33 +94,12 @@ class ServedModel:
         choices = [_choice(request, seed, index) for index in range(fields.n)]
         return [Detokenizer(choice, text_options, self.tokenizer) for choice in choices]
 
-    async def _tokenise(self, prompt: Prompt) -> list[int]:
-        content = prompt.content
-        if not content:
-            raise RequestError(prompt.field, "is empty")
-        if isinstance(content, str):
-            if len(content) > _MAX_CHARACTERS_PER_TOKEN * self._max_len:
-                problem = f"is far longer than the {self._max_len} tokens a request holds"
-                raise RequestError(prompt.field, problem)
-            # A chat template writes its own special tokens.
-            content = await asyncio.to_thread(self.tokenizer.encode, content, add_special_tokens=not prompt.chat)
-            if not content:
-                raise RequestError(prompt.field, "is empty")
-        self._check_ids(content, prompt.field)
-        return content
-
-    def _max_new_tokens(self, limit: Limit, prompt_len: int, prompt_field: str) -> int:
-        room = self._max_len - prompt_len
-        capacity = f"a request holds {self._max_len}"
-        least_room = 0 if limit.tokens == 0 else 1
+    def _max_new_tokens(self, cap: int | None, prompt_len: int, prompt_field: str) -> int:
+        room = self.max_len - prompt_len
+        least_room = 0 if cap == 0 else 1
         if room < least_room:
-            raise RequestError(prompt_field, f"has {prompt_len} tokens, but {capacity}")
-        if limit.tokens is None:
-            return room
-        if limit.tokens > room and not limit.is_default:
-            problem = f"is {limit.tokens}, but the prompt has {prompt_len} tokens and {capacity}"
-            raise RequestError(limit.field, problem)
-        return min(limit.tokens, room)
+            raise ContextLengthError(prompt_field, self.max_len, prompt_len)
+        return room if cap is None else min(cap, room)
 
     async def _grammar(self, fields: SamplingFields, options: RequestOptions) -> str:
         key = id(fields)

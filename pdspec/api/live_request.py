@@ -4,18 +4,15 @@ import asyncio
 import dataclasses
 import functools
 import logging
-import re
 import time
-import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from starlette.requests import Request
-
 from pdspec.api.admission import Ticket
 from pdspec.api.generation import ServedModel
+from pdspec.api.origin import Origin
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.request_state import ParallelSamples, RequestState
 from pdspec.balancer.window import Window
@@ -26,16 +23,6 @@ from pdspec.core.request import Logprob
 from pdspec.text.detokenizer import Detokenizer, Finish
 
 log = logging.getLogger(__name__)
-
-_USABLE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
-
-
-def request_id(request: Request, rid: object = None) -> str:
-    """The client's own, if it is fit for a header and a log line."""
-    for offered in (request.headers.get("x-request-id"), rid):
-        if isinstance(offered, str) and _USABLE_ID.fullmatch(offered):
-            return offered
-    return uuid.uuid4().hex
 
 
 @dataclass(slots=True)
@@ -51,7 +38,7 @@ class LiveRequest:
 
     def __init__(
         self,
-        id: str,
+        origin: Origin,
         model: ServedModel,
         prompts: list[list[Detokenizer]],
         *,
@@ -59,13 +46,12 @@ class LiveRequest:
         traffic: Traffic,
         ticket: Ticket,
         timeout: float | None,
-        traceparent: str,
     ) -> None:
-        self.id = id
+        self.id = origin.request_id
         self.model = model
         self.began = time.monotonic()
         self.detokenizers = [detokenizer for choices in prompts for detokenizer in choices]
-        self.choice_ids = [id] * len(self.detokenizers)  # by which /abort_request finds each
+        self.choice_ids = [self.id] * len(self.detokenizers)  # by which /abort_request finds each
         self.prompt_tokens = sum(choices[0].request.prompt_len for choices in prompts)
         self.cached_tokens = 0  # of the prompt tokens
         self.completion_tokens = 0
@@ -73,7 +59,7 @@ class LiveRequest:
         self._metrics = dispatcher.metrics
         self._traffic = traffic
         self._ticket = ticket
-        self._span = tracing.start("request", traceparent, id)
+        self._span = tracing.start("request", origin.traceparent, self.id)
         # For each choice, the first choice of the same prompt.
         self._first_choices = [choices[0] for choices in prompts for _ in choices]
         self._first_token_at: dict[int, float] = {}

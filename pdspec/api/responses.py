@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pdspec.api.errors import describe_error
+from pdspec.api.errors import describe_error, error_body
 from pdspec.api.live_request import LiveRequest
 
 # Of a stream, before others have a turn: sending to a fast reader never waits.
@@ -87,7 +87,7 @@ class StreamResponse(LiveResponse):
                     await asyncio.sleep(0)
         except Exception as error:
             # The status has gone, so the stream itself must say so.
-            error_frame = _frame(describe_error(error))
+            error_frame = _frame(error_body(describe_error(error)))
         await send({"type": "http.response.body", "body": error_frame + b"data: [DONE]\n\n"})
 
 

@@ -39,14 +39,14 @@ class Dispatcher:
         self.metrics = Metrics()
         self._policy = POLICIES[config.policy]()
 
-    def choose_group(self) -> Group:
-        """During an upgrade there are two models. Of those that have both roles, the least loaded is chosen."""
+    def choose_group(self, name: str | None) -> Group:
+        """In an upgrade, two models share a name. Of those that have both roles, the least loaded is chosen."""
 
         def cost(group: Group) -> tuple[bool, int]:
             lacks_prefill = not any(map(self.registry.has_all_roles, group.decode))
             return lacks_prefill, min(client.load for client in group.decode)
 
-        return min(self.registry.groups(), key=cost)
+        return min(self.registry.groups(name), key=cost)
 
     async def serve(self, model: ModelKey, state: RequestState) -> None:
         """Runs until the request ends or its `on_tokens` declines. Cancelling it frees the request on every worker."""

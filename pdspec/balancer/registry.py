@@ -73,6 +73,7 @@ class Registry:
         self._security = security
         self._prefill_fallback = prefill_fallback
         self._texts: dict[ModelKey, TextAssets] = {}
+        self._last_served: dict[str, WorkerInfo] = {}  # by each member that decodes, whether or not it is still up
         self._problems = dict.fromkeys(self.members, _UNREACHED)
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._http: aiohttp.ClientSession | None = None
@@ -104,6 +105,7 @@ class Registry:
     def remove(self, url: str) -> None:
         """The worker gets nothing new, and is dropped once its requests are done."""
         self.members.pop(url, None)
+        self._last_served.pop(url, None)
         self._tend()
 
     async def await_rejoins(self, url: str | None, leaving: Collection[WorkerClient] = ()) -> None:
@@ -138,12 +140,19 @@ class Registry:
                 problems.append(f"{client.url}: it is {client.state}")
         return problems + self.pairs.problems()
 
-    def groups(self) -> list[Group]:
-        """At least one group, or else an error that says what is missing."""
-        if groups := [group for model in self._texts if (group := self.group(model))]:
+    def models(self) -> dict[str, WorkerInfo]:
+        """By name. A model whose workers are down stays listed, so that no other answers in its place."""
+        return {info.model_name: info for _, info in sorted(self._last_served.items())}
+
+    def groups(self, name: str | None = None) -> list[Group]:
+        """At least one group, or else an error that says what is missing. A name that is not listed means any."""
+        named = {info.fingerprint.model for info in self._last_served.values() if info.model_name == name}
+        wanted = [model for model in self._texts if model in named or not named]
+        if groups := [group for model in wanted if (group := self.group(model))]:
             return groups
         problems = self.problems() or ["there is no decode worker"]
-        raise UnavailableError("no workers can serve; " + "; ".join(problems))
+        subject = f" {name}" if named else ""
+        raise UnavailableError(f"no workers can serve{subject}; " + "; ".join(problems))
 
     def group(self, model: ModelKey, last_resort: bool = False) -> Group | None:
         """As a `last_resort`, a request that is bound to the model may go to a worker that takes no new ones.
@@ -238,6 +247,9 @@ class Registry:
             if other.info.endpoint.boot_id == info.endpoint.boot_id:
                 raise UnavailableError(f"it is the same process as {other.url}")
         self._texts[model] = text
+        self._last_served.pop(member.url, None)
+        if member.url in self.members and info.role != PREFILL:
+            self._last_served[member.url] = info
         self.pairs.add(client, self.clients)
         self.clients.append(client)
         self._rejoining.pop(member.url, None)

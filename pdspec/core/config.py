@@ -219,6 +219,8 @@ class BalancerConfig:
     local_prefill_tokens: int = 256  # the most that decode computes of a prompt that it has mostly cached
     max_waiting: int = 1024  # requests with no token yet
     request_seconds: float = 3600.0
+    keep_alive_seconds: float = 620.0  # outlasts the idle timeouts of common proxies
+    allowed_origins: tuple[str, ...] = ()  # for CORS
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,15 @@ class RequestError(PdspecError):
         self.problem = problem
 
 
+class ContextLengthError(RequestError):
+    """A prompt that leaves no room for a response. Client libraries know it by these words, and fall back."""
+
+    def __init__(self, field: str, max_len: int, num_tokens: int | None = None) -> None:
+        """`num_tokens` is None where the prompt was too long to be worth counting."""
+        size = "" if num_tokens is None else f" ({num_tokens} tokens)"
+        super().__init__(field, f"the input{size} is longer than the model's context length ({max_len} tokens) allows")
+
+
 class OverloadedError(PdspecError):
     """A queue is full. The same request may succeed later."""
 

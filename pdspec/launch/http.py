@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from pdspec.core.config import Security
+from pdspec.core.config import BalancerConfig, Security
 from pdspec.core.errors import ConfigError
 from pdspec.rpc.streams import address
 
@@ -54,6 +54,7 @@ async def serve_http(
     app: ASGIApp,
     sock: socket.socket,
     security: Security,
+    limits: BalancerConfig,
     drain: Callable[[], Awaitable[object]],
     *companions: Coroutine[Any, Any, None],
 ) -> None:
@@ -67,7 +68,7 @@ async def serve_http(
         ws="none",
         log_config=None,
         access_log=False,
-        timeout_keep_alive=75,
+        timeout_keep_alive=round(limits.keep_alive_seconds),
         timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
         ssl_certfile=security.certificate,
         ssl_keyfile=security.private_key,

@@ -54,7 +54,7 @@ def balance(
     app = create_app(frontend, security, owns_workers=owns_workers)
     drain = functools.partial(frontend.drain, args.drain_timeout)
     gc.freeze()
-    uvloop.run(serve_http(app, sock, security, drain, registry.run(), *companions))
+    uvloop.run(serve_http(app, sock, security, frontend.dispatcher.config, drain, registry.run(), *companions))
 
 
 def worker_urls(values: list[str], flag: str) -> list[str]:

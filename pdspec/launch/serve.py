@@ -96,7 +96,7 @@ async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: 
         async with running(engine, args.watchdog_timeout):
             app = create_app(frontend, security, grpc_port, generates=role == COLOCATED)
             log.info("Serving %s at %s", engine.info.model_name, url)
-            await serve_http(app, sock, security, drain, registry.run())
+            await serve_http(app, sock, security, frontend.dispatcher.config, drain, registry.run())
             await server.stop(None)  # first, so that its streams move at once
     finally:
         await server.stop(None)

@@ -70,7 +70,7 @@ def test_a_stream_flows_while_a_large_body_is_parsed(server, monkeypatch):
     assert began.wait(30)
     assert len(list(server.stream("/generate", generate_body("a")))[-1]["output_ids"]) == 24
     streamed.set()
-    assert "has 100000 tokens" in json.load(heavy.getresponse())["error"]["message"]
+    assert "(100000 tokens)" in json.load(heavy.getresponse())["error"]["message"]
 
 
 @pytest.mark.parametrize(

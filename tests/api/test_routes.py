@@ -107,7 +107,6 @@ BAD = [
     ("/v1/chat/completions", CHAT | {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     ("/generate", {"text": ["a", "b"], "rid": ["x"]}, "rid"),
     ("/generate", generate_body("a", -1), "sampling_params.max_new_tokens"),
-    ("/generate", generate_body("a", 512), "max_new_tokens"),
     ("/generate", generate_body("a", top_k=1.5), "sampling_params.top_k"),
     ("/generate", generate_body("a", stop_token_ids=[VOCAB]), "stop_token_ids"),
     ("/generate", generate_body("a", stop=["a"] * 100), "sampling_params.stop"),
@@ -125,7 +124,6 @@ BAD = [
         "messages.0.content.0.type",
     ),
     ("/v1/chat/completions", CHAT | {"top_logprobs": 10**9}, "top_logprobs"),
-    ("/v1/chat/completions", CHAT | {"max_completion_tokens": 600, "stream": True}, "max_completion_tokens"),
     ("/abort_request", {}, "rid"),
 ]
 

@@ -71,6 +71,6 @@ def test_a_call_to_a_worker_that_is_removed_meanwhile_gets_its_response(tiny, mo
 
 def test_an_unforeseen_error_has_the_usual_form(tiny):
     with colocated(tiny, PLAIN) as server:
-        server.frontend.dispatcher.choose_group = lambda: 1 / 0
+        server.frontend.dispatcher.choose_group = lambda name: 1 / 0
         status, response = server.call("/generate", {"text": "a"})
         assert (status, response["error"]["type"]) == (500, "server_error")

@@ -7,10 +7,11 @@ from fastapi import APIRouter, Request, Response
 
 from pdspec.api.frontend import Frontend
 from pdspec.api.generation import PromptSpec
-from pdspec.api.live_request import LiveRequest, request_id
+from pdspec.api.live_request import LiveRequest
 from pdspec.api.openai import conversation
 from pdspec.api.openai.conversation import ChatBody
 from pdspec.api.openai.writer import Writer
+from pdspec.api.origin import origin_of
 from pdspec.api.parsing import documented, parse
 from pdspec.core.request import Logprob
 from pdspec.text.parser import ParserOptions, ResponseParser
@@ -31,8 +32,8 @@ def chat_routes(frontend: Frontend) -> APIRouter:
             spec, parser_options = await asyncio.to_thread(conversation.prepare, body, tokenizer)
             return [spec], parser_options
 
-        id = request_id(request, body.rid)
-        live, parser_options = await frontend.start(request, body, id, body.n, prepare)
+        origin = origin_of(request, body.user, body.rid)
+        live, parser_options = await frontend.start(origin, body, body.n, prepare)
         return ChatWriter(body, live, parser_options).respond()
 
     return router

@@ -7,11 +7,13 @@ from fastapi import APIRouter, Request, Response
 
 from pdspec.api.fields import SamplingFields, Text, Texts, TokenBatch, TokenIds, TopLogprobs
 from pdspec.api.frontend import Frontend
-from pdspec.api.generation import Limit, Prompt, PromptSpec, RequestOptions, split_prompts
-from pdspec.api.live_request import LiveRequest, request_id
+from pdspec.api.generation import PromptSpec, RequestOptions
+from pdspec.api.live_request import LiveRequest
 from pdspec.api.openai.fields import OpenAiFields
 from pdspec.api.openai.writer import Writer
+from pdspec.api.origin import origin_of
 from pdspec.api.parsing import documented, parse
+from pdspec.api.prompts import Prompt, split_prompts
 from pdspec.core.request import Logprob
 from pdspec.text.tokenizer import Tokenizer
 
@@ -44,8 +46,8 @@ def completion_routes(frontend: Frontend) -> APIRouter:
             options = await _request_options(body)
             return [PromptSpec(prompt, body, options) for prompt in prompts], None
 
-        id = request_id(request, body.rid)
-        live, _ = await frontend.start(request, body, id, len(prompts) * body.n, prepare)
+        origin = origin_of(request, body.user, body.rid)
+        live, _ = await frontend.start(origin, body, len(prompts) * body.n, prepare)
         return CompletionWriter(body, live, prompts).respond()
 
     return router
@@ -57,9 +59,9 @@ async def _request_options(body: CompletionBody) -> RequestOptions:
         grammar = await asyncio.to_thread(body.response_format.grammar)
     wants_prompt_logprobs = body.echo and body.logprobs is not None
     return RequestOptions(
-        Limit.given_or(_DEFAULT_MAX_TOKENS, body.max_tokens, "max_tokens"),
+        _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
         seed=body.seed,
-        cache_salt=body.cache_salt,
+        cache_salt=body.salt,
         top_logprobs=body.logprobs,
         echo_from=1 if wants_prompt_logprobs else 0,
         grammar=grammar,

@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from pdspec.api.fields import MAX_SCHEMA_BYTES, Count, JsonObject, Name, SamplingFields, TopLogprobs
-from pdspec.api.generation import Limit, Prompt, PromptSpec, RequestOptions
+from pdspec.api.generation import PromptSpec, RequestOptions
 from pdspec.api.openai.fields import OpenAiFields
 from pdspec.api.openai.messages import Function, Message, NamedChoice, Tool
+from pdspec.api.prompts import Prompt
 from pdspec.core.errors import RequestError
 from pdspec.text.chat import ChatPrompt, can_think, marker_tokens, render_chat
 from pdspec.text.grammars import FieldGrammar
@@ -48,10 +49,10 @@ class ChatBody(OpenAiFields):
         return self.tool_choice not in ("auto", "none")
 
     @property
-    def limit(self) -> Limit:
+    def limit(self) -> int | None:
         if self.max_completion_tokens is not None:
-            return Limit(self.max_completion_tokens, "max_completion_tokens")
-        return Limit(self.max_tokens, "max_tokens")
+            return self.max_completion_tokens
+        return self.max_tokens
 
 
 def prepare(body: ChatBody, tokenizer: Tokenizer) -> tuple[PromptSpec, ParserOptions]:
@@ -77,7 +78,7 @@ def prepare(body: ChatBody, tokenizer: Tokenizer) -> tuple[PromptSpec, ParserOpt
     options = RequestOptions(
         body.limit,
         seed=body.seed,
-        cache_salt=body.cache_salt,
+        cache_salt=body.salt,
         top_logprobs=body.top_logprobs if body.logprobs else None,
         grammar=grammar,
         markers=marker_tokens(tokenizer, parser_options),

@@ -39,7 +39,6 @@ class ResponseFormat(Body):
 
 
 class OpenAiFields(SamplingFields, RequestFields):
-    model: Name | None = None  # a server has one model, so any name is taken to mean it
     max_tokens: Count | None = None
     seed: Seed | None = None
     stream_options: StreamOptions = StreamOptions()

@@ -18,7 +18,8 @@ from pdspec.api.fields import (
     TokenIds,
     TopLogprobs,
 )
-from pdspec.api.generation import GivenPrompts, Limit, PromptSpec, RequestOptions, is_batch, split_prompts
+from pdspec.api.generation import PromptSpec, RequestOptions
+from pdspec.api.prompts import GivenPrompts, is_batch, split_prompts
 from pdspec.core.errors import RequestError
 
 _DEFAULT_MAX_NEW_TOKENS = 128
@@ -70,9 +71,9 @@ class GenerateBody(RequestFields):
         specs = []
         for index, params in enumerate(all_params):
             options = RequestOptions(
-                Limit.given_or(_DEFAULT_MAX_NEW_TOKENS, params.max_new_tokens, "max_new_tokens"),
+                _DEFAULT_MAX_NEW_TOKENS if params.max_new_tokens is None else params.max_new_tokens,
                 seed=params.sampling_seed,
-                cache_salt=self.cache_salt,
+                cache_salt=self.salt,
                 top_logprobs=top_logprobs[index] if wants_logprobs[index] else None,
                 # The token at the start is listed, but with no logprob.
                 echo_from=starts[index] + 1 if wants_logprobs[index] else 0,

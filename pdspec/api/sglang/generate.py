@@ -8,7 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from pdspec.api.frontend import Frontend
 from pdspec.api.generation import PromptSpec
-from pdspec.api.live_request import LiveRequest, request_id
+from pdspec.api.live_request import LiveRequest
+from pdspec.api.origin import origin_of
 from pdspec.api.parsing import documented, parse
 from pdspec.api.responses import JsonResponse, StreamResponse
 from pdspec.api.sglang.bodies import AbortBody, GenerateBody
@@ -25,14 +26,14 @@ def generate_routes(frontend: Frontend) -> APIRouter:
     async def generate(request: Request) -> Response:
         body = await parse(request, GenerateBody)
         specs = body.prompt_specs()
-        id = request_id(request, body.rid)
-        prompt_ids = body.prompt_ids(len(specs), id)
+        origin = origin_of(request, body.user, body.rid)
+        prompt_ids = body.prompt_ids(len(specs), origin.request_id)
 
         async def prepare(tokenizer: Tokenizer) -> tuple[list[PromptSpec], None]:
             return specs, None
 
         num_choices = sum(spec.fields.n for spec in specs)
-        live, _ = await frontend.start(request, body, id, num_choices, prepare)
+        live, _ = await frontend.start(origin, body, num_choices, prepare)
         return _Writer(body, live, specs, prompt_ids).respond()
 
     @router.post("/abort_request", openapi_extra=documented(AbortBody))

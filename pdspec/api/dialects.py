@@ -1,0 +1,21 @@
+"""The dialects that a server speaks, and the form in which each reports an error."""
+
+import json
+
+from starlette.responses import Response
+
+from pdspec.api.errors import Failure, error_body
+from pdspec.api.openai.chat import chat_routes
+from pdspec.api.openai.completions import completion_routes
+from pdspec.api.sglang.generate import generate_routes
+
+ROUTES = (chat_routes, completion_routes, generate_routes)
+
+_WORTH_RETRYING = (429, 503)
+
+
+def error_response(path: str, failure: Failure) -> Response:
+    """In the dialect of the route at `path`."""
+    body = error_body(failure)
+    headers = {"Retry-After": "1"} if failure.status in _WORTH_RETRYING else None
+    return Response(json.dumps(body, separators=(",", ":")), failure.status, headers, "application/json")
