@@ -83,20 +83,23 @@ class _Gate:
             if not security.token:
                 message = "the admin routes are off until --cluster-token is given"
                 return error_response(scope["path"], Failure(403, message))
-            return _check_bearer(scope, "cluster token", [security.token])
+            return _check_key(scope, "cluster token", [security.token])
         if security.api_key and scope["path"] not in OPEN_ROUTES:
             keys = [security.api_key]
             if security.cluster_token:
                 keys.append(security.cluster_token)
-            return _check_bearer(scope, "API key", keys)
+            return _check_key(scope, "API key", keys)
         return None
 
 
-def _check_bearer(scope: Scope, key_name: str, keys: list[str]) -> Response | None:
-    """A refusal, unless the request bears one of the keys."""
-    scheme, _, bearer = Headers(scope=scope).get("authorization", "").partition(" ")
-    offered = bearer.encode("latin-1")
-    matches = any(hmac.compare_digest(offered, key.encode()) for key in keys)
-    if scheme.lower() == "bearer" and matches:
+def _check_key(scope: Scope, key_name: str, keys: list[str]) -> Response | None:
+    """A refusal, unless either header holds one of the keys. Some clients fill the other with a placeholder."""
+    headers = Headers(scope=scope)
+    offers = [headers.get("x-api-key", "")]
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        offers.append(bearer)
+    if any(hmac.compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers for key in keys):
         return None
-    return error_response(scope["path"], Failure(401, f"give the {key_name} as 'Authorization: Bearer KEY'"))
+    message = f"give the {key_name} as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'"
+    return error_response(scope["path"], Failure(401, message))

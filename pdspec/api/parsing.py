@@ -75,6 +75,11 @@ def _parse(raw: bytearray, kind: type[Parsed], decoder: type[json.JSONDecoder] |
         raise RequestError("body", "is nested too deeply") from None
     except ValueError as error:
         raise RequestError("body", f"is not valid JSON: {error}") from None
+    return validate(body, kind)
+
+
+def validate(body: Any, kind: type[Parsed]) -> Parsed:
+    """Makes a Python value into a body, or names its first bad field."""
     try:
         return kind.model_validate(body)
     except ValidationError as error:

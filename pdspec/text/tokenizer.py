@@ -45,6 +45,12 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
+    def offsets(self, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
+        """Each token's span of characters. Parts of one character share its span, and an added BOS has (0, 0)."""
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        spans: list[tuple[int, int]] = encoding.offsets
+        return spans
+
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         if not self.has_template:
             raise RequestError("messages", "the model has no chat template; start its workers with --chat-template")
