@@ -1,6 +1,7 @@
 """Sends a response, as one JSON body or as server-sent events, and stops generating when the client hangs up."""
 
 import asyncio
+import inspect
 import json
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pdspec.api.errors import describe_error, error_body
+from pdspec.api.errors import Failure, describe_error, error_body
 from pdspec.api.live_request import LiveRequest
 
 # Of a stream, before others have a turn: sending to a fast reader never waits.
@@ -21,7 +22,7 @@ _STREAM_HEADERS = [
 ]
 
 # It writes ASCII only, as streams need: some clients split lines at U+2028 and U+0085 too.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class LiveResponse(Response):
@@ -53,29 +54,46 @@ class LiveResponse(Response):
 
 
 class JsonResponse(LiveResponse):
-    """The body, or any of its fields, may be an iterator. That becomes a list, and other streams go on meanwhile."""
+    """The body, or any of its fields, may be an iterator. That becomes a list, and other streams go on meanwhile.
+
+    `make_body` may instead be an async function that returns the body encoded.
+    """
 
     def __init__(self, live: LiveRequest, make_body: Callable[[], Any]) -> None:
         super().__init__(live)
         self._make_body = make_body
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async for _ in self._live.changes():
-            pass
-        body = await _encode_body(self._make_body())
+        body = await _finished_body(self._live, self._make_body)
         await Response(body, media_type="application/json")(scope, receive, send)
 
 
+def _end_with_done(failure: Failure | None) -> bytes:
+    error_frame = _frame(error_body(failure)) if failure else b""
+    return error_frame + b"data: [DONE]\n\n"
+
+
 class StreamResponse(LiveResponse):
-    def __init__(self, live: LiveRequest, events: AsyncIterator[Any]) -> None:
+    """An event is a JSON value, one that is encoded as a `str`, or the `bytes` of complete frames.
+
+    `ending` gives the last bytes. Once the status has gone, only they can report a failure.
+    """
+
+    def __init__(
+        self,
+        live: LiveRequest,
+        events: AsyncIterator[Any],
+        ending: Callable[[Failure | None], bytes] = _end_with_done,
+    ) -> None:
         super().__init__(live)
         self._events = events
+        self._ending = ending
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._live.started()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         send_body = scope["send_body"]
-        error_frame = b""
+        failure = None
         unbroken_bytes = 0
         try:
             async for event in self._events:
@@ -86,31 +104,46 @@ class StreamResponse(LiveResponse):
                     unbroken_bytes = 0
                     await asyncio.sleep(0)
         except Exception as error:
-            # The status has gone, so the stream itself must say so.
-            error_frame = _frame(error_body(describe_error(error)))
-        await send({"type": "http.response.body", "body": error_frame + b"data: [DONE]\n\n"})
+            failure = describe_error(error)
+        await send({"type": "http.response.body", "body": self._ending(failure)})
 
 
-async def _encode_body(body: Any) -> str:
+async def collect(live: LiveRequest, make_body: Callable[[], Any]) -> Any:
+    """What a client would read from a `JsonResponse`."""
+    try:
+        return json.loads(await _finished_body(live, make_body))
+    finally:
+        live.close()
+
+
+async def _finished_body(live: LiveRequest, make_body: Callable[[], Any]) -> str:
+    async for _ in live.changes():
+        pass
+    body = make_body()
+    if inspect.isawaitable(body):
+        return str(await body)
     if not isinstance(body, dict):
         return await _encode_value(body)
-    fields = [f"{_encode(name)}:{await _encode_value(value)}" for name, value in body.items()]
+    fields = [f"{encode(name)}:{await _encode_value(value)}" for name, value in body.items()]
     return "{" + ",".join(fields) + "}"
 
 
 async def _encode_value(value: Any) -> str:
     if not isinstance(value, Iterator):
-        return _encode(value)
+        return encode(value)
     items: list[str] = []
     for item in value:
         if items:
             await asyncio.sleep(0)
-        items.append(_encode(item))
+        items.append(encode(item))
     return "[" + ",".join(items) + "]"
 
 
 def _frame(event: Any) -> bytes:
-    return f"data: {_encode(event)}\n\n".encode()
+    if isinstance(event, bytes):
+        return event
+    data = event if isinstance(event, str) else encode(event)
+    return f"data: {data}\n\n".encode()
 
 
 async def _await_hang_up(receive: Receive) -> None:
