@@ -1,9 +1,9 @@
 """The one place where a request's body is read and validated."""
 
 import asyncio
+import contextlib
 import json
-import json.scanner
-import re
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -11,26 +11,68 @@ from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
 from pdspec.api.fields import Body
-from pdspec.core.errors import RequestError
+from pdspec.api.large_json import MAX_VALUES, LargeDecoder
+from pdspec.api.prompts import COUNTED_CONTEXTS
+from pdspec.api.threads import HUGE, run_by_size
+from pdspec.core.errors import ContextLengthError, OverloadedError, RequestError
 
 MAX_BODY_BYTES = 16 << 20
 
 # About 5 ms of parsing, beyond which it is done off the event loop.
 _LARGE_BODY_BYTES = 256 << 10
-_OPENS_LIST = re.compile(r"\s*\[")
+# Of all the large bodies that are being read, or wait to be parsed.
+_MAX_HELD_BYTES = 128 << 20
+# Parsing a huge body keeps the GIL, so short requests have it to themselves for this long before the next.
+_REST_SECONDS = 0.02
 
 Parsed = TypeVar("Parsed", bound=Body)
 
 
 async def parse(request: Request, kind: type[Parsed]) -> Parsed:
-    raw = bytearray()
-    async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > MAX_BODY_BYTES:
-            raise RequestError("body", f"is over the limit of {MAX_BODY_BYTES} bytes")
-    if len(raw) > _LARGE_BODY_BYTES:
-        return await asyncio.to_thread(_parse, raw, kind, _BatchDecoder)
-    return _parse(raw, kind)
+    reader: BodyReader = request.app.state.body_reader
+    return await reader.read(request, kind)
+
+
+class BodyReader:
+    """One for each server. It bounds the memory that bodies take together."""
+
+    def __init__(self, longest_context: Callable[[], int | None]) -> None:
+        self._longest_context = longest_context  # None until a worker has joined
+        self._held_bytes = 0
+        # With one huge body in the thread's queue at a time, those already parsed go on before more are.
+        self._huge_turn = asyncio.Lock()
+
+    async def read(self, request: Request, kind: type[Parsed]) -> Parsed:
+        _check_size(int(request.headers.get("content-length", 0)))
+        raw = bytearray()
+        held = 0
+        try:
+            async for chunk in request.stream():
+                raw += chunk
+                _check_size(len(raw))
+                # Bytes count as they come, so a client that promises many and sends few holds no room.
+                if len(raw) > _LARGE_BODY_BYTES:
+                    self._hold(len(raw) - held)
+                    held = len(raw)
+            return await self._parse(raw, kind)
+        finally:
+            self._held_bytes -= held
+
+    def _hold(self, size: int) -> None:
+        if self._held_bytes + size > _MAX_HELD_BYTES:
+            raise OverloadedError(f"over {_MAX_HELD_BYTES} bytes of large bodies are waiting to be parsed")
+        self._held_bytes += size
+
+    async def _parse(self, raw: bytearray, kind: type[Parsed]) -> Parsed:
+        if len(raw) <= _LARGE_BODY_BYTES:
+            with _json_errors():
+                body = json.loads(raw)
+            return validate(body, kind)
+        if len(raw) <= HUGE:
+            return await run_by_size(len(raw), _parse_large, raw, kind, self._longest_context())
+        async with self._huge_turn:
+            await asyncio.sleep(_REST_SECONDS)
+            return await run_by_size(len(raw), _parse_large, raw, kind, self._longest_context())
 
 
 def documented(kind: type[Body]) -> dict[str, Any]:
@@ -51,31 +93,31 @@ def documented(kind: type[Body]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-class _BatchDecoder(json.JSONDecoder):
-    """Reads a list of lists an item at a time. The C scanner keeps the GIL until it has read all that it is given."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        scan_in_c = json.scanner.make_scanner(self)  # type: ignore[arg-type]
-
-        def parse_array(position: tuple[str, int], scan_in_python: object) -> Any:
-            text, after_bracket = position
-            if _OPENS_LIST.match(text, after_bracket):
-                return json.decoder.JSONArray(position, scan_in_c)  # type: ignore[attr-defined]
-            return scan_in_c(text, after_bracket - 1)
-
-        self.parse_array = parse_array
-        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError("body", f"is over the limit of {MAX_BODY_BYTES} bytes")
 
 
-def _parse(raw: bytearray, kind: type[Parsed], decoder: type[json.JSONDecoder] | None = None) -> Parsed:
+def _parse_large(raw: bytearray, kind: type[Parsed], context: int | None) -> Parsed:
+    max_ids = max(COUNTED_CONTEXTS * context, MAX_VALUES) if context else MAX_BODY_BYTES
+    decoder = LargeDecoder(max_ids)
+    with _json_errors():
+        body = decoder.load(raw)
+    parsed = validate(body, kind)  # first, as a bad id says more than their number does
+    if context and decoder.too_long:
+        field, num_tokens = decoder.too_long
+        raise ContextLengthError(field, context, num_tokens)
+    return parsed
+
+
+@contextlib.contextmanager
+def _json_errors() -> Iterator[None]:
     try:
-        body = json.loads(raw, cls=decoder)
+        yield
     except RecursionError:
         raise RequestError("body", "is nested too deeply") from None
     except ValueError as error:
         raise RequestError("body", f"is not valid JSON: {error}") from None
-    return validate(body, kind)
 
 
 def validate(body: Any, kind: type[Parsed]) -> Parsed:

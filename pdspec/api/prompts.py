@@ -1,15 +1,17 @@
 """A request's prompts, and how each becomes token ids."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import Any
 
 from pdspec.api.fields import MAX_PROMPTS
+from pdspec.api.threads import run_by_size
 from pdspec.core.errors import ContextLengthError, RequestError
 from pdspec.text.tokenizer import Tokenizer
 
-# A text with more cannot fit, and is refused without the cost of tokenising it.
-_MAX_CHARACTERS_PER_TOKEN = 128
+# The routes that only count or convert tokens take this many times the context length.
+COUNTED_CONTEXTS = 2
+# But not of a text longer than this. 16 MiB of spaces are few tokens, and take 1.3 GB to tokenise.
+_MAX_COUNTED_CHARACTERS = 4 << 20
 
 GivenPrompts = str | list[int] | list[str] | list[list[int]]
 
@@ -32,14 +34,30 @@ def is_batch(given: GivenPrompts) -> bool:
     return isinstance(given, list) and bool(given) and not isinstance(given[0], int)
 
 
+def counting_limit(content: str | list[int], max_len: int) -> int:
+    """The `max_tokens` for a prompt that is only counted. A client counts to learn by how much it is over."""
+    return max_len if len(content) > _MAX_COUNTED_CHARACTERS else COUNTED_CONTEXTS * max_len
+
+
 async def tokenise(prompt: Prompt, tokenizer: Tokenizer, max_tokens: int) -> list[int]:
     """Refuses a text that is far over `max_tokens`. One that is a little over is returned."""
     content = prompt.content
     if content and isinstance(content, str):
-        if len(content) > _MAX_CHARACTERS_PER_TOKEN * max_tokens:
-            raise ContextLengthError(prompt.field, max_tokens)
         # A chat template writes its own special tokens.
-        content = await asyncio.to_thread(tokenizer.encode, content, add_special_tokens=not prompt.chat)
+        content = await encode_text(content, prompt.field, tokenizer, max_tokens, add_special_tokens=not prompt.chat)
     if not content or isinstance(content, str):
         raise RequestError(prompt.field, "is empty")
     return content
+
+
+async def encode_text(
+    text: str,
+    field: str,
+    tokenizer: Tokenizer,
+    max_tokens: int,
+    add_special_tokens: bool,
+) -> list[int]:
+    ids = await run_by_size(len(text), tokenizer.encode_within, text, add_special_tokens, max_tokens)
+    if ids is None:
+        raise ContextLengthError(field, max_tokens)
+    return ids

@@ -18,6 +18,10 @@ class Metrics:
         def histogram(name: str, meaning: str, *labels: str) -> Histogram:
             return Histogram(f"pdspec_{name}_seconds", meaning, labels, registry=registry, buckets=_SECONDS)
 
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"pdspec_{name}", meaning, labels, registry=registry)
+
+        self.responses = counter("http_responses", "HTTP responses, counted as they begin", "route", "status")
         # The released names call one choice of a request an answer.
         self.choices = counter("answers", "Choices that have ended", "outcome")
         self.output_tokens = counter("output_tokens", "Tokens of choices that have ended")
@@ -27,8 +31,12 @@ class Metrics:
         self.time_per_token = histogram("time_per_token", "A choice's mean time for each token after its first")
         self.latency = histogram("answer", "From a request's arrival to its last token")
         self.stages = histogram("stage", "A choice's time in each stage", "stage")
-        self.waiting = Gauge("pdspec_waiting_answers", "Choices with no token yet", registry=registry)
-        self.workers = Gauge("pdspec_workers", "Workers that take requests", ["role"], registry=registry)
+        self.waiting = gauge("waiting_answers", "Choices with no token yet")
+        self.workers = gauge("workers", "Workers that take requests", "role")
+        # A gateway needs one total of each. The names are vLLM's.
+        self.queued = gauge("num_requests_waiting", "This server's choices that have no token yet")
+        self.running = gauge("num_requests_running", "This server's choices that have a token, and have not ended")
+        self.kv_use = gauge("kv_cache_usage_perc", "The share of the decode workers' KV pages that are held, up to 1")
 
         # So that rates start from zero.
         for reason in ("stop", "length", "abort", "error", "rejected"):

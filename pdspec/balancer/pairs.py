@@ -20,6 +20,13 @@ class _Pair(NamedTuple):
     prefill: WorkerClient
     decode: WorkerClient
 
+    @property
+    def serves_two_models(self) -> bool:
+        """Whether they were evidently not meant for each other."""
+        prefill = self.prefill.info
+        decode = self.decode.info
+        return prefill.model_name != decode.model_name and prefill.fingerprint.model != decode.fingerprint.model
+
 
 class Pairs:
     def __init__(self) -> None:
@@ -39,7 +46,13 @@ class Pairs:
         return _UNTRIED not in self._problems.values()
 
     def problems(self) -> list[str]:
-        return [_describe(pair, problem) for pair, problem in self._problems.items() if problem]
+        """Workers of two models are a problem only while one of them has no partner."""
+        paired = {client for pair, problem in self._problems.items() if not problem for client in pair}
+        return [
+            _describe(pair, problem)
+            for pair, problem in self._problems.items()
+            if problem and not (pair.serves_two_models and paired.issuperset(pair))
+        ]
 
     def add(self, client: WorkerClient, others: list[WorkerClient]) -> None:
         for other in others:
@@ -76,7 +89,8 @@ class Pairs:
         del self._canaries[pair]
 
     def _note(self, pair: _Pair, problem: str) -> None:
-        if self._problems.get(pair) != problem:
+        # Workers join in any order, so it is too early to say that those of two models have no partners.
+        if self._problems.get(pair) != problem and not pair.serves_two_models:
             log.warning("%s", _describe(pair, problem))
         self._problems[pair] = problem
 

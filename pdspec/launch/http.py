@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
 import socket
@@ -13,6 +14,7 @@ from starlette.types import ASGIApp
 
 from pdspec.core.config import BalancerConfig, Security
 from pdspec.core.errors import ConfigError
+from pdspec.launch.connections import Connection
 from pdspec.rpc.streams import address
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,23 @@ class _Server(uvicorn.Server):
         yield  # serve_http does
 
 
+def http_server(app: ASGIApp, security: Security, limits: BalancerConfig) -> uvicorn.Server:
+    connection: Any = functools.partial(Connection, request_seconds=limits.request_seconds)
+    config = uvicorn.Config(
+        app,
+        http=connection,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=limits.keep_alive_seconds,  # type: ignore[arg-type]
+        timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        ssl_certfile=security.certificate,
+        ssl_keyfile=security.private_key,
+    )
+    return _Server(config)
+
+
 async def serve_http(
     app: ASGIApp,
     sock: socket.socket,
@@ -62,18 +81,7 @@ async def serve_http(
 
     The first signal starts `drain`, during which probes are still served. A second one cuts that short.
     """
-    config = uvicorn.Config(
-        app,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=round(limits.keep_alive_seconds),
-        timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
-        ssl_certfile=security.certificate,
-        ssl_keyfile=security.private_key,
-    )
-    server = _Server(config)
+    server = http_server(app, security, limits)
     signalled = asyncio.Event()
 
     def on_signal() -> None:

@@ -11,6 +11,7 @@ import tokenizers
 
 from pdspec.core.errors import RequestError
 from pdspec.core.worker import TextAssets
+from pdspec.text.lengths import LengthCheck
 
 # Byte-level BPE spells printable bytes as themselves, and the rest as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -21,6 +22,8 @@ _BYTE_OF_CHARACTER = {
 }
 # transformers always defines tools and documents, and templates test them with `is none`.
 _TEMPLATE_DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
+# A text with no more bytes for each token allowed is tokenised at once, as most prompts then need only one pass.
+_UNCHECKED_BYTES_PER_TOKEN = 4
 
 
 class Tokenizer:
@@ -38,12 +41,26 @@ class Tokenizer:
         self._variables = json.loads(assets.special_tokens_json)
         self._anchor = self._tokenizer.encode("a", add_special_tokens=False).ids[-1:]
         self._pieces: dict[int, bytes] = {}
+        self._lengths = LengthCheck(self._tokenizer.get_vocab(), lambda text: self.encode(text, False))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form lets go of the GIL.
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    def encode_within(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
+        """None for a text that is found to have over `limit` tokens. One that is a little over may be tokenised."""
+        unchecked_bytes = _UNCHECKED_BYTES_PER_TOKEN * limit
+        is_short = len(text) <= unchecked_bytes and len(text.encode()) <= unchecked_bytes
+        if not is_short and self._lengths.exceeds(text, limit):
+            return None
+        return self.encode(text, add_special_tokens)
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        # The batch form lets go of the GIL.
+        (text,) = self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)
+        return str(text)
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
         """Each token's span of characters. Parts of one character share its span, and an added BOS has (0, 0)."""
@@ -68,6 +85,10 @@ class Tokenizer:
             self._pieces[token] = self._decode(self._anchor, token)
         return self._pieces[token]
 
+    def vocabulary_entry(self, token: int) -> str:
+        """As the tokenizer's file has it, such as `Ġthe`."""
+        return self._tokenizer.id_to_token(token) or ""
+
     def spelling(self, token: int) -> str:
         return self.piece(token).decode(errors="replace")
 
@@ -75,7 +96,7 @@ class Tokenizer:
         prefix = self._tokenizer.decode(before, skip_special_tokens=False)
         text = self._tokenizer.decode([*before, token], skip_special_tokens=False)
         if "\ufffd" in text:  # part of a character: its bytes are in the token's spelling
-            spelling = self._tokenizer.id_to_token(token) or ""
+            spelling = self.vocabulary_entry(token)
             if match := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
                 return bytes.fromhex(match[1])
             if all(character in _BYTE_OF_CHARACTER for character in spelling):

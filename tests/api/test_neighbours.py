@@ -55,17 +55,16 @@ def calls_by_turn(server, monkeypatch):
 
 
 def test_a_stream_flows_while_a_large_body_is_parsed(server, monkeypatch):
-    parse = parsing._parse
+    parse = parsing._parse_large
     began = threading.Event()
     streamed = threading.Event()
 
     def slow(raw, *args):
-        if len(raw) > 100_000:
-            began.set()
-            assert streamed.wait(30)
+        began.set()
+        assert streamed.wait(30)
         return parse(raw, *args)
 
-    monkeypatch.setattr(parsing, "_parse", slow)
+    monkeypatch.setattr(parsing, "_parse_large", slow)
     heavy = server.send("/generate", generate_body(random_prompt(100_000)))
     assert began.wait(30)
     assert len(list(server.stream("/generate", generate_body("a")))[-1]["output_ids"]) == 24

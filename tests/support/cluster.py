@@ -5,8 +5,6 @@ import contextlib
 import dataclasses
 import threading
 
-import uvicorn
-
 from pdspec.api.app import create_app
 from pdspec.api.frontend import Frontend
 from pdspec.balancer.lifecycle import Dispatcher
@@ -14,7 +12,7 @@ from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import Security
 from pdspec.engine.build import build_engine
 from pdspec.launch.flags import lb_parser, serve_parser
-from pdspec.launch.http import bind, url_of
+from pdspec.launch.http import bind, http_server, url_of
 from pdspec.launch.serve import preflight
 from pdspec.launch.settings import balancer_config, engine_config
 from pdspec.worker.service import WorkerService
@@ -98,7 +96,7 @@ class Cluster(Client):
             self.frontend = Frontend(Dispatcher(registry, self._balancing), None)
             is_one_server = [member.role for member in members] == ["null"]
             app = create_app(self.frontend, security, grpc_port=port if is_one_server else None)
-            self._server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False))
+            self._server = http_server(app, security, self._balancing)
             self.registry = registry
             connecting = asyncio.create_task(registry.run())
             await self._server.serve([self._socket])

@@ -8,6 +8,7 @@ from pdspec import __version__
 from pdspec.api.frontend import Frontend
 from pdspec.balancer.registry import Registry
 from pdspec.balancer.worker_client import WorkerClient
+from pdspec.core.errors import UnavailableError
 from pdspec.core.worker import PREFILL, WorkerStats
 
 # The fields of WorkerStats that are reported under their own names.
@@ -31,6 +32,13 @@ _STATS_FIELDS = (
 )
 
 
+def own_worker(registry: Registry) -> WorkerClient:
+    """A worker has a registry too, holding only itself."""
+    if not registry.clients:
+        raise UnavailableError("the worker is starting")
+    return registry.clients[0]
+
+
 async def all_stats(registry: Registry) -> list[tuple[WorkerClient, WorkerStats]]:
     """Of the workers that respond, by URL."""
     clients = sorted(registry.clients, key=lambda client: client.url)
@@ -44,7 +52,9 @@ async def cluster_report(frontend: Frontend) -> dict[str, Any]:
     reports = [worker_report(client, stats) for client, stats in await all_stats(registry)]
     prefill = [report for report in reports if report["role"] == PREFILL]
     decode = [report for report in reports if report["role"] != PREFILL]
-    return {
+    # As one server would give them. Of several models, these are the first decode worker's.
+    paths = {name: report[name] for report in decode[:1] for name in ("model_path", "tokenizer_path")}
+    return paths | {
         "prefill": prefill,
         "decode": decode,
         "internal_states": [state for report in decode for state in report["internal_states"]],
@@ -57,6 +67,10 @@ async def cluster_report(frontend: Frontend) -> dict[str, Any]:
 def worker_report(client: WorkerClient, stats: WorkerStats) -> dict[str, Any]:
     info = client.info
     acceptance_length = stats.decode_tokens / stats.decode_steps if stats.decode_steps else 0.0
+    internal_state = {
+        "avg_spec_accept_length": acceptance_length,
+        "memory_usage": {"token_capacity": info.pool_tokens},
+    }
     report = {
         "url": client.url,
         "role": info.role,
@@ -64,6 +78,8 @@ def worker_report(client: WorkerClient, stats: WorkerStats) -> dict[str, Any]:
         "boot_id": info.endpoint.boot_id,
         "version": __version__,
         "model_path": info.model_path,
+        "tokenizer_path": info.tokenizer_path,
+        "served_model_name": info.model_name,
         "context_length": info.context_length,
         "max_total_num_tokens": info.pool_tokens,
         "fingerprint": dataclasses.asdict(info.fingerprint),
@@ -74,7 +90,7 @@ def worker_report(client: WorkerClient, stats: WorkerStats) -> dict[str, Any]:
             "cached": stats.cached_pages,
             "held": stats.held_pages,
         },
-        "internal_states": [{"avg_spec_accept_length": acceptance_length}],
+        "internal_states": [internal_state],
     }
     return report | {name: getattr(stats, name) for name in _STATS_FIELDS}
 

@@ -40,6 +40,12 @@ _ACCEPTANCE = {
 _LABELS = ["role", "worker"]
 
 
+def kv_use(workers: list[WorkerStats]) -> float:
+    held = sum(stats.held_pages for stats in workers)
+    available = sum(stats.free_pages + stats.cached_pages for stats in workers)
+    return held / (held + available)
+
+
 @dataclass(eq=False)
 class WorkerMetrics:
     workers: list[tuple[WorkerClient, WorkerStats]]
@@ -82,8 +88,7 @@ class WorkerMetrics:
         meaning = "The share of KV pages that are held"
         metric = GaugeMetricFamily("pdspec_kv_use", meaning, labels=_LABELS)
         for labels, stats in self._labelled():
-            total_pages = stats.free_pages + stats.cached_pages + stats.held_pages
-            metric.add_metric(labels, stats.held_pages / total_pages)
+            metric.add_metric(labels, kv_use([stats]))
         return metric
 
     def _step_seconds(self) -> Metric:
