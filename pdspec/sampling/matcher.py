@@ -26,11 +26,12 @@ def mask_bytes(vocab_size: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """What llguidance may spend, by default as it has it. Fuel is spent on extending the lexer's tables."""
+    """What llguidance may spend, mostly as it has it by default. Fuel is spent on extending the lexer's tables."""
 
     initial_fuel: int = 1_000_000  # for compiling, and for the tokens that are consumed before any mask
     mask_fuel: int = 200_000  # for one mask, and the tokens that are consumed before the next
     mask_items: int = 50_000  # Earley items
+    row_items: int = 10_000  # of them at one place in the text; text/schemas/width.py keeps a schema within this
     lexer_states: int = 250_000  # in all
 
 
@@ -56,6 +57,7 @@ class Allowance:
             self.committed,
             mask_fuel=self.lookahead_fuel,
             mask_items=self.committed.mask_items // 10,
+            row_items=self.committed.row_items // 5,  # each branch of a tree copies all rows, holding the GIL
             lexer_states=self.committed.lexer_states // 2,
         )
 
@@ -83,6 +85,7 @@ class Grammar:
             initial_lexer_fuel=limits.initial_fuel,
             step_lexer_fuel=limits.mask_fuel,
             step_max_items=limits.mask_items,
+            max_items_in_row=limits.row_items,
             max_lexer_states=limits.lexer_states,
             verbose_errors=False,
         )

@@ -1,4 +1,4 @@
-"""Checks a grammar without harm to the balancer. A long one is checked by this file, run as a process of its own.
+"""Checks a grammar without harm to the balancer. A long one is checked in a process of its own.
 
 llguidance follows references by recursion, so a long chain of rules or of `$ref`s overflows the stack, which kills the
 process. Its converter for GBNF is Python whose time grows with the square of the rules, and would compete for the GIL.
@@ -6,12 +6,15 @@ process. Its converter for GBNF is Python whose time grows with the square of th
 
 import functools
 import json
+import os
+import pickle
 import re
 import resource
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -28,16 +31,19 @@ _PROBLEM_CHARS = 500
 # llguidance's own test for Lark holds the GIL for minutes on a long run of blank lines.
 _LARK = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
 
+_is_child = False
+
 
 class Verdict(NamedTuple):
     grammar: str = ""  # in llguidance's form
     problem: str = ""
+    ended_the_check: bool = False  # whether the problem is the stack or the time that it took
 
 
 def check(source: str, is_ebnf: bool) -> Verdict:
     """Blocks, but not the interpreter. `source` is GBNF or Lark from a user if `is_ebnf`, or else made by us."""
-    if is_long(source, is_ebnf):
-        return _check_in_child(source, is_ebnf, _CPU_SECONDS)
+    if is_long(source, is_ebnf) and not _is_child:
+        return _check_in_child(source, is_ebnf)
     return _check(source, is_ebnf)
 
 
@@ -62,28 +68,32 @@ def _check(source: str, is_ebnf: bool) -> Verdict:
 
 
 @functools.lru_cache(maxsize=32)
-def _check_in_child(source: str, is_ebnf: bool, cpu_seconds: float) -> Verdict:
-    command = [sys.executable, "-P", __file__]  # -P keeps this folder's modules from hiding others
-    job = json.dumps([source, is_ebnf, cpu_seconds])
-    child = subprocess.run(command, input=job, stdout=subprocess.PIPE, text=True, check=False)
+def _check_in_child(source: str, is_ebnf: bool) -> Verdict:
+    return run_in_child(_check, source, is_ebnf)
+
+
+def run_in_child(function: Callable[..., Verdict], *arguments: object) -> Verdict:
+    """With limits on the stack and on CPU time, which all the checks that `function` makes then share."""
+    job = pickle.dumps((function, arguments, _CPU_SECONDS))
+    command = [sys.executable, "-P", "-c", f"import {__name__} as module; module._main()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # the same pdspec, however it was found
+    child = subprocess.run(command, input=job, stdout=subprocess.PIPE, env=environment, check=False)
     if -child.returncode in (signal.SIGSEGV, signal.SIGBUS):
-        return Verdict(problem="has too long a chain of rules or references")
+        return Verdict(problem="has too long a chain of rules or references", ended_the_check=True)
     if -child.returncode == signal.SIGPROF:
-        return Verdict(problem=f"takes more than {cpu_seconds} s to compile")
+        return Verdict(problem=f"takes more than {_CPU_SECONDS} s to compile", ended_the_check=True)
     child.check_returncode()
     return Verdict(*json.loads(child.stdout))
 
 
 def _main() -> None:
+    global _is_child
+    _is_child = True
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    source, is_ebnf, cpu_seconds = json.load(sys.stdin)
+    function, arguments, cpu_seconds = pickle.load(sys.stdin.buffer)
     # This timer ends the process. It counts CPU time, so a busy machine does not bring it nearer.
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     with ThreadPoolExecutor(1) as thread:
-        verdict = thread.submit(_check, source, is_ebnf).result()
+        verdict = thread.submit(function, *arguments).result()
     json.dump(verdict, sys.stdout)
-
-
-if __name__ == "__main__":
-    _main()
