@@ -37,7 +37,8 @@ class Dispatcher:
         self.registry = registry
         self.config = config
         self.metrics = Metrics()
-        self._policy = POLICIES[config.policy]()
+        self._prefill_policy = POLICIES[config.prefill_policy or config.policy]()
+        self._decode_policy = POLICIES[config.decode_policy or config.policy]()
 
     def choose_group(self, name: str | None) -> Group:
         """In an upgrade, two models share a name. Of those that have both roles, the least loaded is chosen."""
@@ -110,14 +111,14 @@ class Dispatcher:
 
         keys = state.prefix_keys()
         candidates = _large_enough(group.decode, request, request.max_len, state)
-        decode = self._policy(self._with_room(candidates, full), keys)
+        decode = self._decode_policy(self._with_room(candidates, full), keys)
         partners = self._partners(decode, request, state, full)
         if not partners:
             route = "colocated" if decode.info.role == COLOCATED else "no_prefill"
             decode.prefixes.add(keys)
             await self._run_on_one(decode, route, state, attempt, generate)
         elif request.max_len <= len(request.tokens) + 1:  # there will be nothing to decode
-            prefill = self._policy(partners, keys)
+            prefill = self._prefill_policy(partners, keys)
             prefill.prefixes.add(keys)
             await self._run_on_one(prefill, "prefill_only", state, attempt, m.Prefill(attempt.id, request))
         else:
@@ -151,7 +152,7 @@ class Dispatcher:
             await self._run_on_one(decode, "no_prefill", state, attempt, m.Compute(attempt.id))
             return
 
-        prefill = self._policy(partners, keys)
+        prefill = self._prefill_policy(partners, keys)
         attempt.join(prefill, num_tokens - prefill.prefixes.cached_tokens(keys))
         prefill.prefixes.add(keys)
         self._begin("split", state, [prefill, decode])

@@ -15,6 +15,7 @@ class ModelSource:
     revision: str | None = None
     download_dir: str | None = None
     dummy: bool = False
+    overrides: str = ""  # a JSON object, to merge into config.json
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,6 +178,7 @@ class DeviceConfig:
     first_gpu: int = 0
     tp_size: int = 1
     graph_sizes: tuple[int, ...] = ()  # the batch sizes to capture
+    prompt_graphs: bool = True  # whether steps with prompt tokens are captured too
     overlap: bool = False  # whether a step is launched before the last one is read
     custom_all_reduce: bool = True  # whether GPU ranks may sum through symmetric memory, in place of NCCL
 
@@ -213,6 +215,8 @@ class EngineConfig:
 @dataclass(frozen=True, slots=True)
 class BalancerConfig:
     policy: str = "cache_aware"
+    prefill_policy: str | None = None  # this and the next take the place of `policy` for one role
+    decode_policy: str | None = None
     max_retries: int = 2  # how many workers may die under one request
     failover_seconds: float = 30.0  # that a response under way waits for a worker
     prefill_fallback: bool = True  # whether decode computes prompts while no prefill worker can

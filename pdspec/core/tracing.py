@@ -1,5 +1,6 @@
 """OpenTelemetry spans. They cost nothing, and need nothing installed, until `export_to` is called."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,15 +16,22 @@ _OFF = Span("", lambda: None)
 _tracer: Any = None
 
 
-def export_to(endpoint: str, service: str) -> None:
-    global _tracer
+def require_exporter() -> None:
     try:
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.resources import Resource
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+        importlib.import_module("opentelemetry.exporter.otlp.proto.http.trace_exporter")
+        importlib.import_module("opentelemetry.sdk.trace")
     except ImportError:
         raise ConfigError("--otlp-traces-endpoint needs an extra: pip install 'pdspec[tracing]'") from None
+
+
+def export_to(endpoint: str, service: str) -> None:
+    global _tracer
+    require_exporter()
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
     provider = TracerProvider(resource=Resource.create({"service.name": service}))
     exporter = OTLPSpanExporter(endpoint)
     provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=1000))

@@ -6,11 +6,12 @@ from pathlib import Path
 from pdspec.core.errors import PdspecError
 from pdspec.core.worker import COLOCATED
 from pdspec.launch.serve import preflight
-from pdspec.launch.settings import engine_config
+from pdspec.launch.settings import engine_config, note_sglang_flags
 from pdspec.training.check import check_draft
 
 
 def run(args: Namespace, argv: list[str]) -> None:
+    note_sglang_flags(args)
     config = engine_config(args, COLOCATED)
     data = Path(args.data) if args.data else None
     report = check_draft(config, preflight(config), data, args.samples, args.max_new_tokens)

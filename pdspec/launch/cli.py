@@ -12,7 +12,7 @@ from pdspec import __version__
 from pdspec.core import tracing
 from pdspec.core.errors import ConfigError, PdspecError
 from pdspec.core.worker import COLOCATED
-from pdspec.launch import flags, logs
+from pdspec.launch import flags, logs, settings
 from pdspec.launch.config_file import expand_config
 from pdspec.launch.dry_run import dry_run
 
@@ -76,7 +76,7 @@ def _prepare_process(name: str, args: Namespace) -> None:
     # Imports make many lasting objects, and tokens many brief ones. Few of either form cycles.
     gc.set_threshold(20_000)
     logs.configure(name, args.log_level, args.log_format)
-    if endpoint := getattr(args, "otlp_traces_endpoint", None):
+    if endpoint := settings.traces_url(args):
         tracing.export_to(endpoint, f"pdspec-{name}")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children only ever exec

@@ -1,59 +1,178 @@
-"""`--dry-run`: every flag of a launch line that would be refused, rather than only the first."""
+"""`--dry-run`: all that a launch line would be refused for, rather than only the first thing.
 
+It downloads nothing and opens no device. A line is often checked on one machine and run on another, so what only this
+machine lacks, such as a GPU or a token in the environment, is a warning.
+"""
+
+import dataclasses
+import re
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
+from pdspec.core import tracing
+from pdspec.core.config import EngineConfig, ModelSource, SpeculationConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import DECODE
 from pdspec.launch import settings
-from pdspec.launch.flag_groups import Parser
+from pdspec.launch.machine import visible_gpus
+from pdspec.launch.parser import Parser, by_flag, split_flag
+from pdspec.loader import hub
+from pdspec.loader.tokenizer import check_text_files, read_template
+from pdspec.transfer.select import choose_backend
+
+
+class _Findings:
+    def __init__(self, refusals: list[str]) -> None:
+        self.refusals = refusals
+        self.warnings: list[str] = []
+
+    @contextmanager
+    def check(self, certain: bool = True) -> Iterator[None]:
+        """Notes what the block refuses: as a warning, unless it is `certain` to fail where the line is run."""
+        try:
+            yield
+        except ConfigError as error:
+            found = self.refusals if certain else self.warnings
+            if str(error) not in found:
+                found.append(str(error))
 
 
 def dry_run(parser: Parser, argv: list[str], problems: list[str]) -> int:
     """`problems` are those found already, in a --config file."""
+    findings = _Findings(problems)
+    args = _parse_each(parser, argv, findings)
+    if hasattr(args, "host"):
+        _check_server(args, findings)
+    if hasattr(args, "worker_urls"):
+        _check_members(args, findings)
+    if getattr(args, "model_path", None):
+        with findings.check():
+            _check_worker(args, findings)
+    else:
+        settings.note_sglang_flags(args)
+    if data := getattr(args, "data", None):
+        with findings.check(_is_specific(data)):
+            if not Path(data).exists():
+                raise ConfigError(f"--data {data} does not exist")
+
+    for warning in findings.warnings:
+        print(f"warning: on this machine, {warning}")
+    for refusal in findings.refusals:
+        print(f"refused: {refusal}")
+    if findings.refusals:
+        return 2
+    print("Every flag is accepted.")
+    return 0
+
+
+def _parse_each(parser: Parser, argv: list[str], findings: _Findings) -> Namespace:
+    """The flags that pass alone."""
     required = [action for action in parser._actions if action.required]
     for action in required:
         action.required = False
     accepted: list[str] = []
-    for words in _by_flag(argv):
-        try:
+    for words in by_flag(argv):
+        with findings.check():
             parser.parse_args(words)
+            parser.parse_args(accepted + words)  # some flags exclude each other
             accepted += words
-        except ConfigError as error:
-            flag = words[0].partition("=")[0]
-            reason = "no such flag" if "does not take" in str(error) else str(error)
-            problems.append(f"{flag}: {reason}")
-    args = parser.parse_args(accepted)
-    for action in required:
-        if getattr(args, action.dest) is None:
-            problems.append(f"{action.option_strings[0]}: is needed")
-    try:
-        _check_together(args)
-    except ConfigError as error:
-        problems.append(str(error))
-    if not problems:
-        print("Every flag is accepted.")
-        return 0
-    for problem in problems:
-        print(f"refused: {problem}")
-    return 2
+    given = {parser.action_of(split_flag(words)[0]) for words in by_flag(argv)}
+    findings.refusals += [f"{action.option_strings[0]}: is needed" for action in required if action not in given]
+    args: Namespace = parser.parse_args(accepted)
+    return args
 
 
-def _by_flag(argv: list[str]) -> list[list[str]]:
-    groups: list[list[str]] = []
-    for word in argv:
-        if word.startswith("--") or not groups:
-            groups.append([])
-        groups[-1].append(word)
-    return groups
+def _is_specific(*values: str | None) -> bool:
+    """Whether any is plainly a path or an address. A bare word may stand in for one, and earns only a warning."""
+    return any(re.search(r"[/.:]", value) for value in values if value)
 
 
-def _check_together(args: Namespace) -> None:
-    """Reads no model and touches no device, so it can run anywhere."""
-    if hasattr(args, "model_path"):
-        role = getattr(args, "disaggregation_mode", DECODE)
-        settings.note_idle_flags(args, settings.engine_config(args, role))
-    elif isinstance(getattr(args, "decode", None), list):
-        from pdspec.launch.lb import worker_urls
+def _check_server(args: Namespace, findings: _Findings) -> None:
+    with findings.check(_is_specific(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)):
+        settings.security_config(args)
+    endpoint = args.otlp_traces_endpoint
+    with findings.check(not endpoint or _is_specific(endpoint)):
+        if settings.traces_url(args):
+            with findings.check(certain=False):
+                tracing.require_exporter()
 
-        worker_urls(args.prefill, "--prefill")
-        worker_urls(args.decode, "--decode")
+
+def _check_members(args: Namespace, findings: _Findings) -> None:
+    from pdspec.launch import lb  # the web stack is slow to import
+
+    with findings.check():
+        members = lb.members_of(args)
+        with findings.check(certain=False):
+            lb.require_workers(members, settings.cluster_token(args) or settings.api_key(args))
+
+
+def _check_worker(args: Namespace, findings: _Findings) -> None:
+    config = settings.engine_config(args, getattr(args, "disaggregation_mode", DECODE))
+    settings.note_idle_flags(args, config)
+    if getattr(args, "ray_address", None):
+        return  # the workers' files and devices are on other machines
+
+    transfer = config.transfer
+    has_conflict = bool(transfer.rdma_devices) and transfer.backend not in (None, "nixl")
+    with findings.check(certain=has_conflict):
+        choose_backend(transfer)
+    device = config.device
+    needed = device.first_gpu + device.tp_size
+    if device.kind == "cuda" and visible_gpus() < needed:
+        findings.warnings.append(f"{visible_gpus()} GPUs are visible, and the line needs {needed}")
+    if config.chat_template:
+        with findings.check(_is_specific(config.chat_template)):
+            read_template(Path(config.chat_template))
+    _check_local_files(config, findings)
+
+
+def _check_local_files(config: EngineConfig, findings: _Findings) -> None:
+    """Of the target, the draft and the tokenizer, those that are not on the hub."""
+    draft = config.speculation.draft
+    if draft and hub.is_local(draft.source.path):
+        with findings.check():
+            _check_checkpoint(draft.source)
+    tokenizer = config.tokenizer or config.model
+    if hub.is_local(tokenizer.path):
+        with findings.check():
+            check_text_files(tokenizer, None)
+    if not hub.is_local(config.model.path):
+        return
+    with findings.check():
+        _check_networks(config)
+        _check_checkpoint(config.model)
+    if config.chat_template and hub.is_local(tokenizer.path) and not findings.refusals:
+        from pdspec.launch.serve import load_text
+
+        with findings.check(_is_specific(config.chat_template)):
+            load_text(config)
+
+
+def _check_checkpoint(source: ModelSource) -> None:
+    hub.read_config(source)
+    if not source.dummy:
+        for path in hub.weight_files(hub.fetch_weights(source)):
+            if not path.exists():
+                raise ConfigError(f"{path} does not exist, though the model's index lists it")
+
+
+def _check_networks(config: EngineConfig) -> None:
+    """Builds them as a worker does, without their weights."""
+    hub.read_config(config.model)  # first, as torch is slow to import
+
+    from pdspec.kernels.reference import ReferenceKernels
+    from pdspec.layers.attention import require_heads
+    from pdspec.runner.sizes import Sizes
+
+    draft = config.speculation.draft
+    if draft and not hub.is_local(draft.source.path):
+        draft = None
+    if draft and draft.token_map and not draft.token_map.startswith((".", "/", "~")):
+        draft = dataclasses.replace(draft, token_map=None)  # it may be on the hub
+    local = dataclasses.replace(config, speculation=SpeculationConfig(draft))
+    sizes = Sizes.read(local, ReferenceKernels("meta"))
+    require_heads(sizes.target, config.device.tp_size)
+    if sizes.draft:
+        require_heads(sizes.draft.config, config.device.tp_size)

@@ -2,25 +2,28 @@
 
 import argparse
 import contextlib
+import json
 import math
+import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from fractions import Fraction
+from typing import Any
 
 from pdspec.core.config import BalancerConfig, BatchTable, NgramConfig, SchedulerConfig, TransferConfig
-from pdspec.core.errors import ConfigError
+from pdspec.launch.parser import Parser
 from pdspec.text.tools.registry import FORMATS
 
 DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
 
 DEFAULT_HELP = "(default: %(default)s)"
 
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str) -> None:
-        super().__init__(f"pdspec {command}", "%(prog)s [flags]", description, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(message.replace("unrecognized arguments:", f"{self.prog} does not take"))
+# SGLang's names for models that put their thoughts between <think> and </think>.
+_THINK_PARSERS = """auto qwen3 qwen3-thinking qwen4 deepseek-r1 deepseek-v3 deepseek-v4 deepseek-v41 dots flint
+    gigachat35 gigachat4 glm45 granite_thinking_parser interns1 iquest_q1 kimi_k2 ling3 mimo minimax nanbeige nemotron_3
+    poolside_v1 step3 step3p5 step5 xing4_0"""
+_MULTIPLIERS = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?/?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def add_server(parser: Parser, default_port: int) -> None:
@@ -29,24 +32,45 @@ def add_server(parser: Parser, default_port: int) -> None:
     add("--port", type=port, default=default_port, help=DEFAULT_HELP)
     add("--api-key", help="guards every route but the probes (default: $PDSPEC_API_KEY)")
     add("--cluster-token", help="guards gRPC, KV and /admin (default: $PDSPEC_CLUSTER_TOKEN, or the API key)")
-    add("--ssl-certfile", metavar="FILE", help="serve HTTP and gRPC over TLS")
-    add("--ssl-keyfile", metavar="FILE")
+    add("--ssl-certfile", "--tls-cert-path", metavar="FILE", help="serve HTTP and gRPC over TLS")
+    add("--ssl-keyfile", "--tls-key-path", metavar="FILE")
     add("--ssl-ca-certs", metavar="FILE", help="who signed the certificates of https:// workers")
     add("--max-queued-requests", type=count, help=f"beyond this, 429 (default: {BalancerConfig().max_waiting})")
     add(
         "--request-timeout",
+        "--request-timeout-secs",
         type=seconds,
         default=BalancerConfig().request_seconds,
         help="seconds (default: %(default)g)",
     )
-    add("--drain-timeout", type=number(float, 0), default=30, help="seconds for responses after SIGTERM (default: 30)")
+    add(
+        "--drain-timeout",
+        "--shutdown-grace-period-secs",
+        type=number(float, 0),
+        default=30,
+        help="seconds for responses after SIGTERM (default: 30)",
+    )
+    add(
+        "--timeout-keep-alive",
+        type=seconds,
+        default=BalancerConfig().keep_alive_seconds,
+        help="seconds that an idle connection stays open (default: %(default)g)",
+    )
+    add(
+        "--allowed-origins",
+        "--cors-allowed-origins",
+        type=_origins,
+        nargs="*",
+        action="extend",
+        default=[],
+        metavar="ORIGIN",
+        help="whose pages may call the API from a browser, as in https://example.com",
+    )
     add("--otlp-traces-endpoint", metavar="URL", help="as in http://collector:4318/v1/traces")
+    add("--enable-trace", action="store_true", help="implied by --otlp-traces-endpoint")
     add("--random-seed", type=int, help="makes the seeds of unseeded requests repeatable")
     add("--enable-metrics", action="store_true", help="always so")
     add_process(parser)
-
-
-PLACEMENT = ("policy", "max_retries", "failover_timeout", "prefill_fallback", "local_prefill_tokens")
 
 
 def add_placement(parser: Parser) -> None:
@@ -54,6 +78,8 @@ def add_placement(parser: Parser) -> None:
     config = BalancerConfig()
     policies = ["cache_aware", "round_robin", "power_of_two", "random"]
     add("--policy", type=_underscored, choices=policies, default=config.policy, help=DEFAULT_HELP)
+    add("--prefill-policy", type=_underscored, choices=policies, help="(default: --policy)")
+    add("--decode-policy", type=_underscored, choices=policies, help="(default: --policy)")
     add(
         "--max-retries",
         type=number(int, 0),
@@ -82,7 +108,7 @@ def add_placement(parser: Parser) -> None:
 
 def add_process(parser: Parser) -> None:
     add = parser.add_argument
-    add("--log-level", type=str.lower, choices=["debug", "info", "warning", "error", "critical"], default="info")
+    add("--log-level", type=_log_level, choices=["debug", "info", "warning", "error", "critical"], default="info")
     add("--log-format", choices=["text", "json"], default="text")
     add("--dry-run", action="store_true", help="list every flag that would be refused, and start nothing")
     add("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
@@ -98,7 +124,7 @@ def add_worker(parser: Parser, model: str | None) -> None:
         choices=["nixl", "ucx", "mooncake", "libfabric", "zmq"],
         help="(default: nixl, else zmq)",
     )
-    add("--disaggregation-ib-device", help="a name, a comma list, or a JSON map by GPU")
+    add("--disaggregation-ib-device", help="a name, a comma list, or a JSON map by GPU, or its file")
     add(
         "--disaggregation-transfer-timeout",
         type=seconds,
@@ -114,11 +140,14 @@ def add_model(parser: Parser, model: str | None) -> None:
     add("--download-dir")
     add("--trust-remote-code", action="store_true", help="no effect: a model's own code is never run")
     add("--dtype", choices=["auto", "bfloat16", "float16", "float32", *DTYPE_ALIASES], default="auto")
-    add("--context-length", type=count, help="(default: the model's)")
+    add("--context-length", type=_tokens, help="(default: the model's)")
+    add("--json-model-override-args", type=_json_object, default="", metavar="JSON", help="merged into config.json")
     add("--served-model-name")
     add("--chat-template", metavar="FILE", help="a Jinja file")
-    add("--tool-call-parser", choices=list(FORMATS), help="(default: from the chat template)")
-    add("--reasoning-parser", choices=["qwen3", "deepseek-r1"], help="no effect: <think> is always parsed")
+    add("--tool-call-parser", choices=["auto", *FORMATS], help="(default: from the chat template)")
+    add(
+        "--reasoning-parser", choices=_THINK_PARSERS.split(), metavar="NAME", help="no effect: <think> is always parsed"
+    )
     add("--load-format", choices=["auto", "safetensors", "dummy"], default="auto")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: cuda where there is a GPU)")
     add("--base-gpu-id", type=number(int, 0), default=0, help="the GPU of rank 0")
@@ -135,15 +164,17 @@ def add_memory(parser: Parser) -> None:
         type=number(float, 0.001, 1),
         help="of a GPU, for weights and KV (default: 0.85); of free host memory, for KV (0.25)",
     )
-    add("--max-total-tokens", type=count, help="the KV pool's size, instead of a fraction")
+    add("--max-total-tokens", type=_tokens, help="the KV pool's size, instead of a fraction")
     add("--page-size", type=number(int, 1, 4096), default=scheduler.page_size, help=DEFAULT_HELP)
     add("--max-running-requests", type=count, default=scheduler.max_running, help=DEFAULT_HELP)
     add("--chunked-prefill-size", type=_chunk, help="-1 for none (default: 2048 on a GPU, 512 on CPU)")
+    add("--max-prefill-tokens", type=_tokens, help="a ceiling for --chunked-prefill-size")
     add("--disable-radix-cache", action="store_true", help="no prefix cache")
     add("--disable-overlap-schedule", action="store_true", help="read each step before scheduling the next")
     add("--cuda-graph-max-bs", "--cuda-graph-max-bs-decode", type=count, help="the largest batch to capture")
-    add("--cuda-graph-bs", type=count, nargs="+", help="the batch sizes to capture")
-    add("--disable-cuda-graph", action="store_true")
+    add("--cuda-graph-bs", "--cuda-graph-bs-decode", type=count, nargs="+", help="the batch sizes to capture")
+    add("--disable-cuda-graph", "--disable-decode-cuda-graph", action="store_true", help="run every step eagerly")
+    add("--disable-prefill-cuda-graph", action="store_true", help="run steps with prompt tokens eagerly")
     add("--disable-custom-all-reduce", action="store_true", help="NCCL for every all-reduce")
 
 
@@ -174,7 +205,7 @@ def add_speculation(parser: Parser) -> None:
     )
     ngram = NgramConfig()
     add("ngram-min-match-window-size", type=_count_or_table, help=f"also by batch size (default: {ngram.min_window})")
-    add("ngram-max-match-window-size", type=count, default=ngram.max_window, help=DEFAULT_HELP)
+    add("ngram-max-match-window-size", type=count, help=f"(default: {ngram.max_window}, or what the trie holds)")
     add("ngram-min-bfs-breadth", type=number(int, 1, 64), default=ngram.min_breadth, help=DEFAULT_HELP)
     add("ngram-max-bfs-breadth", type=number(int, 1, 64), default=ngram.max_breadth, help=DEFAULT_HELP)
     add(
@@ -212,8 +243,53 @@ def _underscored(text: str) -> str:
     return text.replace("-", "_")
 
 
+def _log_level(text: str) -> str:
+    level = text.lower()
+    return "warning" if level == "warn" else level
+
+
+def _tokens(text: str) -> int:
+    """A count, which may be written as 32k or 32Ki."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([A-Za-z]+)", text)
+    if match and match[2] in _MULTIPLIERS:
+        text = str(int(Fraction(match[1]) * _MULTIPLIERS[match[2]]))
+    return int(count(text))
+
+
 def _chunk(text: str) -> int:
-    return 2**31 if text == "-1" else int(count(text))
+    return 2**31 if text == "-1" else _tokens(text)
+
+
+def _json_object(text: str) -> str:
+    try:
+        is_object = not text or isinstance(json.loads(text), dict)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+    if not is_object:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return text
+
+
+def _origins(text: str) -> list[str]:
+    """One origin, a comma list, or a JSON list as vLLM takes."""
+    names = text.split(",")
+    if text.lstrip().startswith("["):
+        with contextlib.suppress(ValueError):
+            names = json.loads(text)
+    return [_origin(str(name).strip()) for name in names]
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it, since origins are compared as text."""
+    if text == "*":
+        return text
+    match = _ORIGIN.fullmatch(text.lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not * or an origin, such as https://example.com:8443")
+    scheme, host, port_suffix = match.groups("")
+    if port_suffix == _DEFAULT_PORTS.get(scheme):
+        port_suffix = ""
+    return f"{scheme}://{host}{port_suffix}"
 
 
 def _count_or_table(text: str) -> int | BatchTable:

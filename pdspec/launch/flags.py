@@ -5,8 +5,6 @@ import argparse
 from pdspec.core.worker import COLOCATED, DECODE, PREFILL
 from pdspec.launch.flag_groups import (
     DEFAULT_HELP,
-    PLACEMENT,
-    Parser,
     add_memory,
     add_model,
     add_placement,
@@ -19,29 +17,28 @@ from pdspec.launch.flag_groups import (
     port,
     seconds,
 )
+from pdspec.launch.parser import Parser
+from pdspec.launch.sglang_flags import ROUTER, SERVER
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# What `pdspec up` keeps from its workers.
-BALANCER_ONLY = """--prefill --decode --host --port --random-seed --api-key --cluster-token --ssl-certfile --ssl-keyfile
-    --ssl-ca-certs --policy --max-retries --failover-timeout --prefill-fallback --no-prefill-fallback
-    --local-prefill-tokens --request-timeout --max-queued-requests --ray-address""".split()  # noqa: SIM905
 
 
 def serve_parser() -> Parser:
-    parser = Parser("serve", "One worker. Without --disaggregation-mode, a complete server.")
+    parser = Parser("serve", "One worker. Without --disaggregation-mode, a complete server.", SERVER)
     add_server(parser, default_port=30000)
     add_worker(parser, model=None)
     add = parser.add_argument_group("role").add_argument
     add("--disaggregation-mode", choices=[COLOCATED, PREFILL, DECODE], default=COLOCATED)
     add("--disaggregation-bootstrap-port", type=port, help="a prefill worker's gRPC port (default: any free port)")
     add("--supervised-socket", type=int, help=argparse.SUPPRESS)  # a descriptor from `pdspec up`
-    defaults = lb_parser().parse_args([])
-    parser.set_defaults(**{name: getattr(defaults, name) for name in PLACEMENT})
+    placement = Parser("", "")
+    add_placement(placement)
+    parser.set_defaults(**vars(placement.parse_args([])))  # it is its own balancer
     return parser
 
 
 def up_parser() -> Parser:
-    parser = Parser("up", "A complete cluster: a balancer, and prefill and decode workers.")
+    parser = Parser("up", "A complete cluster: a balancer, and prefill and decode workers.", SERVER, ROUTER)
     parser.add_argument("--prefill", type=count, default=1, metavar="N", help="prefill workers (default: 1)")
     parser.add_argument("--decode", type=count, default=1, metavar="N", help="decode workers (default: 1)")
     parser.add_argument("--ray-address", metavar="ADDRESS", help="run the workers on this Ray cluster, or `auto`")
@@ -52,7 +49,7 @@ def up_parser() -> Parser:
 
 
 def lb_parser() -> Parser:
-    parser = Parser("lb", "The balancer. It learns the model from its workers.")
+    parser = Parser("lb", "The balancer. It learns the model from its workers.", ROUTER)
     for role in (PREFILL, DECODE):
         parser.add_argument(
             f"--{role}",
@@ -62,6 +59,7 @@ def lb_parser() -> Parser:
             metavar="URL",
             help="repeatable; a DNS name is all its addresses",
         )
+    parser.add_argument("--worker-urls", nargs="*", action="extend", default=[], metavar="URL", help="of any role")
     parser.add_argument("--pd-disaggregation", "--mini-lb", action="store_true", help="always so")
     add_server(parser, default_port=8000)
     add_placement(parser)
@@ -118,7 +116,7 @@ def doctor_parser() -> Parser:
 
 
 def check_draft_parser() -> Parser:
-    parser = Parser("check-draft", "Says what a draft checkpoint is, and whether its tokens are accepted.")
+    parser = Parser("check-draft", "Says what a draft checkpoint is, and whether its tokens are accepted.", SERVER)
     add = parser.add_argument
     add("--data", metavar="FILE", help="prompts to try, as JSON lines or a list (default: a few of many kinds)")
     add("--samples", type=count, default=8, help="how many of them (default: %(default)s)")
@@ -134,7 +132,7 @@ def check_draft_parser() -> Parser:
 
 
 def train_draft_parser() -> Parser:
-    parser = Parser("train-draft", "Trains an EAGLE-3 head on a target's own responses.")
+    parser = Parser("train-draft", "Trains an EAGLE-3 head on a target's own responses.", SERVER)
     add = parser.add_argument
     add("--data", metavar="FILE", required=True, help="prompts or conversations, as JSON lines or a list")
     add("--output", metavar="FOLDER", required=True, help="for the head; give the same one again to resume")

@@ -19,20 +19,17 @@ from pdspec.core.config import Security
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import DECODE, PREFILL
 from pdspec.launch.http import bind, serve_http, url_of
-from pdspec.launch.settings import balancer_config, security_config
+from pdspec.launch.settings import balancer_config, note_sglang_flags, security_config
+from pdspec.launch.sglang_flags import OTHER_ADDRESSES
 
 log = logging.getLogger(__name__)
 
 
 def run(args: Namespace, argv: list[str]) -> None:
-    prefill = worker_urls(args.prefill, "--prefill")
-    decode = worker_urls(args.decode, "--decode")
-    if both := set(prefill) & set(decode):
-        raise ConfigError(f"{both.pop()} is given as both --prefill and --decode")
+    note_sglang_flags(args)
+    members = members_of(args)
     security = security_config(args)
-    if not decode and not security.token:
-        raise ConfigError("give --decode, or else a --cluster-token with which to add workers later")
-    members = [Member(url, PREFILL) for url in prefill] + [Member(url, DECODE) for url in decode]
+    require_workers(members, security.token)
     named = [member for member in members if discovery.is_name(member.url)]
     fixed = [member for member in members if member not in named]
     registry = Registry(fixed, security, args.prefill_fallback)
@@ -57,6 +54,25 @@ def balance(
     uvloop.run(serve_http(app, sock, security, frontend.dispatcher.config, drain, registry.run(), *companions))
 
 
+def members_of(args: Namespace) -> list[Member]:
+    given = [("--prefill", args.prefill, PREFILL), ("--decode", args.decode, DECODE)]
+    given.append(("--worker-urls", args.worker_urls, ""))
+    flag_of: dict[str, str] = {}
+    members = []
+    for flag, values, role in given:
+        for url in worker_urls(values, flag):
+            if url in flag_of:
+                raise ConfigError(f"{url} is given as both {flag_of[url]} and {flag}")
+            flag_of[url] = flag
+            members.append(Member(url, role))
+    return members
+
+
+def require_workers(members: list[Member], token: str | None) -> None:
+    if not token and all(member.role == PREFILL for member in members):
+        raise ConfigError("give --decode, or else a --cluster-token with which to add workers later")
+
+
 def worker_urls(values: list[str], flag: str) -> list[str]:
     """SGLang's router puts a bootstrap port, or `none`, after a prefill URL. Workers say their own ports here."""
     urls: list[str] = []
@@ -64,6 +80,8 @@ def worker_urls(values: list[str], flag: str) -> list[str]:
         is_bootstrap_port = value.isdigit() or value.lower() == "none"
         if urls and flag == "--prefill" and is_bootstrap_port:
             continue
+        if not value.lower().startswith(("http://", "https://")):
+            raise ConfigError(f"{flag} {value}: {OTHER_ADDRESSES.reason}")
         if not check_url(value):
             raise ConfigError(f"{flag} takes URLs such as http://127.0.0.1:30000, not {value!r}")
         urls.append(value.rstrip("/"))

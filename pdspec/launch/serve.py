@@ -12,6 +12,7 @@ import threading
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
+import jinja2
 import uvloop
 
 from pdspec.api.app import create_app
@@ -19,12 +20,14 @@ from pdspec.api.frontend import Frontend
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import EngineConfig, Security
+from pdspec.core.errors import ConfigError, RequestError
 from pdspec.core.worker import COLOCATED, PREFILL, TextAssets
 from pdspec.launch.fit import check_worker_fits
 from pdspec.launch.http import bind, serve_http, url_of
 from pdspec.launch.settings import balancer_config, engine_config, note_idle_flags, security_config
 from pdspec.loader import hub
 from pdspec.loader.tokenizer import load_text_assets
+from pdspec.text.tokenizer import Tokenizer
 from pdspec.text.tools.registry import FORMATS as TOOL_FORMATS
 from pdspec.transfer.links import ipc_obstacles
 from pdspec.transfer.select import UCX_SHOW_READS, choose_backend, transport_settings
@@ -45,7 +48,7 @@ def run(args: Namespace, argv: list[str]) -> None:
         sock = socket.socket(fileno=args.supervised_socket)
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     text = preflight(config)
-    if args.tool_call_parser:
+    if args.tool_call_parser not in (None, "auto"):
         text = dataclasses.replace(text, tool_format=TOOL_FORMATS[args.tool_call_parser].name)
     check_worker_fits(config)
 
@@ -69,7 +72,19 @@ def preflight(config: EngineConfig) -> TextAssets:
     from pdspec.models.registry import parse_config  # it imports torch, which is slow
 
     parse_config(raw)
-    return load_text_assets(config.model, config.tokenizer or config.model, config.chat_template)
+    return load_text(config)
+
+
+def load_text(config: EngineConfig) -> TextAssets:
+    """Refuses a --chat-template that does not compile, since it would fail every chat request."""
+    text = load_text_assets(config.model, config.tokenizer or config.model, config.chat_template)
+    if config.chat_template:
+        try:
+            Tokenizer(text).render([{"role": "user", "content": "Hello"}])
+        except RequestError as error:  # a sound template may refuse this one conversation
+            if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
+                raise ConfigError(f"--chat-template {config.chat_template}, line {cause.lineno}: {cause}") from error
+    return text
 
 
 async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: Namespace, security: Security) -> None:

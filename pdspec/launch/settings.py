@@ -6,6 +6,8 @@ import os
 import ssl
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from pdspec.core.config import (
     BalancerConfig,
@@ -26,18 +28,22 @@ from pdspec.core.errors import ConfigError
 from pdspec.core.worker import COLOCATED, PREFILL
 from pdspec.launch.flag_groups import DTYPE_ALIASES
 from pdspec.launch.machine import usable_cores, visible_gpus
+from pdspec.launch.sglang_flags import BUILT_IN_TEMPLATES, GRPC_TRACES, MTP, TEMPLATE_NAMES
+from pdspec.loader import hub
 
 log = logging.getLogger(__name__)
 
 _MEMORY_FRACTION = {"cpu": MemoryConfig().fraction, "cuda": 0.85}
 _CHUNK_SIZE = {"cpu": SchedulerConfig().chunk_size, "cuda": 2048}
 _GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_OTLP_GRPC_PORT = 4317
 
 _GPU_FLAGS = (
     "base_gpu_id",
     "cuda_graph_max_bs",
     "cuda_graph_bs",
     "disable_cuda_graph",
+    "disable_prefill_cuda_graph",
     "disable_overlap_schedule",
     "disable_custom_all_reduce",
 )
@@ -58,12 +64,13 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
     backend = args.disaggregation_transfer_backend
     if backend in ("ucx", "mooncake"):
         backend = "nixl"
+    chunk_size = args.chunked_prefill_size or _CHUNK_SIZE[device.kind]
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return EngineConfig(
-        model=ModelSource(args.model_path, args.revision, args.download_dir, dummy),
+        model=ModelSource(args.model_path, args.revision, args.download_dir, dummy, args.json_model_override_args),
         role=role,
         tokenizer=tokenizer,
-        chat_template=args.chat_template,
+        chat_template=_chat_template(args.chat_template),
         served_name=args.served_model_name,
         dtype=DTYPE_ALIASES.get(args.dtype, args.dtype),
         context_length=args.context_length,
@@ -74,7 +81,7 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
             page_size=args.page_size,
             max_running=args.max_running_requests,
             max_queued=args.max_queued_requests,
-            chunk_size=args.chunked_prefill_size or _CHUNK_SIZE[device.kind],
+            chunk_size=min(chunk_size, args.max_prefill_tokens or chunk_size),
             prefix_cache=not args.disable_radix_cache,
         ),
         memory=MemoryConfig(args.mem_fraction_static or _MEMORY_FRACTION[device.kind], args.max_total_tokens),
@@ -92,17 +99,42 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
 def balancer_config(args: Namespace) -> BalancerConfig:
     return BalancerConfig(
         policy=args.policy,
+        prefill_policy=args.prefill_policy,
+        decode_policy=args.decode_policy,
         max_retries=args.max_retries,
         failover_seconds=args.failover_timeout,
         prefill_fallback=args.prefill_fallback,
         local_prefill_tokens=args.local_prefill_tokens,
         max_waiting=args.max_queued_requests or BalancerConfig().max_waiting,
         request_seconds=args.request_timeout,
+        keep_alive_seconds=args.timeout_keep_alive,
+        allowed_origins=tuple(origin for origins in args.allowed_origins for origin in origins),
     )
 
 
 def api_key(args: Namespace) -> str | None:
     return args.api_key or os.environ.get("PDSPEC_API_KEY", "").strip() or None
+
+
+def cluster_token(args: Namespace) -> str | None:
+    return args.cluster_token or os.environ.get("PDSPEC_CLUSTER_TOKEN", "").strip() or None
+
+
+def traces_url(args: Namespace) -> str | None:
+    """Where to post spans. SGLang takes HOST:PORT, which is a collector's gRPC port, and has one by default."""
+    endpoint: str | None = getattr(args, "otlp_traces_endpoint", None)
+    if not endpoint:
+        if getattr(args, "enable_trace", False):
+            raise ConfigError(f"--enable-trace with no endpoint: {GRPC_TRACES.reason}")
+        return None
+    try:
+        parts = urlsplit(endpoint)
+        is_grpc = parts.port == _OTLP_GRPC_PORT and not parts.path.strip("/")
+    except ValueError as error:
+        raise ConfigError(f"--otlp-traces-endpoint {endpoint} is not a URL: {error}") from None
+    if is_grpc or parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ConfigError(f"--otlp-traces-endpoint {endpoint}: {GRPC_TRACES.reason}")
+    return parts._replace(path=parts.path or "/v1/traces").geturl()
 
 
 def security_config(args: Namespace) -> Security:
@@ -115,8 +147,13 @@ def security_config(args: Namespace) -> Security:
                 context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile, password="")
     except OSError as error:
         raise ConfigError(f"cannot use --ssl-certfile, --ssl-keyfile or --ssl-ca-certs: {error}") from error
-    token = args.cluster_token or os.environ.get("PDSPEC_CLUSTER_TOKEN", "").strip() or None
-    return Security(api_key(args), token, args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)
+    return Security(api_key(args), cluster_token(args), args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)
+
+
+def note_sglang_flags(args: Namespace) -> None:
+    """Logs those of SGLang's flags that were given, and can have no effect on any process."""
+    for reason, given in args.idle_flags.items():
+        log.info("No effect, as %s: %s", reason, ", ".join(given))
 
 
 def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
@@ -127,6 +164,7 @@ def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
         if given:
             log.info("No effect, as %s: %s", reason, ", ".join(given))
 
+    note_sglang_flags(args)
     note("a model's own code is never run", "trust_remote_code")
     note("thoughts are always set apart", "reasoning_parser")
     if config.device.kind == "cpu":
@@ -141,10 +179,18 @@ def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
         note("a colocated server moves no KV", "disaggregation_transfer_timeout")
     if not config.speculation.draft:
         note("no draft model runs", *_DRAFT_MODEL_FLAGS)
+    if args.max_prefill_tokens != config.scheduler.chunk_size:
+        note("--chunked-prefill-size is smaller", "max_prefill_tokens")
     if args.max_total_tokens:
         note("--max-total-tokens sizes the pool", "mem_fraction_static")
     if args.disaggregation_transfer_backend == "mooncake":
         log.warning("pdspec has no Mooncake backend; using nixl, which also moves KV over RDMA")
+
+
+def _chat_template(value: str | None) -> str | None:
+    if value and value in TEMPLATE_NAMES.split() and not Path(value).is_file():
+        raise ConfigError(f"--chat-template {value}: {BUILT_IN_TEMPLATES.reason}")
+    return value
 
 
 def _device(args: Namespace) -> DeviceConfig:
@@ -156,6 +202,7 @@ def _device(args: Namespace) -> DeviceConfig:
         first_gpu=args.base_gpu_id,
         tp_size=args.tp_size,
         graph_sizes=_graph_sizes(args),
+        prompt_graphs=not args.disable_prefill_cuda_graph,
         overlap=not args.disable_overlap_schedule,
         custom_all_reduce=not args.disable_custom_all_reduce,
     )
@@ -190,6 +237,8 @@ def _speculation(args: Namespace, dummy: bool) -> SpeculationConfig:
             f"--speculative-algorithm {given} is not supported; use NONE, NGRAM, one of EAGLE, EAGLE3 and STANDALONE, "
             "or one of those with NGRAM, as in EAGLE3,NGRAM"
         )
+    if models == ["EAGLE"] and not path:
+        raise ConfigError(f"--speculative-algorithm {given} with no draft model: {MTP.reason}")
     if models and not path:
         raise ConfigError(f"--speculative-algorithm {given} needs --speculative-draft-model-path")
     draft = None
@@ -217,14 +266,15 @@ def _ngram(args: Namespace) -> NgramConfig:
 
     nodes, nodes_by_batch = split(args.speculative_num_draft_tokens, NgramConfig().nodes)
     min_window, min_window_by_batch = split(args.speculative_ngram_min_match_window_size, NgramConfig().min_window)
+    depth = args.speculative_ngram_branch_length
     return NgramConfig(
         nodes=nodes,
         min_window=min_window,
-        max_window=args.speculative_ngram_max_match_window_size,
+        max_window=args.speculative_ngram_max_match_window_size or min(NgramConfig().max_window, depth - 1),
         min_breadth=args.speculative_ngram_min_bfs_breadth,
         max_breadth=args.speculative_ngram_max_bfs_breadth,
         match_type=args.speculative_ngram_match_type,
-        depth=args.speculative_ngram_branch_length,
+        depth=depth,
         capacity=args.speculative_ngram_capacity,
         nodes_by_batch=nodes_by_batch,
         min_window_by_batch=min_window_by_batch,
@@ -233,12 +283,21 @@ def _ngram(args: Namespace) -> NgramConfig:
 
 def _rdma_devices(value: str | None, device: DeviceConfig) -> tuple[str, ...]:
     """Those of all this worker's GPUs. Among them, UCX gives each rank the nearest."""
-    if value and value.lstrip().startswith("{"):
-        gpus = range(device.first_gpu, device.first_gpu + device.tp_size)
-        try:
-            value = ",".join(str(json.loads(value)[str(gpu)]) for gpu in gpus)
-        except (ValueError, KeyError):
-            listed = " and ".join(map(str, gpus))
-            raise ConfigError(f"--disaggregation-ib-device is not a JSON map with an entry for GPU {listed}") from None
-    names = [name.strip() for name in (value or "").split(",")]
+    value = (value or "").strip()
+    if value.startswith("{") or value.endswith(".json") or "/" in value:
+        by_gpu = _rdma_map(value)
+        gpus = [str(gpu) for gpu in range(device.first_gpu, device.first_gpu + device.tp_size)]
+        for gpu in gpus:
+            if not by_gpu.get(gpu) or not isinstance(by_gpu[gpu], str):
+                raise ConfigError(f'--disaggregation-ib-device needs an entry for GPU {gpu}, as in "{gpu}": "mlx5_0"')
+        value = ",".join(by_gpu[gpu] for gpu in gpus)
+    names = [name.strip() for name in value.split(",")]
     return tuple(dict.fromkeys(name for name in names if name))
+
+
+def _rdma_map(value: str) -> dict[str, Any]:
+    """From JSON, or from the file of that name."""
+    try:
+        return dict(json.loads(value)) if value.startswith("{") else hub.read_json(Path(value).expanduser())
+    except (ValueError, ConfigError) as error:
+        raise ConfigError(f"--disaggregation-ib-device is not a JSON map by GPU: {error}") from error

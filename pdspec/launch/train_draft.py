@@ -9,11 +9,12 @@ from pathlib import Path
 from pdspec.core.config import SpeculationConfig
 from pdspec.core.worker import COLOCATED
 from pdspec.launch.serve import preflight
-from pdspec.launch.settings import engine_config
+from pdspec.launch.settings import engine_config, note_sglang_flags
 from pdspec.training.pipeline import TrainingJob, train_head
 
 
 def run(args: Namespace, argv: list[str]) -> None:
+    note_sglang_flags(args)
     config = dataclasses.replace(engine_config(args, COLOCATED), speculation=SpeculationConfig())
     job = TrainingJob(
         data=Path(args.data),

@@ -17,12 +17,13 @@ from pdspec.core.errors import ConfigError, PdspecError
 from pdspec.core.worker import COLOCATED, DECODE, PREFILL
 from pdspec.launch.children import Child
 from pdspec.launch.fit import keeps_split
-from pdspec.launch.flags import BALANCER_ONLY
+from pdspec.launch.flags import serve_parser
 from pdspec.launch.footprints import read_footprints
 from pdspec.launch.http import bind, url_of
 from pdspec.launch.lb import balance
 from pdspec.launch.machine import visible_gpus
-from pdspec.launch.settings import engine_config, security_config
+from pdspec.launch.parser import by_flag, split_flag
+from pdspec.launch.settings import engine_config, note_sglang_flags, security_config
 from pdspec.loader import hub
 from pdspec.loader.tokenizer import check_text_files
 from pdspec.transfer.select import choose_backend
@@ -33,6 +34,21 @@ _STOP_SECONDS = 8
 # On cores that the roles share, prompts get about a sixth of the time while other requests decode.
 _PREFILL_NICENESS = 7
 _LONGEST_PAUSE = 30  # before a restart; it doubles while a worker keeps dying before it serves
+# What `pdspec serve` takes too, but is here for the balancer alone. Each covers all of a flag's spellings.
+_BALANCER_ONLY = {
+    "host",
+    "port",
+    "random_seed",
+    "api_key",
+    "cluster_token",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_ca_certs",
+    "request_timeout",
+    "max_queued_requests",
+    "timeout_keep_alive",
+    "allowed_origins",
+}
 
 
 class Worker(Protocol):
@@ -93,6 +109,7 @@ class _Replica:
 
 
 def run(args: argparse.Namespace, argv: list[str]) -> None:
+    note_sglang_flags(args)
     security = security_config(args)
     roles = [PREFILL] * args.prefill + [DECODE] * args.decode
     sock = bind(args.host, args.port)
@@ -186,10 +203,13 @@ def _download(config: EngineConfig) -> None:
 
 
 def _worker_flags(argv: list[str]) -> list[str]:
-    own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in BALANCER_ONLY:
-        own.add_argument(flag, nargs="?")
-    return own.parse_known_args(argv)[1]
+    worker = serve_parser()
+    flags = []
+    for words in by_flag(argv):
+        action = worker.action_of(split_flag(words)[0])
+        if action and action.dest not in _BALANCER_ONLY:
+            flags += words
+    return flags
 
 
 async def _supervise(replicas: list[_Replica], registry: Registry) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pdspec.core.config import ModelSource
 from pdspec.core.errors import ConfigError
+from pdspec.loader.overrides import override_config
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 TEXT_FILES = (
@@ -33,7 +34,7 @@ def read_config(source: ModelSource) -> dict[str, Any]:
     config = read_json(path, required=False)
     if "architectures" not in config:  # a GGUF repository often has a stub of a config
         refuse_other_formats(source)
-    return config or read_json(path)
+    return override_config(config or read_json(path), json.loads(source.overrides or "{}"))
 
 
 def fetch_weights(source: ModelSource) -> Path:
@@ -87,9 +88,15 @@ def fetch(source: ModelSource, patterns: tuple[str, ...]) -> Path:
         raise ConfigError(f"{source.path} is a GGUF file, {_GGUF_ADVICE}")
     if folder.is_file():
         raise ConfigError(f"{source.path} is a file; give the model's folder")
-    if source.path.startswith((".", "/", "~")):
+    if is_local(source.path):
         raise ConfigError(f"the model folder {source.path} does not exist")
     return _download(source, patterns)
+
+
+def is_local(path: str) -> bool:
+    """Whether it exists here, or at least cannot be a name on the hub."""
+    is_path = path.startswith((".", "/", "~")) or path.count("/") > 1
+    return is_path or _is_gguf(path) or Path(path).exists()
 
 
 def _is_gguf(name: str) -> bool:

@@ -28,7 +28,7 @@ def load_text_assets(model: ModelSource, tokenizer: ModelSource, template_file: 
     backend = loaded.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    template = _read_template(Path(template_file)) if template_file else _own_template(loaded, folder)
+    template = read_template(Path(template_file)) if template_file else _own_template(loaded, folder)
 
     config = hub.read_config(model)
     generation = hub.read_json(hub.fetch(model, hub.CONFIG_FILES) / "generation_config.json", required=False)
@@ -55,7 +55,7 @@ def check_text_files(tokenizer: ModelSource, template_file: str | None) -> Path:
     for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
         hub.read_json(folder / name, required=False)  # transformers' error would not say which file is malformed
     if template_file:
-        _read_template(Path(template_file))
+        read_template(Path(template_file))
     return folder
 
 
@@ -111,7 +111,7 @@ def _own_template(tokenizer: Any, folder: Path) -> str:
     templates = tokenizer.chat_template
     if not templates:
         processor_file = folder / "chat_template.json"  # where multimodal models keep it
-        return _read_template(processor_file) if processor_file.exists() else ""
+        return read_template(processor_file) if processor_file.exists() else ""
     if isinstance(templates, str):
         return templates
     if "tool_use" in templates:
@@ -134,7 +134,7 @@ def _choose_by_tools(with_tools: str, without_tools: str) -> str:
     return "".join(branches)
 
 
-def _read_template(path: Path) -> str:
+def read_template(path: Path) -> str:
     if path.suffix == ".json":
         template = hub.read_json(path).get("chat_template")
         if not isinstance(template, str):

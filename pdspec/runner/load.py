@@ -89,7 +89,10 @@ def load_runner(
         assembly = networks.assemble(pool, kernels)
         if device.type == "cuda" or record:
             warm_up(assembly.step, assembly.states, config)
-            if shapes := buckets(config, sizes.draft_slots_ahead):
+            shapes = buckets(config, sizes.draft_slots_ahead)
+            if not config.device.prompt_graphs:
+                shapes = [shape for shape in shapes if shape.phase is not Phase.PROMPT]
+            if shapes:
                 record = record or CudaRecorder()
                 if not check:
                     assembly.runner.graphs.capture(shapes, record)

@@ -1,15 +1,22 @@
+import dataclasses
 import logging
 
 import pytest
 
+from pdspec.balancer.placement import POLICIES
 from pdspec.core.config import BatchTable, TreeShape
 from pdspec.core.errors import ConfigError
+from pdspec.core.step import Phase
+from pdspec.kernels.reference import ReferenceKernels
 from pdspec.launch import flags
 from pdspec.launch.cli import main
 from pdspec.launch.config_file import expand_config
 from pdspec.launch.http import bind
 from pdspec.launch.lb import worker_urls
 from pdspec.launch.settings import engine_config, note_idle_flags
+from pdspec.runner.load import load_runner
+from tests.support import tape
+from tests.support.cluster import PLAIN, make_config, split
 
 
 def parse(line):
@@ -72,7 +79,8 @@ def test_the_newer_routers_form():
         ("serve --model {m} --enable-lora", "--enable-lora"),
         ("serve --model {m} --page-size 0", "--page-size"),
         ("serve --model {m} --mem-fraction-static nan", "--mem-fraction-static"),
-        ("serve --model {m} --device npu", "--device: invalid choice"),
+        ("serve --model {m} --device npu", "--device npu: pdspec does not have"),
+        ("serve --model {m} --device gpu", "--device: invalid choice"),
         ("serve --model {m} --context-length 513", "--context-length"),
         ("serve --model {m} --max-total-tokens 3", "--max-total-tokens"),
         ("serve --model {m} --max-total-tokens 999999999999", "--max-total-tokens"),
@@ -135,3 +143,49 @@ def test_a_bad_config_file_is_refused_by_name(tmp_path, text, named):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(ConfigError, match=named):
         parse(f"--model m --config {tmp_path}/c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "chunk_size"),
+    [
+        ("--chunked-prefill-size -1 --max-prefill-tokens 16Ki", 16384),
+        ("--max-prefill-tokens 100", 100),
+        ("--chunked-prefill-size 1.5k --max-prefill-tokens 16k", 1500),
+    ],
+)
+def test_max_prefill_tokens_bounds_the_chunk(line, chunk_size):
+    assert engine_config(parse(f"--model m {line}"), "prefill").scheduler.chunk_size == chunk_size
+
+
+def test_a_shallow_trie_needs_no_second_flag():
+    config = engine_config(parse("--model m --speculative-ngram-max-trie-depth 8"), "decode")
+    assert config.speculation.ngram.max_window == 7
+
+
+def test_the_newer_names_for_graphs(tiny):
+    def device(line):
+        return engine_config(parse(f"--model m --device cuda {line}"), "decode").device
+
+    assert device("--disable-decode-cuda-graph").graph_sizes == ()
+    on_cpu = dataclasses.replace(device("--cuda-graph-bs-decode 2 --disable-prefill-cuda-graph"), kind="cpu")
+    config = dataclasses.replace(make_config(tiny, PLAIN), device=on_cpu)
+    loaded = load_runner(config, ReferenceKernels(), record=tape.record)
+    assert {(shape.phase, shape.requests) for shape in loaded.runner.graphs.shapes} == {(Phase.DECODE, 2)}
+
+
+def test_each_role_follows_its_own_policy(tiny, monkeypatch):
+    asked = set()
+
+    def spy(name):
+        def choose(clients, keys):
+            asked.add((name, clients[0].info.role))
+            return clients[0]
+
+        return lambda: choose
+
+    for name in POLICIES:
+        monkeypatch.setitem(POLICIES, name, spy(name))
+    with split(tiny, PLAIN, balancer="--prefill-policy random --decode-policy round_robin") as cluster:
+        cluster.ids("Hello", 1)  # only prefill runs this one
+        cluster.ids("Hello", 4)
+    assert asked == {("random", "prefill"), ("round_robin", "decode")}
