@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -67,6 +67,15 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _BiasedToken = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Biases = dict[_BiasedToken, Annotated[float, Field(ge=-100, le=100)]]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH), AfterValidator(_check_unicode)]
+Stops = _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+
+
+class OutputSchema(NamedTuple):
+    """A JSON schema for the response, from a field of a dialect's own."""
+
+    field: str
+    schema: dict[str, Any]
+    strict: bool
 
 
 class Body(BaseModel):
@@ -74,6 +83,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    reasons: ClassVar[dict[str, str]] = {}  # why some of those are not supported
 
     @model_validator(mode="before")
     @classmethod
@@ -84,7 +94,8 @@ class Body(BaseModel):
         for name, neutral in cls.unsupported.items():
             if name in body and body[name] not in (*neutral, [], ""):
                 exception = f", except as {json.dumps(neutral[0])}" if neutral else ""
-                raise RequestError(name, f"is not supported{exception}")
+                reason = f": {cls.reasons[name]}" if name in cls.reasons else ""
+                raise RequestError(name, f"is not supported{exception}{reason}")
         return body
 
 
@@ -95,21 +106,24 @@ class SamplingFields(Body):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[TokenId], Field(max_length=MAX_STOPS)] = []
+    stop: Stops = []
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=MAX_STOPS, fail_fast=True)] = []
     ignore_eos: bool = False
-    no_stop_trim: bool = False
+    no_stop_trim: bool = Field(
+        default=False, validation_alias=AliasChoices("no_stop_trim", "include_stop_str_in_output")
+    )
     skip_special_tokens: bool = True
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
-    logit_bias: Annotated[_Biases, Field(max_length=MAX_BIASES)] = {}
+    logit_bias: Annotated[_Biases, Field(max_length=MAX_BIASES, fail_fast=True)] = {}
     min_new_tokens: Count = Field(default=0, validation_alias=AliasChoices("min_new_tokens", "min_tokens"))
     json_schema: Source | JsonObject | None = None
     regex: Source | None = None
     ebnf: Source | None = None
     max_draft_tokens: Count | None = None
+    logprobs_after_temperature: bool = False
 
     unsupported: ClassVar = {
         "structural_tag": (),
@@ -120,6 +134,14 @@ class SamplingFields(Body):
         "use_beam_search": (False,),
         "beam_width": (1,),
         "structured_outputs": (),
+        "truncate_prompt_tokens": (),
+        "logits_processors": (),
+        "custom_logit_processor": (),
+        "return_hidden_states": (False,),
+        "return_tokens_as_token_ids": (False,),
+        "thinking_token_budget": (),
+        "session_params": (),
+        "kv_transfer_params": (),
         **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
     }
 
@@ -127,10 +149,8 @@ class SamplingFields(Body):
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return tuple(stop for stop in stops if stop)
 
-    def grammar_fields(self) -> list[str]:
-        """The names of the given fields that hold a grammar."""
-        names = ("json_schema", "regex", "ebnf")
-        return [name for name in names if getattr(self, name) is not None]
+    def output_schema(self) -> OutputSchema | None:
+        return None
 
 
 class RequestFields(Body):
@@ -151,3 +171,11 @@ class RequestFields(Body):
         if not self.extra_key:
             return self.cache_salt
         return json.dumps([self.cache_salt, self.extra_key]).ljust(_MAX_NAME_LENGTH + 1)
+
+
+class GenerationFields(SamplingFields, RequestFields):
+    """Of a dialect that has its sampling options at the top level."""
+
+    seed: Seed | None = None
+    rid: Name | None = None
+    return_token_ids: bool = False

@@ -15,6 +15,7 @@ from pdspec.core.errors import ContextLengthError, RequestError
 from pdspec.core.request import Request, Sampling
 from pdspec.text.detokenizer import Detokenizer, TextOptions
 from pdspec.text.grammars import FieldGrammar
+from pdspec.text.parser import ParserOptions
 from pdspec.text.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-6
@@ -30,8 +31,10 @@ class RequestOptions:
     cache_salt: str = ""
     top_logprobs: int | None = None  # None: no logprobs at all
     echo_from: int = 0  # the first position of the prompt whose logprob is wanted; 0 for none
-    grammar: FieldGrammar | None = None
-    markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
+    # The rest is for chat.
+    grammar: FieldGrammar | None = None  # of the whole response, which includes any that the fields give
+    parser: ParserOptions = dataclasses.field(default_factory=ParserOptions)
+    opens_text: bool = False
 
 
 class PromptSpec(NamedTuple):
@@ -54,8 +57,9 @@ class ServedModel:
         self.tokenizer = tokenizer
         self.max_len = group.max_len
         self._vocab_size = info.vocab_size
+        self._workers = [client.info for client in group.decode]
         self._seeds = seeds
-        self._grammars: dict[int, str] = {}  # by the fields' identity, as a batch shares them
+        self._grammars: dict[int, FieldGrammar | None] = {}  # by the fields' identity, as a batch shares them
 
     async def prepare(self, specs: list[PromptSpec]) -> list[list[Detokenizer]]:
         """The choices of each prompt."""
@@ -85,8 +89,8 @@ class ServedModel:
             stops=fields.stop_strings(),
             keep_stop=fields.no_stop_trim,
             skip_special_tokens=fields.skip_special_tokens,
-            opens_text=prompt.chat,
-            markers=options.markers,
+            opens_text=options.opens_text,
+            parser=options.parser,
         )
         seed = options.seed
         if seed is None:
@@ -104,8 +108,14 @@ class ServedModel:
     async def _grammar(self, fields: SamplingFields, options: RequestOptions) -> str:
         key = id(fields)
         if key not in self._grammars:
-            self._grammars[key] = await grammars.from_options_on_thread(fields, options.grammar)
-        return self._grammars[key]
+            self._grammars[key] = options.grammar or await grammars.from_fields(fields)
+        grammar = self._grammars[key]
+        if not grammar:
+            return ""
+        if fields.ignore_eos:
+            problem = f"cannot be used with {grammar.field}, as a grammar ends with the end token"
+            raise RequestError("ignore_eos", problem)
+        return grammar.grammar
 
     def _check_ids(self, ids: list[int], field: str) -> None:
         if ids and max(ids) >= self._vocab_size:
@@ -126,6 +136,9 @@ class ServedModel:
         if fields.min_new_tokens > max_new_tokens:
             problem = f"is {fields.min_new_tokens}, over the limit of {max_new_tokens} tokens"
             raise RequestError("min_new_tokens", problem)
+
+        if fields.logprobs_after_temperature and not all(info.has_logprobs_after_temperature for info in self._workers):
+            raise RequestError("logprobs_after_temperature", "is not supported by a worker of an older release")
 
         temperature = setting("temperature", 1)
         if temperature < _GREEDY_BELOW:
@@ -151,6 +164,7 @@ class ServedModel:
             bias_values=tuple(biases.values()),
             logprobs=-1 if options.top_logprobs is None else options.top_logprobs,
             max_draft_tokens=max_draft_tokens,
+            logprobs_after_temperature=fields.logprobs_after_temperature,
         )
 
 

@@ -1,4 +1,4 @@
-"""Finds a request's one grammar among its options."""
+"""Finds the one grammar of a response's content among a request's fields."""
 
 import asyncio
 import json
@@ -16,33 +16,34 @@ from pdspec.text.grammars import FieldGrammar
 _LONG_CHECKS = ThreadPoolExecutor(2, "ebnf")
 
 
-def from_options(options: SamplingFields, dialect_grammar: FieldGrammar | None = None) -> str:
-    """Empty if the request has no grammar. `dialect_grammar` comes from a field of the dialect's own."""
-    fields = options.grammar_fields()
-    if dialect_grammar:
-        fields.append(dialect_grammar.field)
-    if len(fields) > 1:
-        raise RequestError(fields[0], f"cannot be used together with {fields[1]}")
-    if fields and options.ignore_eos:
-        problem = f"cannot be used with {fields[0]}, as a grammar ends with the end token"
-        raise RequestError("ignore_eos", problem)
-
-    if options.json_schema is not None:
-        return grammars.from_schema(_parse_schema(options.json_schema), "json_schema")
-    if options.regex is not None:
-        return grammars.from_regex(options.regex, "regex")
-    if options.ebnf is not None:
-        return grammars.from_ebnf(options.ebnf, "ebnf")
-    return dialect_grammar.grammar if dialect_grammar else ""
-
-
-async def from_options_on_thread(options: SamplingFields, dialect_grammar: FieldGrammar | None) -> str:
-    if not dialect_grammar and not options.grammar_fields():
-        return ""
-    is_long = grammar_check.is_long(options.ebnf or "", is_ebnf=True)
+async def from_fields(fields: SamplingFields) -> FieldGrammar | None:
+    if not _given(fields):
+        return None
+    is_long = grammar_check.is_long(fields.ebnf or "", is_ebnf=True)
     threads = _LONG_CHECKS if is_long else None
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(threads, from_options, options, dialect_grammar)
+    return await asyncio.get_running_loop().run_in_executor(threads, from_fields_blocking, fields)
+
+
+def from_fields_blocking(fields: SamplingFields) -> FieldGrammar | None:
+    given = _given(fields)
+    if len(given) > 1:
+        raise RequestError(given[0], f"cannot be used together with {given[1]}")
+    if output := fields.output_schema():
+        return FieldGrammar(output.field, grammars.from_schema(output.schema, output.field, output.strict))
+    if fields.json_schema is not None:
+        return FieldGrammar("json_schema", grammars.from_schema(_parse_schema(fields.json_schema), "json_schema"))
+    if fields.regex is not None:
+        return FieldGrammar("regex", grammars.from_regex(fields.regex, "regex"))
+    if fields.ebnf is not None:
+        return FieldGrammar("ebnf", grammars.from_ebnf(fields.ebnf, "ebnf"))
+    return None
+
+
+def _given(fields: SamplingFields) -> list[str]:
+    names = [name for name in ("json_schema", "regex", "ebnf") if getattr(fields, name) is not None]
+    if output := fields.output_schema():
+        names.append(output.field)
+    return names
 
 
 def _parse_schema(schema: str | dict[str, Any]) -> dict[str, Any]:

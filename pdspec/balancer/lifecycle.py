@@ -5,6 +5,7 @@ import logging
 import time
 
 from pdspec.balancer.attempt import Attempt, QueueFullError, WorkerLostError
+from pdspec.balancer.catch_up import CatchUp
 from pdspec.balancer.kv_transfer import transfer_kv
 from pdspec.balancer.metrics import Metrics
 from pdspec.balancer.placement import POLICIES
@@ -37,6 +38,7 @@ class Dispatcher:
         self.registry = registry
         self.config = config
         self.metrics = Metrics()
+        self._catch_up = CatchUp()
         self._prefill_policy = POLICIES[config.prefill_policy or config.policy]()
         self._decode_policy = POLICIES[config.decode_policy or config.policy]()
 
@@ -146,6 +148,8 @@ class Dispatcher:
         if not partners and not self.config.prefill_fallback:
             raise _NoPrefillError
         if self._is_mostly_cached(num_tokens, reserved.cached_tokens):
+            if partners and not state.tokens:
+                self._catch_up.offer(request, keys, partners)
             await self._run_on_one(decode, "cached", state, attempt, m.Compute(attempt.id))
             return
         if not partners:

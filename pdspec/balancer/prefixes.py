@@ -26,6 +26,9 @@ class PrefixIndex:
                 return index * _BLOCK_TOKENS
         return len(keys) * _BLOCK_TOKENS
 
+    def cached_share(self, keys: Sequence[int]) -> float:
+        return self.cached_tokens(keys) / (len(keys) * _BLOCK_TOKENS) if keys else 1.0
+
     def add(self, keys: Sequence[int]) -> None:
         for key in reversed(keys):  # so that a prefix outlives what follows it, as in the worker
             self._keys[key] = None

@@ -1,14 +1,16 @@
 """The log of one choice's committed tokens, and all that derives from it.
 
-Text, stops and usage advance one token at a time, so they cannot depend on how the tokens were grouped into steps.
+Parts, stops and usage advance one token at a time, so they cannot depend on how the tokens were grouped into steps.
 """
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pdspec.core.messages import Tokens
 from pdspec.core.request import Logprob, Request
-from pdspec.text.stops import StopMatcher
+from pdspec.text.parser import ParserOptions, ResponseParser
+from pdspec.text.parts import Part, PartKind
+from pdspec.text.stops import Stops
 from pdspec.text.tokenizer import Tokenizer
 
 
@@ -18,8 +20,7 @@ class TextOptions:
     keep_stop: bool = False
     skip_special_tokens: bool = True
     opens_text: bool = False  # a chat response begins a text, where a completion continues one
-    # Special tokens that are kept all the same, for a parser to find.
-    markers: frozenset[int] = frozenset()
+    parser: ParserOptions = field(default_factory=ParserOptions)  # by default, all the text is content
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +39,18 @@ class Detokenizer:
         self.finish: Finish | None = None
         self.cached_tokens = 0
         self.num_draft_tokens = 0
+        self.num_reasoning_tokens = 0
         self._pieces: list[str] = []
+        self._kinds: list[PartKind] = []  # of each piece
         self._pieces_taken = 0
         self._options = options
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._matcher = StopMatcher(options.stops, options.keep_stop)
+        self._stops = Stops(options.stops, options.keep_stop)
+        markers = options.parser.markers
+        self._parser = ResponseParser(options.parser) if markers else None
+        # These stay in the text even if they are special tokens, for the parser to find.
+        self._markers = {tokenizer.added_tokens.get(marker) for marker in markers}
         self._opening = options.opens_text
 
     @property
@@ -75,6 +82,24 @@ class Detokenizer:
         self._pieces_taken = len(self._pieces)
         return "".join(new_pieces)
 
+    def take_parts(self) -> list[Part]:
+        """As `take_text`, for a chat response."""
+        start = self._pieces_taken
+        self._pieces_taken = len(self._pieces)
+        return list(map(Part, self._kinds[start:], self._pieces[start:]))
+
+    def new_call_id(self) -> str:
+        assert self._options.parser.tool_format
+        return self._options.parser.tool_format.new_call_id()
+
+    def shows(self, token: int) -> bool:
+        """Whether a generated token is part of the text."""
+        options = self._options
+        if token in self.request.sampling.stop_token_ids and not options.keep_stop:
+            return False
+        is_special = token in self._tokenizer.special_ids and token not in self._markers
+        return not (is_special and options.skip_special_tokens)
+
     def commit(self, step: Tokens) -> None:
         if self.finish:
             return
@@ -94,27 +119,49 @@ class Detokenizer:
             self.end(Finish("length"))
 
     def end(self, finish: Finish) -> None:
-        self._show(self._utf8.decode(b"", final=True))
         if not self.finish:
-            self._pieces.append(self._matcher.held)
+            self._read(self._utf8.decode(b"", final=True), last=True)
+        if not self.finish:
+            self._add(PartKind.CONTENT, self._stops.flush())
             self.finish = finish
 
     def _push(self, token: int) -> None:
-        options = self._options
         self.tokens.append(token)
         stopping = token in self.request.sampling.stop_token_ids
-        special = token in self._tokenizer.special_ids and token not in options.markers
-        skipped = special and options.skip_special_tokens
-        if not skipped and (options.keep_stop or not stopping):
+        was_thinking = self._parser and self._parser.thinking
+        if self.shows(token):
             piece = self._tokenizer.piece(token, self._opening)
-            self._show(self._utf8.decode(piece))
             self._opening = False
+            self._read(self._utf8.decode(piece))
+        elif self._options.stops and not stopping and not was_thinking:
+            self._add_content(self._tokenizer.spelling(token), skipped=True)
+        if self._parser and (was_thinking or self._parser.thinking):
+            self.num_reasoning_tokens += 1
         if stopping:
             self.end(Finish("stop", token))
 
-    def _show(self, text: str) -> None:
-        if text and not self.finish:
-            shown, stop = self._matcher.push(text)
-            self._pieces.append(shown)
-            if stop is not None:
-                self.finish = Finish("stop", stop)
+    def _read(self, text: str, last: bool = False) -> None:
+        """Stops apply to the content, and not to a thought or a call."""
+        if not self._parser:
+            self._add_content(text)
+            return
+        for kind, part in self._parser.push(text, last):
+            if self.finish:
+                return
+            if kind is PartKind.CONTENT:
+                self._add_content(part)
+                continue
+            if kind is PartKind.CALL:
+                self._add(PartKind.CONTENT, self._stops.flush())
+            self._add(kind, part)
+
+    def _add_content(self, text: str, skipped: bool = False) -> None:
+        shown, stop = self._stops.push(text, skipped)
+        self._add(PartKind.CONTENT, shown)
+        if stop is not None:
+            self.finish = Finish("stop", stop)
+
+    def _add(self, kind: PartKind, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+            self._kinds.append(kind)

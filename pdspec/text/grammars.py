@@ -1,15 +1,16 @@
-"""Makes llguidance grammars, and checks each before any worker sees it.
+"""Makes llguidance grammars in its Lark form, and checks each before any worker sees it.
 
 Each function takes the name of the request's field that an error should blame.
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
 from pdspec.core.errors import RequestError
-from pdspec.text import grammar_check
+from pdspec.text import grammar_check, schemas
 
 # With free white space a small model can pad for ever.
 # Fixed separators are also forced tokens, which are drafted at no cost.
@@ -29,16 +30,26 @@ def json_rule(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': layout})}"
 
 
-def from_lark(lark: str, field: str) -> str:
-    return _checked(LLMatcher.grammar_from_lark(lark), field)
+def regex_rule(regex: str) -> str:
+    """A complete Lark grammar, not yet checked."""
+    (grammar,) = json.loads(LLMatcher.grammar_from_regex(regex))["grammars"]
+    return str(grammar["lark_grammar"])
 
 
-def from_schema(schema: dict[str, Any], field: str) -> str:
-    return from_lark(f"start: {json_rule(schema)}", field)
+def from_lark(lark: str, field: str, subgrammars: Mapping[str, str] | None = None) -> str:
+    """`lark` refers to each of the `subgrammars` as `@name`."""
+    if subgrammars:
+        named = [{"name": name, "lark_grammar": source} for name, source in subgrammars.items()]
+        lark = json.dumps({"grammars": [{"lark_grammar": lark}, *named]})
+    return _checked(lark, field)
+
+
+def from_schema(schema: dict[str, Any], field: str, strict: bool = False) -> str:
+    return from_lark(f"start: {json_rule(schemas.enforceable(schema, strict, field))}", field)
 
 
 def from_regex(regex: str, field: str) -> str:
-    return _checked(LLMatcher.grammar_from_regex(regex), field)
+    return from_lark(regex_rule(regex), field)
 
 
 def from_ebnf(source: str, field: str) -> str:

@@ -4,9 +4,15 @@ A scanner's reading methods are coroutines that pause whenever they need more te
 from them finds cannot depend on how the text was cut.
 """
 
-from collections.abc import Collection, Generator
+import functools
+import string
+from collections.abc import Callable, Generator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
+
+from pdspec.text.conversation import Tool
+
+NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:-"  # of a tool
 
 _Result = TypeVar("_Result")
 Steps = Generator[None, None, _Result]
@@ -27,11 +33,12 @@ class Part(NamedTuple):
 class Scanner:
     """Holds the text that is not yet parsed, and the parts that are not yet collected."""
 
-    def __init__(self, tool_names: Collection[str], max_calls: int | None) -> None:
+    def __init__(self, tools: Mapping[str, Tool], parallel_calls: bool, constrained: bool) -> None:
         self.unread = ""
+        self.tools = tools
+        self.constrained = constrained  # a grammar makes each call follow its schema
         self._ended = False
-        self._tool_names = tool_names
-        self._max_calls = max_calls
+        self._parallel_calls = parallel_calls
         self._num_calls = 0
         self._parts: list[tuple[PartKind, list[str]]] = []
 
@@ -47,7 +54,7 @@ class Scanner:
     def emit(self, kind: PartKind, text: str) -> None:
         if not text:
             return
-        over_limit = self._max_calls is not None and self._num_calls > self._max_calls
+        over_limit = self._num_calls > 1 and not self._parallel_calls
         if over_limit and kind in (PartKind.CALL, PartKind.ARGUMENTS):
             return
         if kind is PartKind.CALL or not self._parts or self._parts[-1][0] is not kind:
@@ -56,27 +63,40 @@ class Scanner:
 
     def begin_call(self, name: str) -> bool:
         """False, with nothing emitted, if the request lists no such tool."""
-        if name not in self._tool_names:
+        if name not in self.tools:
             return False
         self._num_calls += 1
         self.emit(PartKind.CALL, name)
         return True
 
-    def emit_until(self, marker: str, kind: PartKind) -> Steps[bool]:
-        """Emits text up to the marker, which it drops. False if the text ends first."""
-        while (found_at := self.unread.find(marker)) < 0:
+    def read_until(self, markers: tuple[str, ...], on_text: Callable[[str], None]) -> Steps[bool]:
+        """Passes on the text up to the first of the markers, which it drops. False if the text ends first."""
+        while True:
+            text = self.unread
+            if found := [(text.find(marker), marker) for marker in markers if marker in text]:
+                start, marker = min(found)
+                on_text(text[:start])
+                self.unread = text[start + len(marker) :]
+                return True
+            safe = len(text) if self._ended else min([_safe_length(text, marker) for marker in markers])
+            on_text(text[:safe])
+            self.unread = text[safe:]
             if self._ended:
-                self._emit_first(len(self.unread), kind)
                 return False
-            self._emit_first(len(self.unread) - self._overlap_with(marker), kind)
             yield
-        self._emit_first(found_at, kind)
-        self.unread = self.unread[len(marker) :]
-        return True
+
+    def emit_until(self, marker: str, kind: PartKind) -> Steps[bool]:
+        return self.read_until((marker,), functools.partial(self.emit, kind))
+
+    def take_until(self, markers: tuple[str, ...]) -> Steps[str | None]:
+        pieces: list[str] = []
+        found = yield from self.read_until(markers, pieces.append)
+        return "".join(pieces) if found else None
 
     def emit_rest(self, kind: PartKind) -> Steps[None]:
         while (yield from self.has_more()):
-            self._emit_first(len(self.unread), kind)
+            self.emit(kind, self.unread)
+            self.unread = ""
 
     def has_more(self) -> Steps[bool]:
         while not self.unread and not self._ended:
@@ -92,12 +112,12 @@ class Scanner:
                 return ahead.startswith(text)
             yield
 
-    def skip(self, text: str) -> Steps[bool]:
-        """Consumes `text`, and the white space before it, if it comes next."""
-        found = yield from self.next_is(text)
-        if found:
-            self.unread = self.unread.lstrip()[len(text) :]
-        return found
+    def take(self, text: str) -> Steps[str]:
+        """Consumes `text`, and the white space before it, if it comes next. Returns what it has consumed."""
+        if not (yield from self.next_is(text)):
+            return ""
+        space, _, self.unread = self.unread.partition(text)
+        return space + text
 
     def skip_space(self) -> Steps[None]:
         while True:
@@ -114,11 +134,10 @@ class Scanner:
         self.unread = rest
         return run
 
-    def _emit_first(self, length: int, kind: PartKind) -> None:
-        self.emit(kind, self.unread[:length])
-        self.unread = self.unread[length:]
 
-    def _overlap_with(self, marker: str) -> int:
-        """The length of the longest tail of the unread text that could begin the marker."""
-        lengths = reversed(range(len(marker)))
-        return next(length for length in lengths if self.unread.endswith(marker[:length]))
+def _safe_length(text: str, marker: str) -> int:
+    """Of the text before its longest tail that could begin the marker."""
+    start = text.find(marker[0], max(len(text) - len(marker), 0))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start

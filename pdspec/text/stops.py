@@ -42,3 +42,50 @@ class StopMatcher:
         """In sorted order, the stops that begin with `tail` come straight after it."""
         index = bisect_left(self._stops, tail)
         return index < len(self._stops) and self._stops[index].startswith(tail)
+
+
+class Stops:
+    """Finds stops in the text that is shown, and in that text with the skipped special tokens that a stop spells out."""
+
+    def __init__(self, stops: tuple[str, ...], keep_stop: bool) -> None:
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._shown = StopMatcher(stops, keep_stop)
+        # The rest is used only once a token has been skipped.
+        self._full: StopMatcher | None = None
+        self._is_shown: list[bool] = []  # for each character that `_full` has not passed
+        self._withheld = ""  # what `_shown` has passed meanwhile
+
+    def push(self, text: str, skipped: bool = False) -> tuple[str, str | None]:
+        """As `StopMatcher.push`."""
+        if not (self._full or skipped):
+            return self._shown.push(text)
+        if skipped and not any(text in stop for stop in self._stops):
+            return "", None
+        if not self._full:
+            self._full = StopMatcher(self._stops, self._keep_stop)
+            self._full.held = self._shown.held
+            self._is_shown = [True] * len(self._shown.held)
+        shown_text = "" if skipped else text
+        unsent = self._withheld + self._shown.held + shown_text
+        self._is_shown += [not skipped] * len(text)
+
+        passed, stop = self._full.push(text)
+        del self._is_shown[: len(passed)]
+        num_safe = len(unsent) - sum(self._is_shown)
+        if stop is not None:
+            return unsent[:num_safe], stop
+
+        passed, stop = self._shown.push(shown_text)
+        passed = self._withheld + passed
+        if stop is not None:
+            return passed, stop
+        self._withheld = passed[num_safe:]
+        return passed[:num_safe], None
+
+    def flush(self) -> str:
+        """What is held, now that no more text can follow it."""
+        held = self._withheld + self._shown.held
+        self._withheld = self._shown.held = ""
+        self._full = None
+        return held

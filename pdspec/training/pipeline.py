@@ -146,6 +146,7 @@ def _gather_responses(
         "--max-new-tokens": job.max_new_tokens,
         "--context-length": context,
         "--temperature": job.temperature,
+        "--json-model-override-args": config.model.overrides,
     }
     _check_origin(scratch, origin)
 

@@ -1,184 +1,173 @@
-"""Reasoning, content and tool calls, however the response's tokens are grouped into steps."""
+"""Reasoning, content and tool calls, in every format and dialect, however the tokens are grouped into steps."""
 
+import functools
 import itertools
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdspec.api.openai import conversation
-from pdspec.api.openai.chat import ChatWriter
-from pdspec.core.messages import Tokens
-from pdspec.core.request import Logprob, Request, Sampling
-from pdspec.core.step import Tree
-from pdspec.core.worker import TextAssets
-from pdspec.sampling.constraint import Grammars
-from pdspec.text.detokenizer import Detokenizer, TextOptions
-from pdspec.text.tokenizer import Tokenizer
-from tests.support.checkpoints import EOS, byte_tokenizer
+from pdspec.text.tools.registry import FORMATS
+from tests.support.dialects import CHAT, DIALECTS, RESPONSES, Reply, tool
+from tests.support.scripted import MARKERS, SPECIAL_MARKERS, VOCAB, Scripted
 
-TOOLS = [
-    {"type": "function", "function": {"name": name, "parameters": {"properties": {"x": {"type": "string"}}}}}
-    for name in "fg"
-]
-TEMPLATES = {
-    "hermes": "{{ tools }}<think><tool_call>",
-    "llama3": "{{ tools }}<|start_header_id|>",
-    "mistral": "{{ tools }}[TOOL_CALLS]",
-}
+server_for = functools.cache(Scripted)
 
-
-def make_text(format_name):
-    tokenizer = byte_tokenizer().backend_tokenizer
-    tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]"])
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
-    return TextAssets(tokenizer.to_str(), TEMPLATES[format_name] + "{{ tail }}", "{}", (EOS,), "{}")
-
-
-TOKENIZERS = {format_name: Tokenizer(make_text(format_name)) for format_name in TEMPLATES}
-
-
-def choices(format_name, steps, **options):
-    """The choice of each chunk, or of the full response, for tokens that come in these steps."""
-    tokenizer = TOKENIZERS[format_name]
-    body = conversation.ChatBody(messages=[{"role": "user"}], tools=TOOLS, logprobs=True, **options)
-    spec, parser_options = conversation.prepare(body, tokenizer)
-    request = Request((0,), 1, Sampling(9999, stop_token_ids=(EOS,)))
-    text_options = TextOptions(("STOP",), markers=spec.options.markers)
-    detokenizer = Detokenizer(request, text_options, tokenizer)
-    model = SimpleNamespace(tokenizer=tokenizer, name="")
-    live = SimpleNamespace(id="", model=model, detokenizers=[detokenizer])
-    writer = ChatWriter(body, live, parser_options)
-    for number, tokens in enumerate(steps, 1):
-        logprobs = tuple(Logprob(-token, (), ()) for token in tokens)
-        finished = number == len(steps)
-        detokenizer.commit(Tokens("", tuple(tokens), 0, 0, finished, token_logprobs=logprobs))
-        if body.stream:
-            writer._opening(0)
-        if (body.stream or detokenizer.finish) and (choice := writer._delta(0)):
-            yield choice
-        if detokenizer.finish:
-            return
-
-
-def assemble(choices):
-    content = ""
-    reasoning = ""
-    calls = []
-    logprobs = []
-    for choice in choices:
-        part = choice.get("delta") or choice.get("message") or {}
-        content += part.get("content") or ""
-        reasoning += part.get("reasoning_content", "")
-        logprobs += choice["logprobs"]["content"]
-        for call in part.get("tool_calls", ()):
-            if "id" in call:
-                calls.append([call["function"]["name"], ""])
-            calls[call.get("index", -1)][1] += call["function"]["arguments"]
-    return reasoning, content, calls, choice["finish_reason"], logprobs
-
-
-def parse(format_name, text, **options):
-    tokens = [*TOKENIZERS[format_name].encode(text, False), EOS]
-    full = assemble(choices(format_name, [tokens], **options))
-    assert assemble(choices(format_name, [[token] for token in tokens], stream=True, **options)) == full
-    return full[:4]
-
-
-F = '{"name": "f", "arguments": {"x": "}\\"é"}}'
+TOOLS = [tool("f", {"x": {"type": "string"}, "n": {"type": "integer"}}), tool("g")]
+ARGUMENTS = '{"x": "}\\"é\\n<", "n": 7}'
+F = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
 G = '{"arguments": {}, "name": "g"}'
-BOTH = [["f", '{"x": "}\\"é"}'], ["g", "{}"]]
+XML_F = '<function=f>\n<parameter=x>\n}"é\n<\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>'
+BOTH = [["f", ARGUMENTS], ["g", "{}"]]
+CALLS = [
+    ("hermes", f"So:<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>"),
+    ("llama3", f"So:<|python_tag|>{F.replace('arguments', 'parameters')}; {G}"),
+    ("llama3", f"{F}; {G}"),
+    ("mistral", f"So:[TOOL_CALLS] [{F}, {G}]"),
+    ("mistral", f"So:[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{{}}"),
+    ("qwen3_coder", f"So:<tool_call>\n{XML_F}\n</tool_call>\n<tool_call>\n<function=g>\n</function>\n</tool_call>"),
+]
+
+
+def parse(tool_format, text, dialect=CHAT, tools=TOOLS, **options):
+    server = server_for(tool_format)
+    body = dialect.body(tools=tools) | options
+    full = dialect.read(server.ok(dialect.path, body, text))
+    singly = [[token] for token in server.tokens(text)]
+    assert dialect.assemble(server.ok(dialect.path, body | {"stream": True}, singly)) == full
+    return full
+
+
+def test_every_format_has_an_example():
+    assert {name for name, _ in CALLS} == {each.name for each in FORMATS.values()}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize(("tool_format", "calls"), CALLS)
+def test_a_cut_at_any_place_changes_nothing(dialect, tool_format, calls):
+    dialect = DIALECTS[dialect]
+    text = f"<think>\nHé.</think>\n\n{calls}"
+    expected = Reply("Hé.", "So:" if calls.startswith("So:") else "", BOTH, "tool_calls")
+    assert parse(tool_format, text, dialect) == expected
+    # With the markers spelt out, cuts fall inside them too.
+    server = server_for(tool_format, marker_tokens=False)
+    tokens = server.tokens(text)
+    body = dialect.body(tools=TOOLS) | {"stream": True}
+    for cut in range(1, len(tokens)):
+        assert dialect.assemble(server.ok(dialect.path, body, [tokens[:cut], tokens[cut:]])) == expected
+
+
+FRAGMENTS = [
+    *(F, G, F[:20], ARGUMENTS, XML_F, XML_F[:26], "<function=g>", "</function>", "<parameter=n>", "</parameter>"),
+    *(*MARKERS, *SPECIAL_MARKERS, "[TOOL_CALLS]f[ARGS]", "<tool_call><function=f>", "<s>", "ST", "OP"),
+    *'{}[]"\\, \né€fg',
+]
+
+
+@pytest.mark.parametrize("tool_format", sorted({each.name for each in FORMATS.values()}))
+@settings(max_examples=50)
+@given(parts=st.lists(st.sampled_from(FRAGMENTS) | st.integers(0, VOCAB - 1), min_size=1), random=st.randoms())
+def test_any_stream_adds_up_to_the_full_response(tool_format, parts, random):
+    server = server_for(tool_format)
+    tokens = []
+    for part in parts:
+        tokens += [part] if isinstance(part, int) else server.tokens(part, ends=False)
+    cuts = [0, *sorted(random.sample(range(1, len(tokens)), random.randrange(len(tokens)))), len(tokens)]
+    steps = [tokens[start:end] for start, end in itertools.pairwise(cuts)]
+    texts = set()
+    for dialect in DIALECTS.values():
+        body = dialect.body(tools=TOOLS) | {"stop": ["STOP", "<s>f"]}
+        full = dialect.read(server.ok(dialect.path, body, [tokens]))
+        assert dialect.assemble(server.ok(dialect.path, body | {"stream": True}, steps)) == full
+        texts.add((full.reasoning, full.content, len(full.calls), full.finish))
+    assert len(texts) == 1
+
+
+@pytest.mark.parametrize(("tool_format", "calls"), CALLS)
+def test_only_the_first_call_is_kept_where_they_may_not_be_parallel(tool_format, calls):
+    assert parse(tool_format, calls, parallel_tool_calls=False).calls == BOTH[:1]
+
+
+@pytest.mark.parametrize("tool_format", FORMATS)
+def test_a_format_reads_the_calls_that_it_writes(tool_format):
+    written = FORMATS[tool_format].write_call("f", json.loads(ARGUMENTS))
+    assert parse(tool_format, written) == ("", "", BOTH[:1], "tool_calls")
 
 
 @pytest.mark.parametrize(
-    ("format_name", "text", "expected"),
-    [
-        (
-            "hermes",
-            f"<think>\nHm.</think>\n\nSo:<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>",
-            ("Hm.", "So:", BOTH),
-        ),
-        ("llama3", f"<|python_tag|>{F.replace('arguments', 'parameters')}; {G}", ("", "", BOTH)),
-        ("llama3", f" {F}", ("", "", BOTH[:1])),
-        ("mistral", f"[TOOL_CALLS] [{F}, {G}]", ("", "", BOTH)),
-    ],
-)
-def test_calls_in_each_format(format_name, text, expected):
-    assert parse(format_name, text) == (*expected, "tool_calls")
-    assert parse(format_name, text, parallel_tool_calls=False)[2] == BOTH[:1]
-
-
-@pytest.mark.parametrize(
-    ("format_name", "text"),
+    ("tool_format", "text"),
     [
         ("hermes", "a <tool_ b <think> c"),
         ("hermes", '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
         ("hermes", "<tool_call> oops"),
         ("llama3", ' {"answer": 42} and more'),
         ("llama3", '{"cut": '),
+        ("mistral", '[TOOL_CALLS] unknown[ARGS]{"q": 1}'),
+        ("mistral", "[TOOL_CALLS]f is a tool"),
+        ("qwen3_coder", "<tool_call>\n<function=unknown>\n</function>\n</tool_call>"),
+        ("qwen3_coder", "<tool_call> <function=f"),
     ],
 )
-def test_what_is_no_call_stays_content(format_name, text):
-    assert parse(format_name, text) == ("", text, [], "stop")
-
-
-def test_a_thought_that_the_prompt_opened():
-    assert parse("hermes", "So.</think>Yes", chat_template_kwargs={"tail": "<think>\n"}) == ("So.", "Yes", [], "stop")
+def test_what_is_no_call_stays_content(tool_format, text):
+    assert parse(tool_format, text) == ("", text, [], "stop")
 
 
 @pytest.mark.parametrize(
-    ("format_name", "form"),
-    [("hermes", "So: <tool_call>\n%s\n</tool_call>"), ("llama3", "<|python_tag|>%s"), ("mistral", "[TOOL_CALLS][%s]")],
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, '  "a"\n\n', '  "a"\n\n'),
+        ({"type": "string"}, "", ""),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "number"}, "1.5", 1.5),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "array"}, '[1, "é"]', [1, "é"]),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"type": ["string", "integer"]}, "12", 12),
+        ({"$ref": "#/$defs/Name"}, "12", "12"),
+        ({}, '{"a": 1}', {"a": 1}),
+    ],
 )
-def test_a_strict_tool_allows_any_text_but_only_exact_calls(format_name, form):
-    tools = [{"function": TOOLS[0]["function"] | {"strict": True}}]
-    body = conversation.ChatBody(messages=[{"role": "user"}], tools=tools)
-    spec, _ = conversation.prepare(body, TOKENIZERS[format_name])
-    grammar = spec.options.grammar.grammar
-    compiler = Grammars(make_text(format_name), 263)
-    key = "parameters" if format_name == "llama3" else "arguments"
-
-    def allowed(text):
-        constraint = compiler.constrain(Request((0,), 1, Sampling(9, grammar=grammar)))
-        tokens = [*TOKENIZERS[format_name].encode(text, False), *make_text(format_name).eos_token_ids[:1]]
-        chain = Tree(tokens, range(len(tokens)), [1.0] * len(tokens))
-        return constraint.prune(chain).tokens == tokens
-
-    calls = [form % json.dumps({"name": "f", key: {"x": value}}) for value in ("a", 1)]
-    assert [allowed(text) for text in ("No call {at all}.", *calls)] == [True, True, False]
+def test_the_schema_gives_an_xml_value_its_type(schema, written, value):
+    typed = tool("f", {"x": schema})
+    typed["parameters"]["$defs"] = {"Name": {"type": "string"}}
+    text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    ((_, arguments),) = parse("qwen3_coder", text, tools=[typed]).calls
+    assert json.loads(arguments) == {"x": value}
 
 
-FRAGMENTS = [
-    F,
-    G,
-    F[:20],
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "<|python_tag|>",
-    "ST",
-    "OP",
-    *'{}[]"\\, \né€',
-]
+@pytest.mark.parametrize(("tool_format", "calls"), CALLS)
+def test_arguments_stream_as_they_come(tool_format, calls):
+    server = server_for(tool_format)
+    singly = [[token] for token in server.tokens(calls)]
+    events = server.ok(RESPONSES.path, RESPONSES.body(tools=TOOLS) | {"stream": True}, singly)
+    assert "é" in [event.get("delta") for event in events]
 
 
-@settings(max_examples=400)
-@given(
-    st.sampled_from(list(TEMPLATES)),
-    st.lists(st.sampled_from(FRAGMENTS) | st.integers(0, 262), min_size=1),
-    st.randoms(),
-)
-def test_the_joined_stream_equals_the_full_response(format_name, parts, random):
-    tokens = []
-    for part in parts:
-        if isinstance(part, int):
-            tokens.append(part)
-        else:
-            tokens += TOKENIZERS[format_name].encode(part, False)
-    cuts = [0, *sorted(random.sample(range(1, len(tokens)), random.randrange(len(tokens)))), len(tokens)]
-    steps = [tokens[start:end] for start, end in itertools.pairwise(cuts)]
-    assert assemble(choices(format_name, steps, stream=True)) == assemble(choices(format_name, [tokens]))
+def test_a_thought_that_the_prompt_opened():
+    assert parse("hermes", "So.</think>Yes", chat_template_kwargs={"opens": True}) == ("So.", "Yes", [], "stop")
+
+
+def test_a_thought_can_stay_in_the_content():
+    text = f"<think>So.</think><tool_call>{F}</tool_call>"
+    assert parse("hermes", text, separate_reasoning=False) == ("", "<think>So.</think>", BOTH[:1], "tool_calls")
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_stops_apply_to_the_content_alone(dialect):
+    call = '<tool_call>{"name": "f", "arguments": {"x": "Answer"}}</tool_call>'
+    text = f"<think>The Answer is 4.</think>It is 4. Ans{call}wer. Answer: 4"
+    reply = parse("hermes", text, DIALECTS[dialect], stop=["Answer"])
+    assert reply[:3] == ("The Answer is 4.", "It is 4. Answer. ", [["f", '{"x": "Answer"}']])
+
+
+@settings(max_examples=60)
+@given(text=st.text('a"\\\n\té🙂u', max_size=8), ascii_only=st.booleans())
+def test_a_custom_tools_input_is_unescaped(text, ascii_only):
+    call = json.dumps({"name": "patch", "arguments": {"input": text}}, ensure_ascii=ascii_only)
+    tools = [{"type": "custom", "name": "patch"}]
+    assert parse("hermes", f"<tool_call>{call}</tool_call>", RESPONSES, tools).calls == [["patch", text]]

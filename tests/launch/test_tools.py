@@ -23,14 +23,14 @@ def test_bench_compares_endpoints_and_writes_figures_and_a_plot(tiny, tmp_path, 
             f"bench --url a={fast.url} b={plain.url}/v1 --num-prompts 4 --prompt-words 9 --ignore-eos --max-tokens 60"
         )
         assert main(f"{common} --concurrency 1 4 --output {tmp_path}/out.json --plot {tmp_path}/plot.png".split()) == 0
-        assert main(f"{common} --rate 50 --max-tokens 9999".split()) == 1
+        assert main(f"{common} --rate 50 --prompt-words 999".split()) == 1
     runs = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert [run["endpoint"] for run in runs] == ["a", "a", "b", "b"]
     assert [run["failed"] for run in runs] == [0, 0, 0, 0]
     assert [run["tokens_a_step"] > 1 for run in runs] == [True, True, False, False]
     output = capsys.readouterr()
     assert "4 at once" in output.out
-    assert "max_tokens: is 9999" in output.err
+    assert "is longer than the model's context length" in output.err
     assert "8 requests failed" in output.err
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pdspec.text.parser import ParserOptions, ResponseParser
-from pdspec.text.parts import PartKind
 from pdspec.text.tools import formats, registry
-from pdspec.text.tools.call_grammars import ToolSchema, strict_grammar
+from tests.support.dialects import CHAT, tool
+from tests.support.scripted import Scripted
 
 MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
 
@@ -21,6 +20,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
         ("", "{{ tools }}<|start_header_id|>", "llama3"),
         ("", "{{ tools }}<|start_header_id|>[TOOL_CALLS]", "mistral"),
         ("", "{{ tools }}<|start_header_id|>[TOOL_CALLS]<tool_call>", "hermes"),
+        ("", "{{ tools }}<tool_call><function=f><parameter=x>", "qwen3_coder"),
         ("", "{{ tools }}", "hermes"),
         ("", "<|start_header_id|>", "hermes"),
         ("mistral", "{{ tools }}<tool_call>", "mistral"),
@@ -33,7 +33,7 @@ def test_the_flag_or_else_the_template_chooses(flag, template, expected):
 
 def test_the_manuals_example_is_a_format_in_one_file(tmp_path, monkeypatch):
     example = re.search(r"```python\n(class Fenced.*?)```", MANUAL.read_text(), re.DOTALL)[1]
-    imports = "from pdspec.text.tools.base import CallSymbols, ToolFormat\n"
+    imports = "from pdspec.text.tools.base import Rules, Sequence, Tool, ToolFormat\n"
     (tmp_path / "fenced.py").write_text(imports + example)
     monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path)])
     monkeypatch.setattr(registry, "FORMATS", registry._find_formats())
@@ -41,12 +41,9 @@ def test_the_manuals_example_is_a_format_in_one_file(tmp_path, monkeypatch):
 
     fenced = registry.choose_format("", "{{ tools }}<call>")
     assert fenced is registry.FORMATS["fenced"]
-    assert "</call>" in strict_grammar([ToolSchema("f", None)], False, fenced, {})
 
-    parser = ResponseParser(ParserOptions(tool_format=fenced, tool_names={"f"}))
-    call = json.dumps({"name": "f", "arguments": {"x": 1}})
-    assert parser.push(f"So: <call>{call}</call>", last=True) == [
-        (PartKind.CONTENT, "So: "),
-        (PartKind.CALL, "f"),
-        (PartKind.ARGUMENTS, '{"x": 1}'),
-    ]
+    server = Scripted("fenced")
+    text = f"So: <call>{json.dumps({'name': 'f', 'arguments': {'x': 1}})}</call>"
+    response = server.ok(CHAT.path, CHAT.body(tools=[tool("f", {"x": {"type": "integer"}}, strict=True)]), text)
+    assert CHAT.read(response) == ("", "So: ", [["f", '{"x": 1}']], "tool_calls")
+    assert server.allows(text) and not server.allows(text.replace("1", "true"))

@@ -1,1 +1,1 @@
-"""OpenAI's dialect: /v1/chat/completions and /v1/completions."""
+"""OpenAI's dialects: /v1/chat/completions, /v1/completions and /v1/responses."""

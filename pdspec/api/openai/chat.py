@@ -1,22 +1,18 @@
 """OpenAI's /v1/chat/completions."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from pdspec.api.conversation import start_conversation
 from pdspec.api.frontend import Frontend
-from pdspec.api.generation import PromptSpec
 from pdspec.api.live_request import LiveRequest
-from pdspec.api.openai import conversation
-from pdspec.api.openai.conversation import ChatBody
+from pdspec.api.openai.chat_body import ChatBody
 from pdspec.api.openai.writer import Writer
-from pdspec.api.origin import origin_of
+from pdspec.api.origin import Origin, origin_of
 from pdspec.api.parsing import documented, parse
 from pdspec.core.request import Logprob
-from pdspec.text.parser import ParserOptions, ResponseParser
 from pdspec.text.parts import Part, PartKind
-from pdspec.text.tokenizer import Tokenizer
 
 _TEXT_FIELDS = {PartKind.CONTENT: "content", PartKind.REASONING: "reasoning_content"}
 
@@ -27,16 +23,14 @@ def chat_routes(frontend: Frontend) -> APIRouter:
     @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
     async def chat(request: Request) -> Response:
         body = await parse(request, ChatBody)
-
-        async def prepare(tokenizer: Tokenizer) -> tuple[list[PromptSpec], ParserOptions]:
-            spec, parser_options = await asyncio.to_thread(conversation.prepare, body, tokenizer)
-            return [spec], parser_options
-
-        origin = origin_of(request, body.user, body.rid)
-        live, parser_options = await frontend.start(origin, body, body.n, prepare)
-        return ChatWriter(body, live, parser_options).respond()
+        writer = await start_chat(frontend, body, origin_of(request, body.user, body.rid))
+        return writer.respond()
 
     return router
+
+
+async def start_chat(frontend: Frontend, body: ChatBody, origin: Origin) -> "ChatWriter":
+    return ChatWriter(body, await start_conversation(frontend, body, origin))
 
 
 class ChatWriter(Writer):
@@ -44,15 +38,17 @@ class ChatWriter(Writer):
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, live: LiveRequest, parser_options: ParserOptions) -> None:
+    def __init__(self, body: ChatBody, live: LiveRequest) -> None:
         super().__init__(body, live)
         self._wants_logprobs = body.logprobs
+        self._wants_each_token = body.logprobs or body.return_token_ids
         self._message_field = "delta" if body.stream else "message"
-        self._tool_format = parser_options.tool_format
         self._num_calls = [0] * len(live.detokenizers)
-        self._parsers: list[ResponseParser] = []
-        if parser_options.needs_parser:
-            self._parsers = [ResponseParser(parser_options) for _ in live.detokenizers]
+
+    def _first_fields(self) -> dict[str, Any]:
+        if not self._body.return_token_ids:
+            return {}
+        return {"prompt_token_ids": self.live.detokenizers[0].request.tokens}
 
     def _opening(self, index: int) -> dict[str, Any] | None:
         # The role comes alone: OpenAI's client counts any logprobs or calls in a choice's first chunk twice.
@@ -63,37 +59,32 @@ class ChatWriter(Writer):
         return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _delta(self, index: int) -> dict[str, Any] | None:
-        detokenizer = self._live.detokenizers[index]
+        detokenizer = self.live.detokenizers[index]
         finish = detokenizer.finish
-        text = detokenizer.take_text()
-        if self._parsers:
-            message = self._message(index, self._parsers[index].push(text, last=bool(finish)))
-        else:
-            message = {"content": text}
-
+        message = self._message(index, detokenizer.take_parts())
         if index not in self._tokens_sent:
             default_content = None if "tool_calls" in message else ""
             message = {"role": "assistant", "content": default_content} | message
-        elif not (any(message.values()) or finish or self._wants_logprobs):
+        elif not (message or finish or self._wants_each_token):
             return None
-
-        sent = self._tokens_sent.get(index, 0)
-        self._tokens_sent[index] = len(detokenizer.tokens)
-        logprobs = None
-        if self._wants_logprobs:
-            new_tokens = detokenizer.tokens[sent:]
-            new_logprobs = detokenizer.token_logprobs[sent:]
-            logprobs = {"content": list(map(self._describe_logprob, new_tokens, new_logprobs))}
 
         reason = finish.reason if finish else None
         if reason == "stop" and self._num_calls[index]:
             reason = "tool_calls"
-        return {
+        choice = {
             "index": index,
-            self._message_field: message,
-            "logprobs": logprobs,
+            self._message_field: message or {"content": ""},
+            "logprobs": None,
             "finish_reason": reason,
         }
+        if self._wants_each_token:
+            new = self._new_tokens(index)
+            if self._wants_logprobs:
+                entries = map(self._describe_logprob, detokenizer.tokens[new], detokenizer.token_logprobs[new])
+                choice["logprobs"] = {"content": list(entries)}
+            if self._body.return_token_ids:
+                choice["token_ids"] = detokenizer.tokens[new]
+        return choice
 
     def _message(self, index: int, parts: list[Part]) -> dict[str, Any]:
         message: dict[str, Any] = {}
@@ -111,10 +102,9 @@ class ChatWriter(Writer):
         return message
 
     def _begin_call(self, index: int, name: str) -> dict[str, Any]:
-        assert self._tool_format
         self._num_calls[index] += 1
         return self._call_position(index) | {
-            "id": self._tool_format.new_call_id(),
+            "id": self.live.detokenizers[index].new_call_id(),
             "type": "function",
             "function": {"name": name, "arguments": ""},
         }

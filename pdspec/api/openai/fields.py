@@ -1,13 +1,13 @@
-"""The fields that OpenAI's chat and completions routes share."""
+"""The fields that OpenAI's routes share."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from pdspec.api.fields import Body, Count, JsonObject, Name, RequestFields, SamplingFields, Seed
+from pdspec.api.fields import Body, Count, GenerationFields, JsonObject, OutputSchema
 from pdspec.core.errors import RequestError
-from pdspec.text import grammars
-from pdspec.text.grammars import FieldGrammar
+
+FormatType = Literal["text", "json_object", "json_schema"]
 
 
 class StreamOptions(Body):
@@ -17,30 +17,33 @@ class StreamOptions(Body):
 
 class NamedSchema(Body):
     definition: JsonObject = Field(default={}, alias="schema")
+    strict: bool = False
+
+    def output_schema(self, kind: FormatType, field: str) -> OutputSchema | None:
+        if kind == "json_schema":
+            return OutputSchema(field, self.definition, self.strict)
+        if kind == "json_object":
+            return OutputSchema(field, {"type": "object"}, strict=True)
+        return None
 
 
 class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
+    type: FormatType
     json_schema: NamedSchema | None = None
 
-    def grammar(self) -> FieldGrammar | None:
-        if self.type == "text":
-            return None
-        field = "response_format"
-        return FieldGrammar(field, grammars.from_schema(self._schema(), field))
 
-    def _schema(self) -> dict[str, Any]:
-        if self.type == "json_object":
-            return {"type": "object"}
-        if not self.json_schema:
-            problem = "is needed where the type is json_schema"
-            raise RequestError("response_format.json_schema", problem)
-        return self.json_schema.definition
+class OpenAiFields(GenerationFields):
+    """Of chat and completions."""
 
-
-class OpenAiFields(SamplingFields, RequestFields):
     max_tokens: Count | None = None
-    seed: Seed | None = None
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
-    rid: Name | None = None
+
+    def output_schema(self) -> OutputSchema | None:
+        given = self.response_format
+        if given.type == "json_schema" and not given.json_schema:
+            raise RequestError("response_format.json_schema", "is needed where the type is json_schema")
+        return (given.json_schema or _NO_SCHEMA).output_schema(given.type, "response_format")
+
+
+_NO_SCHEMA = NamedSchema()

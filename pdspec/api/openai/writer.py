@@ -21,7 +21,7 @@ class Writer(ABC):
 
     def __init__(self, body: OpenAiFields, live: LiveRequest) -> None:
         self._body = body
-        self._live = live
+        self.live = live
         self._tokenizer = live.model.tokenizer
         self._tokens_sent: dict[int, int] = {}  # for each choice that has had a chunk
         id = body.rid or f"{self.id_prefix}-{live.id}"
@@ -30,8 +30,8 @@ class Writer(ABC):
 
     def respond(self) -> Response:
         if self._body.stream:
-            return StreamResponse(self._live, self._chunks())
-        return JsonResponse(self._live, self._full_body)
+            return StreamResponse(self.live, self._chunks())
+        return JsonResponse(self.live, self.full_body)
 
     @abstractmethod
     def _delta(self, index: int) -> dict[str, Any] | None:
@@ -41,23 +41,41 @@ class Writer(ABC):
         """A chunk to send before a choice's first."""
         return None
 
-    def _full_body(self) -> dict[str, Any]:
-        indices = range(len(self._live.detokenizers))
-        return self._head | {
-            "object": self.response_object,
-            "choices": map(self._delta, indices),
-            "usage": self._usage(),
-            "pdspec": map(self._report, indices),
-        }
+    def _first_fields(self) -> dict[str, Any]:
+        """Those that a stream has only in its first chunk."""
+        return {}
+
+    def _new_tokens(self, index: int) -> slice:
+        """Those of a choice since the last call."""
+        sent = self._tokens_sent.get(index, 0)
+        self._tokens_sent[index] = len(self.live.detokenizers[index].tokens)
+        return slice(sent, None)
+
+    def full_body(self) -> dict[str, Any]:
+        indices = range(len(self.live.detokenizers))
+        return (
+            self._head
+            | self._first_fields()
+            | {
+                "object": self.response_object,
+                "choices": map(self._delta, indices),
+                "usage": self._usage(),
+                "pdspec": map(self._report, indices),
+            }
+        )
 
     async def _chunks(self) -> AsyncIterator[dict[str, Any]]:
         head = self._head | {"object": self.chunk_object}
         options = self._body.stream_options
-        async for index in self._live.changes():
+        first_fields = self._first_fields()
+        async for index in self.live.changes():
             for choice in (self._opening(index), self._delta(index)):
                 if not choice:
                     continue
                 chunk = head | {"choices": [choice]}
+                if first_fields:
+                    chunk |= first_fields
+                    first_fields = {}
                 if options.include_usage:
                     chunk["usage"] = self._usage() if options.continuous_usage_stats else None
                 if choice["finish_reason"]:
@@ -67,10 +85,10 @@ class Writer(ABC):
             yield head | {"choices": [], "usage": self._usage()}
 
     def _report(self, index: int) -> dict[str, Any]:
-        return {"index": index} | self._live.report(index, self._body.return_step_lengths)
+        return {"index": index} | self.live.report(index, self._body.return_step_lengths)
 
     def _usage(self) -> dict[str, Any]:
-        live = self._live
+        live = self.live
         return {
             "prompt_tokens": live.prompt_tokens,
             "completion_tokens": live.completion_tokens,

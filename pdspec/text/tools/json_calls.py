@@ -9,23 +9,41 @@ from pdspec.text.parts import PartKind, Scanner, Steps
 _CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 
 
-def read_json_calls(scanner: Scanner, opener: str, closer: str, constrained: bool = False) -> Steps[None]:
+def read_json_calls(scanner: Scanner, opener: str, closer: str, only_calls: bool = False) -> Steps[None]:
     """Reads one call, or a list of them, after an `opener` that has been consumed.
 
-    What turns out to be no call of a listed tool stays content, as it was written. The exception is
-    `constrained` text, which a grammar has made a list of calls: that can only have been cut short.
+    What turns out to be no call of a listed tool stays content, as it was written. The exception is where
+    a grammar allows `only_calls`: then it can only have been cut short.
     """
     preamble = opener + (yield from scanner.take_run(" \n\t["))
     while (yield from scanner.next_is("{")):
-        if no_call := (yield from _read_call(scanner, constrained)):
+        if no_call := (yield from _read_call(scanner, only_calls)):
             scanner.emit(PartKind.CONTENT, preamble + no_call)
             return
         if closer:
-            yield from scanner.skip(closer)
+            yield from scanner.take(closer)
         preamble = ""
         yield from scanner.take_run(" \n\t,;]")
-    if not constrained:
+    if not only_calls:
         scanner.emit(PartKind.CONTENT, preamble)
+
+
+def read_json_arguments(scanner: Scanner) -> Steps[None]:
+    """Emits the object that comes next, as the arguments of the call that has begun."""
+    nesting = _Nesting()
+    yield from scanner.skip_space()
+    while (yield from scanner.has_more()):
+        text = scanner.unread
+        for length, character in enumerate(text, 1):
+            nesting.push(character)
+            if nesting.depth == 0:
+                text = text[:length]
+                break
+        scanner.emit(PartKind.ARGUMENTS, text)
+        scanner.unread = scanner.unread[len(text) :]
+        if nesting.depth == 0:
+            break
+    yield from scanner.skip_space()
 
 
 class _Nesting:
@@ -85,7 +103,7 @@ class _CallReader:
             self._in_arguments = True
 
 
-def _read_call(scanner: Scanner, constrained: bool) -> Steps[str]:
+def _read_call(scanner: Scanner, only_calls: bool) -> Steps[str]:
     """Reads one JSON object. Returns its text if it is no call."""
     reader = _CallReader(scanner)
     yield from scanner.skip_space()
@@ -93,18 +111,20 @@ def _read_call(scanner: Scanner, constrained: bool) -> Steps[str]:
         scanner.unread = reader.push(scanner.unread)
     if reader.begun:
         return ""
+    text = "".join(reader.characters)
+    if scanner.constrained:  # a grammar puts the name and then the arguments first
+        return "" if only_calls else text
 
     # The name may have come after the arguments, or there may be no arguments.
-    text = "".join(reader.characters)
     try:
         call = json.loads(text)
     except (ValueError, RecursionError):
-        return "" if constrained else text
+        return text
     name = call.get("name")
     if not isinstance(name, str) or not scanner.begin_call(name):
         return text
     arguments = call.get("arguments", call.get("parameters", {}))
     if not isinstance(arguments, str):
-        arguments = json.dumps(arguments)
+        arguments = json.dumps(arguments, ensure_ascii=False)
     scanner.emit(PartKind.ARGUMENTS, arguments)
     return ""

@@ -2,10 +2,10 @@
 
 import importlib
 import pkgutil
+import re
 
 from pdspec.text.tools import formats
 from pdspec.text.tools.base import ToolFormat
-from pdspec.text.tools.fallback import FALLBACK_FORMAT, template_takes_tools
 
 
 def _find_formats() -> dict[str, ToolFormat]:
@@ -18,13 +18,14 @@ def _find_formats() -> dict[str, ToolFormat]:
 
 
 FORMATS = _find_formats()  # by each value of --tool-call-parser
+_FALLBACK = FORMATS["hermes"]
 
 
 def choose_format(name: str, template: str) -> ToolFormat:
     """The named format, or, if the name is empty, the one that the chat template suggests."""
     if name:
         return FORMATS[name]
-    if not template_takes_tools(template):
-        return FALLBACK_FORMAT
+    if not re.search(r"\btools\b", template):
+        return _FALLBACK
     suggested = [each for each in FORMATS.values() if each.template_sign in template]
-    return max(suggested, key=lambda each: each.priority, default=FALLBACK_FORMAT)
+    return max(suggested, key=lambda each: each.priority, default=_FALLBACK)

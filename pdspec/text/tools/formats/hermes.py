@@ -1,6 +1,10 @@
 """Hermes and Qwen: each call is a JSON object between <tool_call> and </tool_call>."""
 
-from pdspec.text.tools.base import CallSymbols, ToolFormat
+from collections.abc import Sequence
+
+from pdspec.text.conversation import Tool
+from pdspec.text.tools.base import ToolFormat
+from pdspec.text.tools.rules import Rules
 
 
 class Hermes(ToolFormat):
@@ -11,10 +15,9 @@ class Hermes(ToolFormat):
     template_sign = opener
     priority = 1
 
-    def strict_rule(self, symbols: CallSymbols, parallel: bool) -> str:
-        body = rf'"\n" {symbols.call} "\n" {symbols.closer}'
-        more = rf'("\n" {symbols.opener} {body})*' if parallel else ""
-        return f"{symbols.text} | {symbols.text_then_opener} {body} {more}"
+    def calls_rule(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        call = rf'"\n" {rules.json_call(tools)} "\n" {rules.marker(self.closer)}'
+        return self.repeated(rules, call, parallel, "\n")
 
 
 FORMAT = Hermes()

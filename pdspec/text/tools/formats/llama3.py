@@ -1,24 +1,27 @@
 """Llama 3: a JSON object, after <|python_tag|> or at the very start of the response."""
 
-from pdspec.text.parts import Scanner, Steps
-from pdspec.text.tools.base import CallSymbols, ToolFormat
-from pdspec.text.tools.json_calls import read_json_calls
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pdspec.text.conversation import Tool
+from pdspec.text.tools.base import ToolFormat
+from pdspec.text.tools.rules import Rules
 
 
 class Llama3(ToolFormat):
     name = "llama3"
     opener = "<|python_tag|>"
     arguments_key = "parameters"
+    bare_calls = True
     template_sign = "<|start_header_id|>"
     priority = -1  # models tuned for other formats keep Llama's headers
 
-    def strict_rule(self, symbols: CallSymbols, parallel: bool) -> str:
-        text_that_is_no_call = r"/[^{\s<](.|\n)*/"
-        return f"{text_that_is_no_call} | {symbols.opener}? {symbols.call}"
+    def calls_rule(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        return rules.json_call(tools, self.arguments_key)
 
-    def read_bare_calls(self, scanner: Scanner) -> Steps[None]:
-        if (yield from scanner.next_is("{")):
-            yield from read_json_calls(scanner, "", self.closer)
+    def write_call(self, name: str, arguments: Any) -> str:
+        return json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
 
 
 FORMAT = Llama3()

@@ -1,0 +1,1 @@
+"""Anthropic's dialect: /v1/messages and its count_tokens."""

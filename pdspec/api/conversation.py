@@ -1,0 +1,102 @@
+"""What the chat dialects share: each fills in one `Conversation`, which is served in one way."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pdspec.api import grammars
+from pdspec.api.fields import MAX_SCHEMA_BYTES, Body, GenerationFields, JsonObject, Source
+from pdspec.api.frontend import Frontend
+from pdspec.api.generation import PromptSpec, RequestOptions
+from pdspec.api.live_request import LiveRequest
+from pdspec.api.origin import Origin
+from pdspec.api.prompts import COUNTED_CONTEXTS, Prompt, tokenise
+from pdspec.core.errors import RequestError
+from pdspec.text import chat
+from pdspec.text.chat_prompt import THINKING_SWITCHES
+from pdspec.text.conversation import Conversation, Thinking
+from pdspec.text.grammars import FieldGrammar
+from pdspec.text.tokenizer import Tokenizer
+
+MAX_TOOLS = 128
+MAX_TURNS = 65536  # and parts of one
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+# Some gateways keep a long signature in the id of a call.
+CallId = Source
+ToolMode = Literal["auto", "none", "required"]
+
+
+class ConversationFields(GenerationFields):
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+
+    @abstractmethod
+    def conversation(self) -> Conversation: ...
+
+    @abstractmethod
+    def token_limit(self) -> int | None: ...
+
+    def num_top_logprobs(self) -> int | None:
+        """None for no logprobs at all."""
+        return None
+
+
+async def start_conversation(frontend: Frontend, body: ConversationFields, origin: Origin) -> LiveRequest:
+    async def prepare(tokenizer: Tokenizer) -> tuple[list[PromptSpec], None]:
+        content = await grammars.from_fields(body)
+        return [await asyncio.to_thread(prompt_spec, body, content, tokenizer)], None
+
+    live, _ = await frontend.start(origin, body, body.n, prepare)
+    return live
+
+
+def prompt_spec(body: ConversationFields, content: FieldGrammar | None, tokenizer: Tokenizer) -> PromptSpec:
+    """`content` is the grammar of the response's content. It blocks."""
+    conversation = _with_template_kwargs(body)
+    prepared = chat.prepare(conversation, content, tokenizer)
+    options = RequestOptions(
+        body.token_limit(),
+        seed=body.seed,
+        cache_salt=body.salt,
+        top_logprobs=body.num_top_logprobs(),
+        grammar=prepared.grammar,
+        parser=prepared.parser_options,
+        opens_text=not conversation.continue_final_turn,
+    )
+    return PromptSpec(Prompt(prepared.prompt, conversation.field, chat=True), body, options)
+
+
+def chat_prompt(body: ConversationFields, tokenizer: Tokenizer) -> Prompt:
+    """The prompt that the request would have. It blocks."""
+    return prompt_spec(body, grammars.from_fields_blocking(body), tokenizer).prompt
+
+
+async def count_tokens(frontend: Frontend, body: ConversationFields) -> int:
+    """A history that has outgrown the context is counted too, as its client needs to know by how much."""
+    model = await frontend.choose_model(body.model)
+    prompt = await asyncio.to_thread(chat_prompt, body, model.tokenizer)
+    return len(await tokenise(prompt, model.tokenizer, COUNTED_CONTEXTS * model.max_len))
+
+
+def check_size(tools: Sequence[Body]) -> None:
+    if sum(len(tool.model_dump_json(exclude_none=True)) for tool in tools) > MAX_SCHEMA_BYTES:
+        raise RequestError("tools", f"are over the limit of {MAX_SCHEMA_BYTES} bytes")
+
+
+def _with_template_kwargs(body: ConversationFields) -> Conversation:
+    conversation = body.conversation()
+    variables = conversation.template_variables | body.chat_template_kwargs
+    thinking = _switch_thinking(conversation.thinking, body.chat_template_kwargs)
+    return replace(conversation, template_variables=variables, thinking=thinking)
+
+
+def _switch_thinking(thinking: Thinking, kwargs: JsonObject) -> Thinking:
+    """The template's own switch counts too. Where the two disagree, thinking is off."""
+    switches = [kwargs[name] for name in THINKING_SWITCHES if isinstance(kwargs.get(name), bool)]
+    if not switches:
+        return thinking
+    return replace(thinking, enabled=all(switches) and thinking.enabled is not False)

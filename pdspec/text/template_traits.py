@@ -1,0 +1,73 @@
+"""What a chat template can show. Many drop what they do not know without a word, so each is tried on samples."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from pdspec.core.errors import RequestError
+from pdspec.text.tokenizer import Tokenizer
+
+SHORT_ID_LENGTH = 9
+
+_TOOL_NAME = "sample_tool"
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "A value"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": _TOOL_NAME, "description": "A tool", "parameters": _PARAMETERS}}]
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    tools: bool
+    calls: bool
+    parallel_calls: bool  # several in one turn
+    text_arguments: bool  # those that are not a JSON object
+    any_call_id: bool  # otherwise an id has nine letters and digits
+    results: bool
+    system: bool
+    later_system: bool  # one that is not the first turn
+
+
+@functools.lru_cache(maxsize=16)
+def traits_of(tokenizer: Tokenizer) -> Traits:
+    def shows(messages: list[dict[str, Any]], *texts: str, tools: Any = None) -> bool:
+        try:
+            prompt = tokenizer.render(messages, tools=tools)
+        except RequestError:
+            return False
+        return all(text in prompt for text in texts)
+
+    def shows_calls(*arguments: Any, id_length: int = SHORT_ID_LENGTH, text: str = "ARGUMENT") -> bool:
+        return shows(_tool_use(arguments, id_length), text, tools=_TOOLS)
+
+    system = _turn("system", "INSTRUCTION")
+    question = _turn("user", "QUESTION")
+    exchange = [question, _turn("assistant", "ANSWER")]
+    follow_up = _turn("user", "FOLLOW-UP")
+    # A template that shows only some turns means to.
+    is_selective = not shows([*exchange, follow_up], "QUESTION", "ANSWER", "FOLLOW-UP")
+    tools = shows([question], _TOOL_NAME, tools=_TOOLS)
+    argument = {"x": "ARGUMENT"}
+    calls = tools and shows_calls(argument)
+    return Traits(
+        tools=tools,
+        calls=calls,
+        parallel_calls=not calls or shows_calls({"x": "first"}, argument),
+        text_arguments=not calls or shows_calls("ARGUMENT"),
+        any_call_id=not calls or shows_calls(argument, id_length=30),
+        results=tools and shows_calls(argument, text="RESULT"),
+        system=is_selective or shows([system, question], "INSTRUCTION"),
+        later_system=is_selective or shows([*exchange, system, follow_up], "INSTRUCTION"),
+    )
+
+
+def _turn(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def _tool_use(arguments: tuple[Any, ...], id_length: int) -> list[dict[str, Any]]:
+    calls = []
+    results = []
+    for index, each in enumerate(arguments):
+        id = str(index) * id_length
+        calls.append({"id": id, "type": "function", "function": {"name": _TOOL_NAME, "arguments": each}})
+        results.append(_turn("tool", "RESULT") | {"tool_call_id": id, "name": _TOOL_NAME})
+    return [_turn("user", "QUESTION"), _turn("assistant", "") | {"tool_calls": calls}, *results]
