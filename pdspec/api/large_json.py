@@ -15,9 +15,9 @@ from pdspec.core.errors import RequestError
 MAX_VALUES = 1 << 17
 
 _ID_FIELDS = ("prompt", "input_ids", "tokens")
-# Each of these takes about 0.4 ms.
+# Each of these takes under a millisecond.
 _SLICE_CHARACTERS = 16 << 10
-_VALUES_AT_ONCE = 256
+_VALUES_AT_ONCE = 512
 _OPENS_NUMBERS = re.compile(r"\[\s*[-0-9]")
 _FIELD_NAME = re.compile(r'"(\w+)"\s*:\s*$', re.ASCII)
 _FIELD_NAME_CHARACTERS = 80

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from pdspec.api.fields import Body
 from pdspec.api.large_json import MAX_VALUES, LargeDecoder
 from pdspec.api.prompts import COUNTED_CONTEXTS
-from pdspec.api.threads import HUGE, run_by_size
+from pdspec.api.threads import HUGE, body_size, huge_thread_free, run_for_body
 from pdspec.core.errors import ContextLengthError, OverloadedError, RequestError
 
 MAX_BODY_BYTES = 16 << 20
@@ -22,8 +22,6 @@ MAX_BODY_BYTES = 16 << 20
 _LARGE_BODY_BYTES = 256 << 10
 # Of all the large bodies that are being read, or wait to be parsed.
 _MAX_HELD_BYTES = 128 << 20
-# Parsing a huge body keeps the GIL, so short requests have it to themselves for this long before the next.
-_REST_SECONDS = 0.02
 
 Parsed = TypeVar("Parsed", bound=Body)
 
@@ -39,7 +37,6 @@ class BodyReader:
     def __init__(self, longest_context: Callable[[], int | None]) -> None:
         self._longest_context = longest_context  # None until a worker has joined
         self._held_bytes = 0
-        # With one huge body in the thread's queue at a time, those already parsed go on before more are.
         self._huge_turn = asyncio.Lock()
 
     async def read(self, request: Request, kind: type[Parsed]) -> Parsed:
@@ -54,6 +51,7 @@ class BodyReader:
                 if len(raw) > _LARGE_BODY_BYTES:
                     self._hold(len(raw) - held)
                     held = len(raw)
+            body_size.set(len(raw))
             return await self._parse(raw, kind)
         finally:
             self._held_bytes -= held
@@ -69,10 +67,10 @@ class BodyReader:
                 body = json.loads(raw)
             return validate(body, kind)
         if len(raw) <= HUGE:
-            return await run_by_size(len(raw), _parse_large, raw, kind, self._longest_context())
+            return await run_for_body(_parse_large, raw, kind, self._longest_context())
         async with self._huge_turn:
-            await asyncio.sleep(_REST_SECONDS)
-            return await run_by_size(len(raw), _parse_large, raw, kind, self._longest_context())
+            await huge_thread_free()
+            return await run_for_body(_parse_large, raw, kind, self._longest_context())
 
 
 def documented(kind: type[Body]) -> dict[str, Any]:

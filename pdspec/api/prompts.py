@@ -34,30 +34,28 @@ def is_batch(given: GivenPrompts) -> bool:
     return isinstance(given, list) and bool(given) and not isinstance(given[0], int)
 
 
-def counting_limit(content: str | list[int], max_len: int) -> int:
-    """The `max_tokens` for a prompt that is only counted. A client counts to learn by how much it is over."""
-    return max_len if len(content) > _MAX_COUNTED_CHARACTERS else COUNTED_CONTEXTS * max_len
-
-
 async def tokenise(prompt: Prompt, tokenizer: Tokenizer, max_tokens: int) -> list[int]:
     """Refuses a text that is far over `max_tokens`. One that is a little over is returned."""
-    content = prompt.content
-    if content and isinstance(content, str):
-        # A chat template writes its own special tokens.
-        content = await encode_text(content, prompt.field, tokenizer, max_tokens, add_special_tokens=not prompt.chat)
-    if not content or isinstance(content, str):
-        raise RequestError(prompt.field, "is empty")
-    return content
-
-
-async def encode_text(
-    text: str,
-    field: str,
-    tokenizer: Tokenizer,
-    max_tokens: int,
-    add_special_tokens: bool,
-) -> list[int]:
-    ids = await run_by_size(len(text), tokenizer.encode_within, text, add_special_tokens, max_tokens)
+    ids = await _ids_within(prompt, tokenizer, max_tokens)
     if ids is None:
-        raise ContextLengthError(field, max_tokens)
+        raise ContextLengthError(prompt.field, max_tokens)
+    if not prompt.content or not ids:
+        raise RequestError(prompt.field, "is empty")
     return ids
+
+
+async def tokenise_to_count(prompt: Prompt, tokenizer: Tokenizer, max_len: int) -> list[int]:
+    """Also takes a text that has outgrown the context, as its client needs to know by how much."""
+    contexts = COUNTED_CONTEXTS if len(prompt.content) <= _MAX_COUNTED_CHARACTERS else 1
+    ids = await _ids_within(prompt, tokenizer, contexts * max_len)
+    if ids is None:
+        raise ContextLengthError(prompt.field, max_len)
+    return ids
+
+
+async def _ids_within(prompt: Prompt, tokenizer: Tokenizer, limit: int) -> list[int] | None:
+    content = prompt.content
+    if not isinstance(content, str):
+        return content
+    add_special_tokens = not prompt.chat  # a chat template writes its own
+    return await run_by_size(len(content), tokenizer.encode_within, content, add_special_tokens, limit)

@@ -54,10 +54,11 @@ async def cluster_report(frontend: Frontend) -> dict[str, Any]:
     decode = [report for report in reports if report["role"] != PREFILL]
     # As one server would give them. Of several models, these are the first decode worker's.
     paths = {name: report[name] for report in decode[:1] for name in ("model_path", "tokenizer_path")}
+    replicas = {"dp_size": len(decode)}  # by which SGLang's benchmark multiplies one worker's batch
     return paths | {
         "prefill": prefill,
         "decode": decode,
-        "internal_states": [state for report in decode for state in report["internal_states"]],
+        "internal_states": [state | replicas for report in decode for state in report["internal_states"]],
         "problems": registry.problems(),
         "traffic": traffic_report(frontend),
         "version": __version__,
