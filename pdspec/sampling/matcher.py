@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # costs far more than an ordinary token does.
 _SLOW_MASK_SECONDS = 0.005
 _LARGE_GRAMMAR_CHARS = 16 << 10
+_TOO_LARGE = "is too large: it has over 65,000 rules"  # llguidance only asserts this
 
 _thread = threading.local()
 
@@ -132,7 +133,7 @@ class Matcher:
             # The next token would report it, and so does the first, for which the lexer needs no fuel.
             error = self._after_first_token().get_error()
         if error and not self.error:
-            self.error = error.splitlines()[0]
+            self.error = _TOO_LARGE if "grammar.symbols.len()" in error else error.splitlines()[0]
         return None if self.error else mask
 
     def depends_on_masks(self) -> bool:

@@ -39,7 +39,7 @@ def reference_chain(length):
     ids=["gbnf", "lark", "schema", "blank lines"],
 )
 def test_a_long_grammar_reaches_a_worker_intact(options, text):
-    grammar = grammars.from_options(SamplingFields(**options))
+    grammar = grammars.from_fields_blocking(SamplingFields(**options)).grammar
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(constrain, grammar).result().forced(4).tokens == encode(text)
 
@@ -49,13 +49,13 @@ def test_a_long_grammar_reaches_a_worker_intact(options, text):
 )
 def test_a_chain_that_would_overflow_the_stack_is_refused(field, source):
     with pytest.raises(RequestError, match=f"{field}.*too long a chain"):
-        grammars.from_options(SamplingFields(**{field: source}))
+        grammars.from_fields_blocking(SamplingFields(**{field: source}))
 
 
 def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
     monkeypatch.setattr(grammar_check, "_CPU_SECONDS", 0.1)
     with pytest.raises(RequestError, match=r"ebnf.*takes more than"):
-        grammars.from_options(SamplingFields(ebnf=gbnf_chain(10_000)))
+        grammars.from_fields_blocking(SamplingFields(ebnf=gbnf_chain(10_000)))
 
 
 def test_long_grammars_leave_the_shared_threads_free(monkeypatch):
@@ -64,12 +64,12 @@ def test_long_grammars_leave_the_shared_threads_free(monkeypatch):
 
     async def run():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
-        long = asyncio.create_task(grammars.from_options_on_thread(SamplingFields(ebnf=gbnf_chain(100)), None))
-        short = asyncio.create_task(grammars.from_options_on_thread(SamplingFields(regex="a"), None))
+        long = asyncio.create_task(grammars.from_fields(SamplingFields(ebnf=gbnf_chain(100))))
+        short = asyncio.create_task(grammars.from_fields(SamplingFields(regex="a")))
         try:
             assert await asyncio.wait_for(short, 30)
         finally:
             release.set()
-        assert await long == "long"
+        assert (await long).grammar == "long"
 
     asyncio.run(run())

@@ -6,8 +6,9 @@ import json
 from pdspec.core.errors import RequestError
 from pdspec.text import grammar_check
 from pdspec.text.grammar_check import Verdict
+from pdspec.text.schemas.document import Document
 from pdspec.text.schemas.references import self_contained
-from pdspec.text.schemas.rewrite import Rewriter
+from pdspec.text.schemas.rewrite import rewrite
 from pdspec.text.schemas.tree import Node, SchemaError
 
 _SHORT_SCHEMA_CHARS = 8 << 10
@@ -34,9 +35,10 @@ def _convert(source: str, strict: bool) -> Verdict:
         root, origins = self_contained(json.loads(source))
     except SchemaError as error:
         return Verdict(problem=str(error))
+    document = Document(root, origins, strict)
     if grammar_check.is_long(json.dumps(root), is_ebnf=False):
-        return grammar_check.run_in_child(_rewrite, root, origins, strict)
-    return _rewrite(root, origins, strict)
+        return grammar_check.run_in_child(_rewrite, document)
+    return _rewrite(document)
 
 
 # An agent sends the same tools on every turn. Few long ones are kept, which bounds the memory.
@@ -44,8 +46,9 @@ _convert_short = functools.lru_cache(maxsize=1024)(_convert)
 _convert_long = functools.lru_cache(maxsize=32)(_convert)
 
 
-def _rewrite(root: Node, origins: dict[str, str], strict: bool) -> Verdict:
+def _rewrite(document: Document) -> Verdict:
     try:
-        return Verdict(json.dumps(Rewriter(root, origins, strict).run()))
+        rewrite(document)
     except SchemaError as error:
         return Verdict(problem=str(error))
+    return Verdict(json.dumps(document.schema()))

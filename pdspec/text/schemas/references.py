@@ -39,9 +39,9 @@ class _Gatherer:
             where, target = self._pending.pop()
             definitions[self._names[where]] = self._copy(target, where)
         # pydantic makes a recursive model a bare reference, which would hide its properties.
-        if root.keys() - {"$schema", "x-guidance"} == {"$ref"} and definitions:
+        if root.keys() - {"$schema", "x-guidance", "type"} == {"$ref"}:
             target = referent(definitions, root)
-            if isinstance(target, dict):
+            if isinstance(target, dict) and root.get("type") in (None, target.get("type")):
                 del root["$ref"]
                 root |= copy.deepcopy(target)
         if definitions:

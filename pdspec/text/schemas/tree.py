@@ -5,6 +5,8 @@ from typing import Any
 
 Node = dict[str, Any]  # a schema other than `true` and `false`
 
+NEVER: Node = {"enum": []}  # `false`, as a node
+COMBINERS = ("$ref", "anyOf", "oneOf", "allOf")
 REF_PREFIX = "#/$defs/"
 DEFINITIONS = ("$defs", "definitions")
 _HOLD_BY_NAME = {*DEFINITIONS, "properties", "patternProperties", "dependentSchemas", "dependencies"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from pdspec.text.schemas.tree import Node, referent
 
-_COMBINERS = ("anyOf", "oneOf", "allOf")
+_LISTS = ("anyOf", "oneOf", "allOf")
 _ALL_TYPES = {"null", "boolean", "number", "string", "array", "object"}
 
 
@@ -15,7 +15,7 @@ def alternatives(definitions: Node, schema: Any) -> list[Node]:
     """Nodes of which each of the schema's values matches at least one."""
     found = []
     for node in reachable(definitions, [schema]):
-        if "$ref" not in node and not any(node.get(keyword) for keyword in _COMBINERS):
+        if "$ref" not in node and not any(node.get(keyword) for keyword in _LISTS):
             found.append(node)
         elif node.keys() & {"const", "enum", "properties"} and node is schema:
             return [node]  # it says more than its parts are likely to
@@ -35,7 +35,7 @@ def reachable(definitions: Node, schemas: Iterable[Any]) -> list[Node]:
         seen[id(node)] = node
         if "$ref" in node:
             stack.append(referent(definitions, node))
-        for keyword in _COMBINERS:
+        for keyword in _LISTS:
             if isinstance(node.get(keyword), list):
                 stack += reversed(node[keyword])
     return list(seen.values())

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pdspec.text.schemas import unions
 from pdspec.text.schemas.tree import Node, walk
 
+PROBLEM = "too many optional properties or alternatives can come at one place"
 # An estimate of the parser's items in one row, well within the limits of sampling/matcher.py for a row and a mask.
 # A mask's time grows with its square.
 _MAX_ITEMS = 6400
@@ -35,7 +36,9 @@ def too_wide(root: Node, definitions: Node) -> Place | None:
         if identity in seen:
             continue
         seen.add(identity)
-        for group in _parted_by_tag(nodes):
+        groups, opening_values = _part_company(nodes)
+        pending += opening_values
+        for group in groups:
             if max(len(nodes), sum(map(_items, group))) > _MAX_ITEMS:
                 return Place(schemas, nodes)
             pending += _members(group)
@@ -63,25 +66,49 @@ def _object_items(node: Node) -> int:
         items += _UNNAMED_ITEMS
     least = _get(node, "minProperties", int)
     if least > len(required) and node.get("maxProperties") != least:
-        items += sum(is_optional) ** 2  # llguidance repeats the object for each property that could make up the count
+        # llguidance repeats the object for each property that could make up the count.
+        items += 3 * sum(is_optional) ** 2
     return items
 
 
-def _parted_by_tag(nodes: list[Node]) -> list[list[Node]]:
-    """Objects that all begin with the same property part company there, if each has a constant for it."""
-    tags = set()
+def _part_company(nodes: list[Node]) -> tuple[list[list[Node]], list[list[Any]]]:
+    """Objects part at the required properties with which they begin, by a name or by a tag.
+
+    Returns the groups that stay together, and the schemas for each of those properties.
+    """
+    openings = {id(node): _opening(node) for node in nodes}
+    groups = []
+    values = []
+    pending = [(nodes, 0)]
+    while pending:
+        group, position = pending.pop()
+        if len(group) < 2 or any(len(openings[id(node)]) <= position for node in group):
+            groups.append(group)
+            continue
+        by_name = defaultdict(list)
+        for node in group:
+            by_name[openings[id(node)][position]].append(node)
+        for name, named in by_name.items():
+            schemas = [node["properties"][name] for node in named]
+            values.append(schemas)
+            pending += [(tagged, position + 1) for tagged in _by_tag(named, schemas)]
+    return groups, values
+
+
+def _opening(node: Node) -> list[str]:
+    return list(itertools.takewhile(_required(node).__contains__, _get(node, "properties", dict)))
+
+
+def _by_tag(nodes: list[Node], tag_schemas: list[Any]) -> list[list[Node]]:
+    """One group, unless each tag has values of its own, or the very same as another."""
     groups = defaultdict(list)
-    for node in nodes:
-        tag, schema = next(iter(_get(node, "properties", dict).items()), ("", None))
-        if tag not in _required(node) or not isinstance(schema, dict):
+    for node, schema in zip(nodes, tag_schemas, strict=True):
+        if not isinstance(schema, dict):
             return [nodes]
-        tags.add(tag)
         listed = [schema["const"]] if "const" in schema else _get(schema, "enum", list)
-        if not listed or len(tags) > 1:
-            return [nodes]
-        for value in listed:
-            groups[repr(value)].append(node)
-    return list({tuple(map(id, group)): group for group in groups.values()}.values())
+        groups[frozenset(map(repr, listed))].append(node)
+    overlap = sum(map(len, groups)) > len(frozenset().union(*groups))
+    return [nodes] if overlap or not all(groups) else list(groups.values())
 
 
 def _members(nodes: list[Node]) -> Iterator[list[Any]]:
