@@ -14,6 +14,7 @@ from pdspec.balancer.prefixes import PrefixIndex
 from pdspec.core import messages as m
 from pdspec.core.config import Security
 from pdspec.core.errors import RequestError, UnavailableError
+from pdspec.core.request import Sampling
 from pdspec.core.worker import SERVING, Change, TextAssets, WorkerInfo, WorkerStats
 from pdspec.rpc import convert, worker_pb2, worker_pb2_grpc
 from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address, batches
@@ -22,13 +23,15 @@ Inbox = Callable[["WorkerClient", m.Event | None], None]  # None: the worker is 
 
 _CALL_SECONDS = 10
 _STATS_SECONDS = 2
+# About 10 ms of unpacking, beyond which it is done off the event loop. Only a prompt's logprobs make so much.
+_LARGE_BATCH_BYTES = 192 << 10
 
 
 class WorkerClient:
     info: WorkerInfo
     prefixes: PrefixIndex
 
-    def __init__(self, url: str, channel: grpc.aio.Channel, token: str | None) -> None:
+    def __init__(self, url: str) -> None:
         self.url = url
         self.state = SERVING
         self.retired = False  # by this balancer, which stays connected only until its requests are done
@@ -36,10 +39,6 @@ class WorkerClient:
         # Of this balancer's requests there: tokens to compute for prefill, tokens of pages for decode.
         self.load = 0
         self.inboxes: dict[str, Inbox] = {}
-        self._stub: Any = worker_pb2_grpc.WorkerStub(channel)  # type: ignore[no-untyped-call]
-        self._headers: list[tuple[str, str | bytes]] = []
-        if token:
-            self._headers.append((TOKEN_HEADER, token.encode()))
         self._outbox: asyncio.Queue[m.Command | None] = asyncio.Queue()
         self._calls: set[asyncio.Future[Any]] = set()
 
@@ -55,9 +54,9 @@ class WorkerClient:
     ) -> AsyncIterator["WorkerClient"]:
         """With a `tls_name`, the worker must show a certificate for it."""
         async with _open_channel(address(host, port), security, tls_name) as channel:
-            client = cls(url, channel, security.token)
+            client = cls(url)
             try:
-                await client._open(urlsplit(url).hostname or host)
+                await client._open(channel, security.token, urlsplit(url).hostname or host)
                 yield client
             finally:
                 client.close()
@@ -78,9 +77,16 @@ class WorkerClient:
     async def relay(self) -> None:
         """Delivers the worker's events until the session ends."""
         while (batch := await self._session.read()) is not grpc.aio.EOF:
-            self._deliver(batch)
+            if batch.ByteSize() > _LARGE_BATCH_BYTES:
+                self._deliver(await asyncio.to_thread(convert.events.unpack, batch))
+            else:
+                self._deliver(convert.events.unpack(batch))
 
     def send(self, command: m.Command) -> None:
+        if isinstance(command, m.Generate | m.Prefill | m.Reserve) and self._would_ignore(command.request.sampling):
+            problem = f"is not supported by the worker at {self.url}, which runs an older release"
+            self.inboxes[command.id](self, m.Refused(command.id, "logprobs_after_temperature", problem))
+            return
         self._outbox.put_nowait(command)
 
     async def text_assets(self) -> TextAssets:
@@ -101,8 +107,14 @@ class WorkerClient:
             for inbox in self.inboxes.values():
                 inbox(self, None)
 
-    def _deliver(self, batch: Any) -> None:
-        for event in convert.events.unpack(batch):
+    def _would_ignore(self, sampling: Sampling) -> bool:
+        """Protobuf drops a field that it does not know, so an older worker cannot refuse one itself."""
+        if self.info.has_logprobs_after_temperature:
+            return False
+        return sampling.logprobs >= 0 and sampling.logprob_temperature != 1
+
+    def _deliver(self, events: list[m.Event]) -> None:
+        for event in events:
             if inbox := self.inboxes.get(event.id):
                 inbox(self, event)
             elif isinstance(event, m.Status):
@@ -128,13 +140,20 @@ class WorkerClient:
             self._calls.remove(ended)
             ended.set_result(None)
 
-    async def _open(self, host: str) -> None:
+    def _describe(self, info: WorkerInfo) -> None:
+        self.info = info
+        self.prefixes = PrefixIndex(info.pool_tokens)
+
+    async def _open(self, channel: grpc.aio.Channel, token: str | None, host: str) -> None:
+        self._stub: Any = worker_pb2_grpc.WorkerStub(channel)  # type: ignore[no-untyped-call]
+        self._headers: list[tuple[str, str | bytes]] = []
+        if token:
+            self._headers.append((TOKEN_HEADER, token.encode()))
         info = convert.from_message(WorkerInfo, await self._call(self._stub.Describe))
         if info.endpoint.host in ("0.0.0.0", "::"):
             endpoint = dataclasses.replace(info.endpoint, host=host)
             info = dataclasses.replace(info, endpoint=endpoint)
-        self.info = info
-        self.prefixes = PrefixIndex(info.pool_tokens)
+        self._describe(info)
 
         commands = (convert.commands.pack(batch) async for batch in batches(self._outbox))
         headers = [*self._headers, (BOOT_ID_HEADER, info.endpoint.boot_id)]
@@ -142,7 +161,7 @@ class WorkerClient:
         # A session opens with the worker's state.
         first = await asyncio.wait_for(self._session.read(), _CALL_SECONDS)
         if first is not grpc.aio.EOF:
-            self._deliver(first)
+            self._deliver(convert.events.unpack(first))
 
 
 def _open_channel(target: str, security: Security, tls_name: str | None) -> grpc.aio.Channel:

@@ -25,6 +25,14 @@ class Sampling:
     grammar: str = ""  # in llguidance's form
     logprobs: int = -1  # how many top logprobs to give beside each token's own; -1 for no logprobs
     max_draft_tokens: int = 63  # in one step; 0 turns speculation off
+    logprobs_after_temperature: bool = False  # of generated tokens; a prompt's are always raw
+
+    @property
+    def logprob_temperature(self) -> float:
+        """What the logits are divided by for the logprobs of generated tokens. A greedy request's are raw."""
+        if self.logprobs_after_temperature and self.temperature > 0:
+            return self.temperature
+        return 1.0
 
     @property
     def penalised(self) -> bool:

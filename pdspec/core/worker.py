@@ -62,6 +62,7 @@ class WorkerInfo:
     context_length: int
     pool_tokens: int  # no longer request fits; where windows free their pages, more than the pool has slots for
     pool_pages: int = 0  # 0 from an older worker, which has a page for each `page_size` of its tokens
+    has_logprobs_after_temperature: bool = False  # an older worker would ignore that option
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,6 +79,7 @@ def _assemble(
         context_length=loaded.context_length,
         pool_tokens=scheduler.pool_tokens,
         pool_pages=pool.total,
+        has_logprobs_after_temperature=True,
     )
     page_bytes = loaded.layout.page_bytes(Rank())
     return Engine(

@@ -109,7 +109,8 @@ class Kernels(Protocol):
     def gather_logprobs(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
         """float32 [rows, 1 + 2 * MAX_TOP_LOGPROBS]: each token's logprob, the best logprobs, and their tokens.
 
-        Only a row's `wanted` best are meaningful, and nothing of it where that is -1.
+        `wanted` is float32 [rows, 2]: how many of the best are meaningful, and the temperature that divides the logits.
+        Nothing of a row is meaningful where that number is -1.
         """
 
     def sample(self, logits: Tensor, sampling_params: SamplingTensors) -> Tensor:

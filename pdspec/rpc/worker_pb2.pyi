@@ -71,7 +71,7 @@ class Event(_message.Message):
     def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., leased: _Optional[_Union[Leased, _Mapping]] = ..., pulled: _Optional[_Union[Pulled, _Mapping]] = ..., lease_ended: _Optional[_Union[LeaseEnded, _Mapping]] = ..., flushed: _Optional[_Union[Flushed, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_new_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "bias_values", "grammar", "logprobs", "max_draft_tokens")
+    __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_new_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "bias_values", "grammar", "logprobs", "max_draft_tokens", "logprobs_after_temperature")
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +88,7 @@ class Sampling(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_AFTER_TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     max_new_tokens: int
     temperature: float
     top_k: int
@@ -104,7 +105,8 @@ class Sampling(_message.Message):
     grammar: str
     logprobs: int
     max_draft_tokens: int
-    def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., grammar: _Optional[str] = ..., logprobs: _Optional[int] = ..., max_draft_tokens: _Optional[int] = ...) -> None: ...
+    logprobs_after_temperature: bool
+    def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., grammar: _Optional[str] = ..., logprobs: _Optional[int] = ..., max_draft_tokens: _Optional[int] = ..., logprobs_after_temperature: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "parallel_samples_id", "trace", "client")
@@ -351,7 +353,7 @@ class Fingerprint(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., dtype: _Optional[str] = ..., config: _Optional[str] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., page_size: _Optional[int] = ..., drafter: _Optional[str] = ..., draft_weights: _Optional[str] = ..., transport: _Optional[str] = ..., page_layout: _Optional[str] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages")
+    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages", "has_logprobs_after_temperature")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -363,6 +365,7 @@ class WorkerInfo(_message.Message):
     POOL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_ROLE_FIELD_NUMBER: _ClassVar[int]
     POOL_PAGES_FIELD_NUMBER: _ClassVar[int]
+    HAS_LOGPROBS_AFTER_TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     role: str
     fingerprint: Fingerprint
     endpoint: Endpoint
@@ -374,7 +377,8 @@ class WorkerInfo(_message.Message):
     pool_tokens: int
     launch_role: str
     pool_pages: int
-    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ...) -> None: ...
+    has_logprobs_after_temperature: bool
+    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ..., has_logprobs_after_temperature: _Optional[bool] = ...) -> None: ...
 
 class TextAssets(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens_json", "eos_token_ids", "sampling_defaults_json", "tool_format")

@@ -127,7 +127,8 @@ class Step:
     def echo(self, first_index: int, tokens: Tensor, num_top_logprobs: int) -> Tensor:
         """Logprobs of prompt tokens, from the hidden states of the last step, which must have run outside a graph."""
         hidden = self.hidden[first_index : first_index + len(tokens)]
-        wanted = torch.full_like(tokens, num_top_logprobs)
+        wanted = torch.ones(len(tokens), 2, device=tokens.device)  # no temperature applies to a prompt
+        wanted[:, 0].fill_(num_top_logprobs)
         logprobs = []
         for start in range(0, len(tokens), _ECHO_TOKENS):
             piece = slice(start, start + _ECHO_TOKENS)

@@ -30,7 +30,8 @@ class LogitsProcessorState:
         _, max_requests, max_nodes = states.trees.shape
         device = states.device
         mask_words = mask_bytes(vocab_size) // 4
-        self.logprobs = torch.full((max_requests,), -1, device=device)  # as in Sampling
+        # Each row is a `wanted` of Kernels.gather_logprobs.
+        self.logprobs = torch.tensor([-1.0, 1.0], device=device).repeat(max_requests, 1)
         self._states = states
         # Below this length a request's masks apply, even without a grammar.
         self._min_lengths = torch.zeros(max_requests, dtype=torch.int64, device=device)
@@ -46,7 +47,7 @@ class LogitsProcessorState:
         device = self._states.device
         penalties = [sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty]
         self._penalties[req_index] = upload([sampling.penalised, *penalties], device, torch.float32)
-        self.logprobs[req_index].fill_(sampling.logprobs)
+        self.logprobs[req_index] = upload([sampling.logprobs, sampling.logprob_temperature], device, torch.float32)
         if sampling.penalised:
             self._count_given_tokens(new_request)
             bias_tokens = upload(sampling.bias_tokens, device)

@@ -302,9 +302,10 @@ def test_bias_penalties_masks_and_logprobs(both, device, dtype):
     )
     processors = LogitsProcessors(*(tensor.to(device) for tensor in processors))
     close(*(k.adjust(logits, processors) for k in both), torch.float32)
-    tokens, wanted = torch.tensor([[0, 5, 2099, 7, 7], [20, 3, 0, 1, -1]], device=device)
+    tokens = torch.tensor([0, 5, 2099, 7, 7], device=device)
+    wanted = torch.tensor([[20, 1], [3, 0.3], [0, 2], [1, 1], [-1, 1]], device=device)
     actual, expected = (k.gather_logprobs(logits, tokens, wanted) for k in both)
-    for row, count in enumerate(wanted[:4].tolist()):
+    for row, count in enumerate(wanted[:4, 0].int().tolist()):
         close(actual[row, : 1 + count], expected[row, : 1 + count], torch.float32)
         best = actual[row, 21 : 21 + count].long()
         assert torch.equal(logits[row, best], logits[row].topk(count).values) and len(best.unique()) == count

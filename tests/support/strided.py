@@ -42,5 +42,5 @@ def through_every_kernel(kernels, strided):
         "attention": kernels.attention(normal(2 * 16, 5).T, batch, kv, 0),
         "sample": kernels.sample(normal(5, 40), greedy),
         "topk": kernels.topk(normal(5, 40), greedy, 2),
-        "gather_logprobs": kernels.gather_logprobs(normal(5, 40), zeros, zeros)[:, 0],
+        "gather_logprobs": kernels.gather_logprobs(normal(5, 40), zeros, torch.ones(5, 2, device=zeros.device))[:, 0],
     }

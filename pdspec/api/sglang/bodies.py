@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, TypeVar
 from pydantic import Field
 
 from pdspec.api.fields import (
+    MAX_PROMPTS,
     Body,
     Count,
     Name,
@@ -26,6 +27,18 @@ _DEFAULT_MAX_NEW_TOKENS = 128
 
 Value = TypeVar("Value")
 _Start = Annotated[int, Field(ge=-1, lt=2**30)]
+# One value for each prompt. Neither a long list nor a bad one is read to its end.
+_Each = Annotated[list[Value], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+
+PER_PROMPT_FIELDS = (
+    "sampling_params",
+    "rid",
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "cache_salt",
+    "extra_key",
+)
 
 
 class SamplingParams(SamplingFields):
@@ -36,12 +49,15 @@ class SamplingParams(SamplingFields):
 class GenerateBody(RequestFields):
     text: Text | Texts | None = None
     input_ids: TokenIds | TokenBatch | None = None
-    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
-    rid: Name | list[Name] | None = None
-    return_logprob: bool | list[bool] = False
-    logprob_start_len: _Start | list[_Start] = -1
-    top_logprobs_num: TopLogprobs | list[TopLogprobs] = 0
+    sampling_params: SamplingParams | _Each[SamplingParams] = SamplingParams()
+    rid: Name | _Each[Name] | None = None
+    return_logprob: bool | _Each[bool] = False
+    logprob_start_len: _Start | _Each[_Start] = -1
+    top_logprobs_num: TopLogprobs | _Each[TopLogprobs] = 0
+    cache_salt: Name | _Each[Name] = ""  # type: ignore[assignment]
+    extra_key: Name | _Each[Name] = ""  # type: ignore[assignment]
     return_text_in_logprobs: bool = False
+    incremental_stream: bool = False
 
     unsupported: ClassVar = {
         "return_hidden_states": (False,),
@@ -60,20 +76,26 @@ class GenerateBody(RequestFields):
         given, _ = self._given_prompts()
         return is_batch(given)
 
+    @property
+    def num_choices(self) -> int:
+        count = len(split_prompts(*self._given_prompts()))
+        return sum(params.n for params in one_each(self.sampling_params, count, "sampling_params"))
+
     def prompt_specs(self) -> list[PromptSpec]:
         prompts = split_prompts(*self._given_prompts())
         count = len(prompts)
-        all_params = _one_each(self.sampling_params, count, "sampling_params")
-        wants_logprobs = _one_each(self.return_logprob, count, "return_logprob")
-        starts = _one_each(self.logprob_start_len, count, "logprob_start_len")
-        top_logprobs = _one_each(self.top_logprobs_num, count, "top_logprobs_num")
+        all_params = one_each(self.sampling_params, count, "sampling_params")
+        wants_logprobs = one_each(self.return_logprob, count, "return_logprob")
+        starts = one_each(self.logprob_start_len, count, "logprob_start_len")
+        top_logprobs = one_each(self.top_logprobs_num, count, "top_logprobs_num")
+        salts = self._salts(count)
 
         specs = []
         for index, params in enumerate(all_params):
             options = RequestOptions(
                 _DEFAULT_MAX_NEW_TOKENS if params.max_new_tokens is None else params.max_new_tokens,
                 seed=params.sampling_seed,
-                cache_salt=self.salt,
+                cache_salt=salts[index],
                 top_logprobs=top_logprobs[index] if wants_logprobs[index] else None,
                 # The token at the start is listed, but with no logprob.
                 echo_from=starts[index] + 1 if wants_logprobs[index] else 0,
@@ -83,10 +105,16 @@ class GenerateBody(RequestFields):
 
     def prompt_ids(self, count: int, request_id: str) -> list[str]:
         if self.rid:
-            return _one_each(self.rid, count, "rid")
+            return one_each(self.rid, count, "rid")
         if self.is_batch:
             return [uuid.uuid4().hex for _ in range(count)]
         return [request_id]
+
+    def _salts(self, count: int) -> list[str]:
+        cache_salts = one_each(self.cache_salt, count, "cache_salt")
+        extra_keys = one_each(self.extra_key, count, "extra_key")
+        pairs = zip(cache_salts, extra_keys, strict=True)
+        return [RequestFields(cache_salt=salt, extra_key=key).salt for salt, key in pairs]
 
     def _given_prompts(self) -> tuple[GivenPrompts, str]:
         """With the name of their field."""
@@ -102,7 +130,7 @@ class AbortBody(Body):
     abort_all: bool = False
 
 
-def _one_each(given: Value | list[Value], count: int, field: str) -> list[Value]:
+def one_each(given: Value | list[Value], count: int, field: str) -> list[Value]:
     if not isinstance(given, list):
         return [given] * count
     if len(given) != count:

@@ -223,8 +223,8 @@ class NativeKernels(TreeOps):
 
     def gather_logprobs(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
         logprobs = torch.zeros(len(logits), 1 + 2 * MAX_TOP_LOGPROBS)
-        rows = (wanted >= 0).nonzero()[:, 0]
-        return logprobs.index_copy_(0, rows, gather_logprobs(logits[rows], tokens[rows]))
+        rows = (wanted[:, 0] >= 0).nonzero()[:, 0]
+        return logprobs.index_copy_(0, rows, gather_logprobs(logits[rows], tokens[rows], wanted[rows]))
 
     def sample(self, logits: Tensor, sampling_params: SamplingTensors) -> Tensor:
         return self._sample(logits, sampling_params, 1, None, None).view(-1)

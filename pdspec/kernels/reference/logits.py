@@ -38,7 +38,8 @@ def mask(logits: Tensor, processors: LogitsProcessors) -> Tensor:
     return logits.masked_fill(allowed[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def gather_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
-    logprobs = logits.float().log_softmax(1)
+def gather_logprobs(logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
+    temperatures = wanted[:, 1:]  # [rows, 1]
+    logprobs = (logits.float() / temperatures).log_softmax(1)
     best, columns = logprobs.topk(MAX_TOP_LOGPROBS)
     return torch.cat([logprobs.gather(1, tokens[:, None]), best, columns.float()], 1)

@@ -103,7 +103,7 @@ class ReferenceKernels(TreeOps):
         return logit_ops.adjust(logits, processors)
 
     def gather_logprobs(self, logits: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
-        return logit_ops.gather_logprobs(logits, tokens)
+        return logit_ops.gather_logprobs(logits, tokens, wanted)
 
     def sample(self, logits: Tensor, sampling_params: SamplingTensors) -> Tensor:
         return sampler.perturb(logits, sampling_params).argmax(1)

@@ -65,19 +65,24 @@ def _gather_logprobs(logits, tokens, wanted, out, VOCAB: tl.constexpr, MOST: tl.
     row = tl.program_id(0).to(tl.int64)
     own = logits + row * VOCAB
     logprobs = out + row * (1 + 2 * MOST)
-    count = tl.load(wanted + row)
+    count = tl.load(wanted + 2 * row).to(tl.int32)
     if count >= 0:
+        # The divisions round correctly, so a temperature of 1 changes no bit.
+        temperature = tl.load(wanted + 2 * row + 1)
         best = _best_below(own, tl.full([], 2**63 - 1, tl.int64), VOCAB, BLOCK)
         peak, _ = unpack(best)
+        peak = tl.div_rn(peak, temperature)
         sums = tl.zeros([BLOCK], tl.float32)
         for start in range(0, VOCAB, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            sums += tl.exp(tl.load(own + column, column < VOCAB, -float("inf")).to(tl.float32) - peak)
+            block = tl.load(own + column, column < VOCAB, -float("inf")).to(tl.float32)
+            sums += tl.exp(tl.div_rn(block, temperature) - peak)
         mass = peak + tl.log(tl.sum(sums, 0))
-        tl.store(logprobs, tl.load(own + tl.load(tokens + row)).to(tl.float32) - mass)
+        chosen = tl.load(own + tl.load(tokens + row)).to(tl.float32)
+        tl.store(logprobs, tl.div_rn(chosen, temperature) - mass)
         for place in range(count):
             logit, token = unpack(best)
-            tl.store(logprobs + 1 + place, logit - mass)
+            tl.store(logprobs + 1 + place, tl.div_rn(logit, temperature) - mass)
             tl.store(logprobs + 1 + MOST + place, token.to(tl.float32))
             best = _best_below(own, best, VOCAB, BLOCK)
 

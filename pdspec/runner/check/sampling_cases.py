@@ -42,13 +42,15 @@ def gather_logprobs(trial: Trial) -> Iterator[Comparison]:
     vocab = trial.sizes.target.vocab_size
     if vocab < MAX_TOP_LOGPROBS:
         return
-    wanted = [MAX_TOP_LOGPROBS, -1, 0, 3]
-    logits = trial.normal(len(wanted), vocab, scale=3)
+    counts = [MAX_TOP_LOGPROBS, -1, 0, 3]
+    temperatures = torch.tensor([1, 1, 2, 0.7])
+    wanted = torch.stack([torch.tensor(counts).float(), temperatures], 1)
+    logits = trial.normal(len(counts), vocab, scale=3)
     tokens = torch.tensor([vocab - 1, 1, 0, vocab // 2])
-    actual = trial.run("gather_logprobs", logits, tokens, torch.tensor(wanted))
-    expected = trial.reference.gather_logprobs(logits, tokens, torch.tensor(wanted))
+    actual = trial.run("gather_logprobs", logits, tokens, wanted)
+    expected = trial.reference.gather_logprobs(logits, tokens, wanted)
     logprobs = logits.float().log_softmax(1)
-    for row, count in enumerate(wanted):
+    for row, count in enumerate(counts):
         if count >= 0:
             best = actual[row, 1 + MAX_TOP_LOGPROBS :][:count].long()
             error = _logprob_error(actual[row, : 1 + count], expected[row, : 1 + count])
