@@ -108,6 +108,18 @@ class Registry:
         self._last_served.pop(url, None)
         self._tend()
 
+    def join(self, client: WorkerClient, text: TextAssets) -> None:
+        """Puts a connected worker to use."""
+        info = client.info
+        self._texts[info.fingerprint.model] = text
+        self._last_served.pop(client.url, None)
+        if client.url in self.members and info.role != PREFILL:
+            self._last_served[client.url] = info
+        self.pairs.add(client, self.clients)
+        self.clients.append(client)
+        self._rejoining.pop(client.url, None)
+        self.note(client.url, None)
+
     async def await_rejoins(self, url: str | None, leaving: Collection[WorkerClient] = ()) -> None:
         """Waits, for a bounded time, for the worker at `url`, or for all, to come back from a change of role.
 
@@ -246,14 +258,7 @@ class Registry:
         for other in self.clients:
             if other.info.endpoint.boot_id == info.endpoint.boot_id:
                 raise UnavailableError(f"it is the same process as {other.url}")
-        self._texts[model] = text
-        self._last_served.pop(member.url, None)
-        if member.url in self.members and info.role != PREFILL:
-            self._last_served[member.url] = info
-        self.pairs.add(client, self.clients)
-        self.clients.append(client)
-        self._rejoining.pop(member.url, None)
-        self.note(member.url, None)
+        self.join(client, text)
         if not member.own_port:
             log.info("The %s worker at %s has joined", info.role, member.url)
         try:

@@ -1,10 +1,11 @@
 """Serves an engine over gRPC, and routes its events to the balancer whose requests they are."""
 
 import asyncio
+import contextlib
 import dataclasses
 import hmac
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,12 @@ class WorkerService:
         await self._authorise(context)
         if _header(context, BOOT_ID_HEADER) != self._engine.info.endpoint.boot_id:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker has restarted")
+        async with contextlib.aclosing(self.run_session(requests)) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def run_session(self, requests: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
+        """Takes one balancer's Commands, and gives its Events."""
         outbox = Outbox()
         outbox.put(m.Status("", self.state))
         self._sessions.add(outbox)
