@@ -6,15 +6,16 @@ DEV := .venv/.dev
 SOURCES := pyproject.toml constraints.txt scripts/setup.sh $(shell find csrc -type f)
 BUILDS := tests/csrc/test_programs.py $(addprefix tests/cuda/,test_compile.py test_kernels.py test_conformance.py)
 DEPLOY := tests/deploy tests/release/test_chart.py
+CLIENTS := .venv-clients
 export PYTHON
 
-.PHONY: run test test-builds test-deploy test-models check-cuda rehearse-cuda lint proto setup
+.PHONY: run test test-builds test-deploy test-clients test-models check-cuda rehearse-cuda lint proto setup
 
 run: $(READY)
 	@exec $(BIN)/pdspec up $(ARGS)
 
 test: $(DEV)
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/real_models $(DEPLOY) $(BUILDS)) $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/real_models tests/clients $(DEPLOY) $(BUILDS)) $(ARGS)
 
 # The C++ under sanitizers and for Arm, and the Triton kernels interpreted and compiled for GPUs.
 test-builds: $(DEV)
@@ -23,6 +24,15 @@ test-builds: $(DEV)
 # The chart, images, alerts, Ray and the status page. Needs chromium and promtool, and micromamba for the rest.
 test-deploy: $(DEV) .tools
 	PATH="$(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadfile $(DEPLOY) $(ARGS)
+
+# SDKs and agent libraries, against a small real model.
+test-clients: $(READY) $(CLIENTS)/.ready
+	$(CLIENTS)/bin/pytest --confcutdir tests/clients tests/clients $(ARGS)
+
+$(CLIENTS)/.ready: tests/clients/requirements.txt
+	$(or $(PYTHON),python3) -m venv --clear $(CLIENTS)
+	$(CLIENTS)/bin/pip install --disable-pip-version-check --quiet --requirement $<
+	@touch $@
 
 # Real models, and an upgrade from the last release. One at a time, as they need 14 GB.
 test-models: $(DEV)

@@ -25,8 +25,6 @@ _STATUSES = {
 }
 _CLIENT_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
-CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
-
 
 class Failure(NamedTuple):
     """An error as a client is told of it, in no dialect yet."""
@@ -42,7 +40,7 @@ INTERNAL_ERROR = Failure(500, "an internal error; the server's log has the cause
 
 def describe_error(error: Exception) -> Failure:
     if isinstance(error, ContextLengthError):
-        return Failure(400, str(error), error.field, CONTEXT_LENGTH_EXCEEDED)
+        return Failure(400, str(error), error.field, "context_length_exceeded")
     if isinstance(error, RequestError):
         return Failure(400, str(error), error.field)
     for kind, status in _STATUSES.items():

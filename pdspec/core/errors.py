@@ -19,12 +19,13 @@ class RequestError(PdspecError):
 
 
 class ContextLengthError(RequestError):
-    """A prompt that leaves no room for a response. Client libraries know it by these words, and fall back."""
+    """A prompt that leaves no room for a response. Client libraries know it by two of its phrases."""
 
     def __init__(self, field: str, max_len: int, num_tokens: int | None = None) -> None:
         """`num_tokens` is None where the prompt was too long to be worth counting."""
         size = "" if num_tokens is None else f" ({num_tokens} tokens)"
-        super().__init__(field, f"the input{size} is longer than the model's context length ({max_len} tokens) allows")
+        excess = f"the input{size} is longer than the model's context length ({max_len} tokens) allows"
+        super().__init__(field, f"the prompt is too long: {excess}")
 
 
 class OverloadedError(PdspecError):

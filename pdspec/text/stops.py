@@ -45,7 +45,7 @@ class StopMatcher:
 
 
 class Stops:
-    """Finds stops in the text that is shown, and in that text with the skipped special tokens that a stop spells out."""
+    """Finds stops in the text that is shown, and also with any skipped special token that a stop spells out."""
 
     def __init__(self, stops: tuple[str, ...], keep_stop: bool) -> None:
         self._stops = stops

@@ -66,9 +66,8 @@ def test_a_prompt_over_the_context_is_reported_as_clients_know_it(server, dialec
         status, response = server.call(dialect.path, dialect.body("a" * length))
         assert status == 400
         assert "is longer than the model's context length" in response["error"]["message"]
-        if dialect is MESSAGES:
-            assert response["error"]["message"].startswith("prompt is too long")
-        else:
+        assert "prompt is too long" in response["error"]["message"]
+        if dialect is not MESSAGES:
             assert response["error"]["code"] == "context_length_exceeded"
 
 

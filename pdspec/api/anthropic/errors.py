@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pdspec.api.errors import CONTEXT_LENGTH_EXCEEDED, Failure
+from pdspec.api.errors import Failure
 
 _TYPES = {
     401: "authentication_error",
@@ -16,11 +16,8 @@ _TYPES = {
 
 
 def error_fields(failure: Failure) -> dict[str, Any]:
-    message = failure.message
-    if failure.code == CONTEXT_LENGTH_EXCEEDED:
-        message = f"prompt is too long: {message}"  # on which this API's clients shorten their history
     default = "invalid_request_error" if failure.status < 500 else "api_error"
-    return {"type": _TYPES.get(failure.status, default), "message": message}
+    return {"type": _TYPES.get(failure.status, default), "message": failure.message}
 
 
 def error_body(failure: Failure) -> dict[str, Any]:
