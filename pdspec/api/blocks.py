@@ -8,9 +8,10 @@ from typing import Any
 from fastapi import Response
 
 from pdspec.api.conversation import ConversationFields
+from pdspec.api.encoding import encode
 from pdspec.api.errors import Failure
 from pdspec.api.live_request import LiveRequest
-from pdspec.api.responses import JsonResponse, StreamResponse, encode
+from pdspec.api.responses import JsonResponse, StreamResponse
 from pdspec.text.parts import PartKind
 
 

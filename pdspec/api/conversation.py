@@ -1,6 +1,5 @@
 """What the chat dialects share: each fills in one `Conversation`, which is served in one way."""
 
-import asyncio
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,8 @@ from pdspec.api.frontend import Frontend
 from pdspec.api.generation import PromptSpec, RequestOptions
 from pdspec.api.live_request import LiveRequest
 from pdspec.api.origin import Origin
-from pdspec.api.prompts import COUNTED_CONTEXTS, Prompt, tokenise
+from pdspec.api.prompts import Prompt, tokenise_to_count
+from pdspec.api.threads import run_for_body
 from pdspec.core.errors import RequestError
 from pdspec.text import chat
 from pdspec.text.chat_prompt import THINKING_SWITCHES
@@ -46,12 +46,11 @@ class ConversationFields(GenerationFields):
 
 
 async def start_conversation(frontend: Frontend, body: ConversationFields, origin: Origin) -> LiveRequest:
-    async def prepare(tokenizer: Tokenizer) -> tuple[list[PromptSpec], None]:
+    async def render(tokenizer: Tokenizer) -> list[PromptSpec]:
         content = await grammars.from_fields(body)
-        return [await asyncio.to_thread(prompt_spec, body, content, tokenizer)], None
+        return [await run_for_body(prompt_spec, body, content, tokenizer)]
 
-    live, _ = await frontend.start(origin, body, body.n, prepare)
-    return live
+    return await frontend.start(origin, body, body.n, render)
 
 
 def prompt_spec(body: ConversationFields, content: FieldGrammar | None, tokenizer: Tokenizer) -> PromptSpec:
@@ -78,8 +77,8 @@ def chat_prompt(body: ConversationFields, tokenizer: Tokenizer) -> Prompt:
 async def count_tokens(frontend: Frontend, body: ConversationFields) -> int:
     """A history that has outgrown the context is counted too, as its client needs to know by how much."""
     model = await frontend.choose_model(body.model)
-    prompt = await asyncio.to_thread(chat_prompt, body, model.tokenizer)
-    return len(await tokenise(prompt, model.tokenizer, COUNTED_CONTEXTS * model.max_len))
+    prompt = await run_for_body(chat_prompt, body, model.tokenizer)
+    return len(await tokenise_to_count(prompt, model.tokenizer, model.max_len))
 
 
 def check_size(tools: Sequence[Body]) -> None:

@@ -10,9 +10,10 @@ from pdspec.api.errors import Failure, error_body
 from pdspec.api.openai.chat import chat_routes
 from pdspec.api.openai.completions import completion_routes
 from pdspec.api.openai.responses.routes import responses_routes
+from pdspec.api.openai.tokenize import tokenize_routes
 from pdspec.api.sglang.generate import generate_routes
 
-ROUTES = (chat_routes, completion_routes, responses_routes, messages_routes, generate_routes)
+ROUTES = (chat_routes, completion_routes, responses_routes, messages_routes, generate_routes, tokenize_routes)
 
 _WORTH_RETRYING = (429, 503)
 

@@ -5,7 +5,6 @@ import functools
 import random
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from pdspec.api.admission import Admission, Ticket
 from pdspec.api.fields import MAX_PROMPTS, RequestFields
@@ -16,9 +15,8 @@ from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.core.errors import OverloadedError, RequestError, UnavailableError
 from pdspec.text.tokenizer import Tokenizer
 
-Extra = TypeVar("Extra")
-# A dialect's prompts for a given model, and whatever else it needs to write the response.
-Prepare = Callable[[Tokenizer], Awaitable[tuple[list[PromptSpec], Extra]]]
+# Makes a request's prompts for a given model, as a chat template does.
+Render = Callable[[Tokenizer], Awaitable[list[PromptSpec]]]
 
 _DRAIN_POLL_SECONDS = 0.05
 
@@ -49,22 +47,22 @@ class Frontend:
         origin: Origin,
         body: RequestFields,
         num_choices: int,
-        prepare: Prepare[Extra],
-    ) -> tuple[LiveRequest, Extra]:
+        specs: list[PromptSpec] | Render,
+    ) -> LiveRequest:
         """Admits a request, chooses its model, and sends its choices to workers.
 
-        `prepare` is called again if the model is replaced meanwhile, as in an upgrade.
+        The prompts are made again if the model is replaced meanwhile, as in an upgrade.
         """
         with self._admit(origin, num_choices) as ticket:
             while True:
                 model = await self.choose_model(body.model)
-                specs, extra = await prepare(model.tokenizer)
-                prompts = await model.prepare(specs)
+                own_specs = specs if isinstance(specs, list) else await specs(model.tokenizer)
+                prompts = await model.prepare(own_specs)
                 # That can take seconds, and a draining worker waits only for requests that it has been sent.
                 if not self.dispatcher.registry.is_replaced(model.key):
                     break
             self.check_open()
-            live = LiveRequest(
+            return LiveRequest(
                 origin,
                 model,
                 prompts,
@@ -73,7 +71,6 @@ class Frontend:
                 ticket=ticket,
                 timeout=body.timeout,
             )
-        return live, extra
 
     def check_open(self) -> None:
         if self._closing:

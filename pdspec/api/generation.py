@@ -57,7 +57,6 @@ class ServedModel:
         self.tokenizer = tokenizer
         self.max_len = group.max_len
         self._vocab_size = info.vocab_size
-        self._workers = [client.info for client in group.decode]
         self._seeds = seeds
         self._grammars: dict[int, FieldGrammar | None] = {}  # by the fields' identity, as a batch shares them
 
@@ -136,9 +135,6 @@ class ServedModel:
         if fields.min_new_tokens > max_new_tokens:
             problem = f"is {fields.min_new_tokens}, over the limit of {max_new_tokens} tokens"
             raise RequestError("min_new_tokens", problem)
-
-        if fields.logprobs_after_temperature and not all(info.has_logprobs_after_temperature for info in self._workers):
-            raise RequestError("logprobs_after_temperature", "is not supported by a worker of an older release")
 
         temperature = setting("temperature", 1)
         if temperature < _GREEDY_BELOW:

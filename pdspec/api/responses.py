@@ -3,12 +3,13 @@
 import asyncio
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pdspec.api.encoding import HasIteratorError, encode, encode_in_pieces
 from pdspec.api.errors import Failure, describe_error, error_body
 from pdspec.api.live_request import LiveRequest
 
@@ -20,9 +21,6 @@ _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
-
-# It writes ASCII only, as streams need: some clients split lines at U+2028 and U+0085 too.
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class LiveResponse(Response):
@@ -54,10 +52,7 @@ class LiveResponse(Response):
 
 
 class JsonResponse(LiveResponse):
-    """The body, or any of its fields, may be an iterator. That becomes a list, and other streams go on meanwhile.
-
-    `make_body` may instead be an async function that returns the body encoded.
-    """
+    """`make_body` gives a value for `encode_in_pieces`, or a `str` that is encoded already. It may be async."""
 
     def __init__(self, live: LiveRequest, make_body: Callable[[], Any]) -> None:
         super().__init__(live)
@@ -74,7 +69,7 @@ def _end_with_done(failure: Failure | None) -> bytes:
 
 
 class StreamResponse(LiveResponse):
-    """An event is a JSON value, one that is encoded as a `str`, or the `bytes` of complete frames.
+    """An event is a value for `encode_in_pieces`, one that is encoded as a `str`, or the `bytes` of complete frames.
 
     `ending` gives the last bytes. Once the status has gone, only they can report a failure.
     """
@@ -97,7 +92,10 @@ class StreamResponse(LiveResponse):
         unbroken_bytes = 0
         try:
             async for event in self._events:
-                frame = _frame(event)
+                try:
+                    frame = _frame(event)
+                except HasIteratorError:
+                    frame = _frame(await encode_in_pieces(event))
                 await send_body({"type": "http.response.body", "body": frame, "more_body": True})
                 unbroken_bytes += len(frame)
                 if unbroken_bytes > _BYTES_AT_ONCE:
@@ -121,22 +119,8 @@ async def _finished_body(live: LiveRequest, make_body: Callable[[], Any]) -> str
         pass
     body = make_body()
     if inspect.isawaitable(body):
-        return str(await body)
-    if not isinstance(body, dict):
-        return await _encode_value(body)
-    fields = [f"{encode(name)}:{await _encode_value(value)}" for name, value in body.items()]
-    return "{" + ",".join(fields) + "}"
-
-
-async def _encode_value(value: Any) -> str:
-    if not isinstance(value, Iterator):
-        return encode(value)
-    items: list[str] = []
-    for item in value:
-        if items:
-            await asyncio.sleep(0)
-        items.append(encode(item))
-    return "[" + ",".join(items) + "]"
+        body = await body
+    return body if isinstance(body, str) else await encode_in_pieces(body)
 
 
 def _frame(event: Any) -> bytes:

@@ -1,12 +1,10 @@
 """The worker of a `pdspec.Engine`. Its arguments are a socket's descriptor, and then flags of `pdspec serve`."""
 
 import asyncio
-import dataclasses
 import gc
 import socket
 import sys
 import threading
-from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from pdspec.core import messages as m
@@ -14,12 +12,10 @@ from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError
 from pdspec.core.worker import COLOCATED, TextAssets
 from pdspec.launch import cli, serve
-from pdspec.launch.fit import check_worker_fits
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.settings import engine_config, note_idle_flags
 from pdspec.rpc import convert, worker_pb2
 from pdspec.rpc.frames import frame, read_frames
-from pdspec.text.tools.registry import FORMATS as TOOL_FORMATS
 
 if TYPE_CHECKING:
     from pdspec.engine.engine import Engine
@@ -27,11 +23,13 @@ if TYPE_CHECKING:
 
 def main(descriptor: str, *argv: str) -> None:
     sock = socket.socket(fileno=int(descriptor))
-    threading.Thread(target=serve._exit_with_supervisor, daemon=True).start()
+    threading.Thread(target=serve.exit_with_supervisor, daemon=True).start()
     args = serve_parser().parse_args(argv)
-    cli._prepare_process("engine", args)
+    cli.prepare_process("engine", args)
     try:
-        engine, text = _load(args)
+        config = engine_config(args, COLOCATED)
+        note_idle_flags(args, config)
+        engine, text = serve.load_engine(config, args)
     except PdspecError as error:
         sock.sendall(frame(convert.to_message(m.Failed("", str(error)))))
         return
@@ -39,19 +37,6 @@ def main(descriptor: str, *argv: str) -> None:
         sock.sendall(frame(convert.to_message(record)))
     gc.freeze()
     asyncio.run(_serve(engine, text, sock, args.watchdog_timeout))
-
-
-def _load(args: Namespace) -> tuple["Engine", TextAssets]:
-    config = engine_config(args, COLOCATED)
-    note_idle_flags(args, config)
-    text = serve.preflight(config)
-    if args.tool_call_parser not in (None, "auto"):
-        text = dataclasses.replace(text, tool_format=TOOL_FORMATS[args.tool_call_parser].name)
-    check_worker_fits(config)
-
-    from pdspec.engine.build import build_engine
-
-    return build_engine(serve._apply_network_settings(config, args.log_format), text), text
 
 
 async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, watchdog_seconds: float) -> None:

@@ -51,7 +51,7 @@ def main(argv: list[str] | None = None) -> int:
         if problems:
             raise ConfigError("; ".join(problems))
         args = parser.parse_args(argv)
-        _prepare_process(_process_name(command, args), args)
+        prepare_process(_process_name(command, args), args)
         module = importlib.import_module(f"pdspec.launch.{command.replace('-', '_')}")
         module.run(args, argv)
     except PdspecError as error:
@@ -72,7 +72,7 @@ def _process_name(command: str, args: Namespace) -> str:
     return role
 
 
-def _prepare_process(name: str, args: Namespace) -> None:
+def prepare_process(name: str, args: Namespace) -> None:
     # Imports make many lasting objects, and tokens many brief ones. Few of either form cycles.
     gc.set_threshold(20_000)
     logs.configure(name, args.log_level, args.log_format)

@@ -44,7 +44,7 @@ def expand_config(parser: Parser, argv: list[str], problems: list[str]) -> list[
         elif not action and not parser.is_sglang_flag(flag):
             problems.append(f"{found.config}: {key} is not a flag of {parser.prog}{parser.suggestion(flag)}")
         elif flag not in given and action not in given_actions and not is_null:
-            flags += _as_words(flag, action, _typed(value) if isinstance(value, dict) else value)
+            flags += as_words(flag, action, _typed(value) if isinstance(value, dict) else value)
     return flags + argv
 
 
@@ -70,7 +70,7 @@ def _typed(value: Any) -> Any:
         return value
 
 
-def _as_words(flag: str, action: argparse.Action | None, value: Any) -> list[str]:
+def as_words(flag: str, action: argparse.Action | None, value: Any) -> list[str]:
     """`action` is None for a flag that only SGLang has. Its value then shows whether it is a switch."""
     is_switch = action.nargs == 0 if action else str(value).lower() in _BOOLEANS
     if is_switch:

@@ -9,7 +9,7 @@ from pydantic import AliasChoices
 from pdspec.api.fields import Body
 from pdspec.api.parsing import validate
 from pdspec.core.errors import ConfigError, RequestError
-from pdspec.launch.config_file import _as_words, expand_config
+from pdspec.launch.config_file import as_words, expand_config
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.parser import Parser, by_flag, split_flag
 
@@ -29,7 +29,7 @@ def parse_flags(keywords: dict[str, Any]) -> tuple[list[str], Namespace]:
             # A flag that the parser does not know is passed on even when false, so that a typing mistake shows.
             action = parser.action_of(flag)
             known = action or parser.is_sglang_flag(flag)
-            argv += _as_words(flag, action, value) if known else [f"{flag}={value}"]
+            argv += as_words(flag, action, value) if known else [f"{flag}={value}"]
     problems: list[str] = []
     argv = expand_config(parser, argv, problems)
     flags = [split_flag(words)[0] for words in by_flag(argv)]
@@ -44,9 +44,7 @@ def parse_flags(keywords: dict[str, Any]) -> tuple[list[str], Namespace]:
 def _is_for_server(parser: Parser, flag: str) -> bool:
     if flag == "--random-seed":
         return False
-    groups = [group for group in parser._action_groups if group.title in _SERVER_GROUPS]
-    action = parser.action_of(flag)
-    return flag in _COMMAND_FLAGS or any(action in group._group_actions for group in groups)
+    return flag in _COMMAND_FLAGS or parser.group_of(flag) in _SERVER_GROUPS
 
 
 def as_json(fields: dict[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,11 @@ class Parser(argparse.ArgumentParser):
         """None unless it is one of the command's own flags."""
         return self._option_string_actions.get(flag)
 
+    def group_of(self, flag: str) -> str | None:
+        """The heading under which --help lists it."""
+        action = self.action_of(flag)
+        return next((group.title for group in self._action_groups if action in group._group_actions), None)
+
     def is_sglang_flag(self, flag: str) -> bool:
         return bool(self._idle_reason(flag, []) or self._feature_of(flag))
 

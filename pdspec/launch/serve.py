@@ -46,7 +46,17 @@ def run(args: Namespace, argv: list[str]) -> None:
         sock = bind(args.host, args.port)
     else:
         sock = socket.socket(fileno=args.supervised_socket)
-        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+        threading.Thread(target=exit_with_supervisor, daemon=True).start()
+    engine, text = load_engine(config, args)
+    # Otherwise each full collection would walk all that torch imported, in the middle of a stream.
+    gc.freeze()
+    try:
+        uvloop.run(_serve(engine, text, sock, args, security))
+    finally:
+        gc.unfreeze()
+
+
+def load_engine(config: EngineConfig, args: Namespace) -> tuple["Engine", TextAssets]:
     text = preflight(config)
     if args.tool_call_parser not in (None, "auto"):
         text = dataclasses.replace(text, tool_format=TOOL_FORMATS[args.tool_call_parser].name)
@@ -55,13 +65,7 @@ def run(args: Namespace, argv: list[str]) -> None:
     # The engine is slow to import, so all that can fail without it comes first.
     from pdspec.engine.build import build_engine
 
-    engine = build_engine(_apply_network_settings(config, args.log_format), text)
-    # Otherwise each full collection would walk all that torch imported, in the middle of a stream.
-    gc.freeze()
-    try:
-        uvloop.run(_serve(engine, text, sock, args, security))
-    finally:
-        gc.unfreeze()
+    return build_engine(_apply_network_settings(config, args.log_format), text), text
 
 
 def preflight(config: EngineConfig) -> TextAssets:
@@ -137,8 +141,8 @@ def _apply_network_settings(config: EngineConfig, log_format: str) -> EngineConf
     return dataclasses.replace(config, transfer=dataclasses.replace(config.transfer, ucx=ucx))
 
 
-def _exit_with_supervisor() -> None:
-    """Standard input is a pipe from `pdspec up`, so it closes however that process ends."""
+def exit_with_supervisor() -> None:
+    """Standard input is a pipe from `pdspec up` or a `pdspec.Engine`, so it closes however that process ends."""
     while os.read(0, 1):
         pass
     os._exit(1)

@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ _STACK_BYTES = 7 << 20
 _CPU_SECONDS = 10
 _PROBLEM_CHARS = 500
 # llguidance's own test for Lark holds the GIL for minutes on a long run of blank lines.
-_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
+_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|[?!]?start\s*:)", re.MULTILINE)
 
 _is_child = False
 
@@ -40,9 +40,13 @@ class Verdict(NamedTuple):
     ended_the_check: bool = False  # whether the problem is the stack or the time that it took
 
 
-def check(source: str, is_ebnf: bool) -> Verdict:
-    """Blocks, but not the interpreter. `source` is GBNF or Lark from a user if `is_ebnf`, or else made by us."""
-    if is_long(source, is_ebnf) and not _is_child:
+def check(source: str, is_ebnf: bool, embedded: Iterable[str] = ()) -> Verdict:
+    """Blocks, but not the interpreter.
+
+    `source` is GBNF or Lark from a user if `is_ebnf`, or else made by us, around any users' grammars in `embedded`.
+    """
+    needs_child = is_long(source, is_ebnf) or any(is_long(part, is_ebnf=True) for part in embedded)
+    if needs_child and not _is_child:
         return _check_in_child(source, is_ebnf)
     return _check(source, is_ebnf)
 

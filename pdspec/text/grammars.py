@@ -4,7 +4,7 @@ Each function takes the name of the request's field that an error should blame.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
@@ -38,10 +38,11 @@ def regex_rule(regex: str) -> str:
 
 def from_lark(lark: str, field: str, subgrammars: Mapping[str, str] | None = None) -> str:
     """`lark` refers to each of the `subgrammars` as `@name`."""
-    if subgrammars:
-        named = [{"name": name, "lark_grammar": source} for name, source in subgrammars.items()]
-        lark = json.dumps({"grammars": [{"lark_grammar": lark}, *named]})
-    return _checked(lark, field)
+    if not subgrammars:
+        return _checked(lark, field)
+    named = [{"name": name, "lark_grammar": source} for name, source in subgrammars.items()]
+    combined = json.dumps({"grammars": [{"lark_grammar": lark}, *named]})
+    return _checked(combined, field, embedded=subgrammars.values())
 
 
 def from_schema(schema: dict[str, Any], field: str, strict: bool = False) -> str:
@@ -57,8 +58,8 @@ def from_ebnf(source: str, field: str) -> str:
     return _checked(source, field, is_ebnf=True)
 
 
-def _checked(grammar: str, field: str, is_ebnf: bool = False) -> str:
-    verdict = grammar_check.check(grammar, is_ebnf)
+def _checked(grammar: str, field: str, is_ebnf: bool = False, embedded: Iterable[str] = ()) -> str:
+    verdict = grammar_check.check(grammar, is_ebnf, embedded)
     if verdict.problem:
         raise RequestError(field, verdict.problem)
     return verdict.grammar

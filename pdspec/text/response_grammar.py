@@ -1,5 +1,6 @@
 """The one grammar of a chat response: a thought, and then tool calls or content."""
 
+from pdspec.core.errors import RequestError
 from pdspec.text import grammars
 from pdspec.text.grammars import FieldGrammar
 from pdspec.text.parser import END_THINK, THINK, Calls, ParserOptions, Thought
@@ -16,9 +17,11 @@ def response_grammar(
     tokenizer: Tokenizer,
 ) -> FieldGrammar | None:
     may_think = options.thought is not Thought.NONE
-    # Tokens can be counted only where one token ends the thought.
-    if not may_think or not {THINK, END_THINK} <= tokenizer.added_tokens.keys():
+    if not may_think:
         max_thought_tokens = None
+    if max_thought_tokens is not None and not {THINK, END_THINK} <= tokenizer.added_tokens.keys():
+        problem = f"has a budget that cannot be enforced, as this model has no single token for {END_THINK}"
+        raise RequestError("thinking", f"{problem}; use the type adaptive")
     if not options.constrained and max_thought_tokens is None:
         return None
     if content and not may_think and not options.tools:

@@ -108,7 +108,7 @@ def test_each_logprob_is_encoded_once_and_others_have_turns_meanwhile(plain, mon
     body = generate_body(random_prompt(320), 100, n=2) | WITH_LOGPROBS
     results = list(plain.stream("/generate", body)) if stream else plain.ok("/generate", body)
     assert sum(sizes) == 320 + 2 * 100
-    assert len(turns_seen) == 320 // logprobs._TOKENS_AT_ONCE
+    assert len(turns_seen) == 320 // logprobs.TOKENS_AT_ONCE
     for result in results:
         lengths = list(map(len, lists_of(result)))
         count = result["meta_info"]["completion_tokens"]

@@ -14,6 +14,7 @@ import pytest
 from pdspec.api import parsing
 from pdspec.api.generation import ServedModel
 from pdspec.api.live_request import LiveRequest
+from pdspec.api.openai.chat import ChatWriter
 from pdspec.api.openai.completions import CompletionWriter
 from pdspec.balancer import request_state
 from pdspec.balancer.worker_client import WorkerClient
@@ -93,15 +94,35 @@ def test_a_long_prompt_of_bad_ids_is_one_error_for_each_form(server, monkeypatch
     assert counts == [4]
 
 
-def test_a_batch_is_prepared_sent_and_written_in_pieces(server, calls_by_turn):
+def test_a_batch_is_prepared_sent_and_written_in_pieces(server, calls_by_turn, monkeypatch):
+    monkeypatch.setattr("pdspec.api.encoding._BYTES_AT_ONCE", 1000)
     prepared = calls_by_turn(ServedModel, "_choices")
     placed = calls_by_turn(WorkerClient, "send")
     written = calls_by_turn(CompletionWriter, "_delta")
     server.ok("/v1/completions", {"prompt": [[n % 256] for n in range(300)], "max_tokens": 1})
     assert prepared.total() == written.total() == 300
     assert max(prepared.values()) <= 2
-    assert max(written.values()) <= 2
+    assert max(written.values()) <= 20
     assert placed[0] <= 64
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_prompts_logprobs_are_written_in_pieces(server, calls_by_turn, stream):
+    written = calls_by_turn(CompletionWriter, "_top_logprobs")
+    body = {"prompt": "a" * 450, "echo": True, "logprobs": 20, "max_tokens": 1}
+    (response,) = server.stream("/v1/completions", body) if stream else [server.ok("/v1/completions", body)]
+    lists = response["choices"][0]["logprobs"]
+    assert {len(items) for items in lists.values()} == {written.total()}
+    assert lists["text_offset"][-3:] == [448, 449, 450]
+    assert max(written.values()) < 100
+
+
+def test_a_long_chats_logprobs_are_written_in_pieces(server, calls_by_turn):
+    written = calls_by_turn(ChatWriter, "_describe_logprob")
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 200, "ignore_eos": True}
+    response = server.ok("/v1/chat/completions", body | {"logprobs": True, "top_logprobs": 20})
+    assert len(response["choices"][0]["logprobs"]["content"]) == written.total() == 200
+    assert max(written.values()) < 50
 
 
 def test_a_stream_of_large_events_lets_others_in(server, calls_by_turn, monkeypatch):

@@ -11,7 +11,7 @@ from pdspec.text.tools import formats, registry
 from tests.support.dialects import CHAT, tool
 from tests.support.scripted import Scripted
 
-MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "agents.md"
 
 
 @pytest.mark.parametrize(

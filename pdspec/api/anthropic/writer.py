@@ -8,9 +8,9 @@ import pydantic_core
 from pdspec.api.anthropic.body import MessagesBody
 from pdspec.api.anthropic.errors import error_fields
 from pdspec.api.blocks import Block, BlockWriter
+from pdspec.api.encoding import encode
 from pdspec.api.errors import Failure
 from pdspec.api.live_request import LiveRequest
-from pdspec.api.responses import encode
 from pdspec.text.parts import PartKind
 
 # Nothing checks it, but clients leave a thought with no signature out of the history.

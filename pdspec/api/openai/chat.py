@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from pdspec.api.conversation import start_conversation
+from pdspec.api.encoding import lazy_if_long
 from pdspec.api.frontend import Frontend
 from pdspec.api.live_request import LiveRequest
 from pdspec.api.openai.chat_body import ChatBody
@@ -80,8 +81,9 @@ class ChatWriter(Writer):
         if self._wants_each_token:
             new = self._new_tokens(index)
             if self._wants_logprobs:
-                entries = map(self._describe_logprob, detokenizer.tokens[new], detokenizer.token_logprobs[new])
-                choice["logprobs"] = {"content": list(entries)}
+                tokens = detokenizer.tokens[new]
+                entries = map(self._describe_logprob, tokens, detokenizer.token_logprobs[new])
+                choice["logprobs"] = {"content": lazy_if_long(entries, len(tokens))}
             if self._body.return_token_ids:
                 choice["token_ids"] = detokenizer.tokens[new]
         return choice

@@ -1,10 +1,12 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
+from pdspec.api.encoding import lazy_if_long
 from pdspec.api.fields import SamplingFields, Text, Texts, TokenBatch, TokenIds, TopLogprobs
 from pdspec.api.frontend import Frontend
 from pdspec.api.generation import PromptSpec, RequestOptions
@@ -14,9 +16,9 @@ from pdspec.api.openai.writer import Writer
 from pdspec.api.origin import origin_of
 from pdspec.api.parsing import documented, parse
 from pdspec.api.prompts import Prompt, split_prompts
+from pdspec.api.threads import run_by_size
 from pdspec.core.request import Logprob
 from pdspec.text import offsets
-from pdspec.text.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -49,12 +51,9 @@ def completion_routes(frontend: Frontend) -> APIRouter:
             top_logprobs=body.logprobs,
             echo_from=1 if wants_prompt_logprobs else 0,
         )
-
-        async def prepare(tokenizer: Tokenizer) -> tuple[list[PromptSpec], None]:
-            return [PromptSpec(prompt, body, options) for prompt in prompts], None
-
+        specs = [PromptSpec(prompt, body, options) for prompt in prompts]
         origin = origin_of(request, body.user, body.rid)
-        live, _ = await frontend.start(origin, body, len(prompts) * body.n, prepare)
+        live = await frontend.start(origin, body, len(prompts) * body.n, specs)
         return CompletionWriter(body, live, prompts).respond()
 
     return router
@@ -71,6 +70,14 @@ class CompletionWriter(Writer):
         self._wants_logprobs = body.logprobs is not None
         self._prompts = prompts
         self._offsets = [offsets.Offsets() for _ in live.detokenizers]
+        self._spans: dict[str, list[tuple[int, int]]] = {}  # of the tokens of each text that is echoed
+
+    async def _prepare(self) -> None:
+        if not (self._echo and self._wants_logprobs):
+            return
+        for prompt in self._prompts:
+            if isinstance(text := prompt.content, str):
+                self._spans[text] = await run_by_size(len(text), self._tokenizer.offsets, text, True)
 
     def _delta(self, index: int) -> dict[str, Any] | None:
         detokenizer = self.live.detokenizers[index]
@@ -106,28 +113,35 @@ class CompletionWriter(Writer):
     def _prompt_offsets(self, index: int) -> Iterator[int]:
         given = self._given_prompt(index)
         if isinstance(given, str):
-            return offsets.from_spans(self._tokenizer.offsets(given, add_special_tokens=True))
+            return offsets.from_spans(self._spans[given])
         return map(offsets.Offsets().push, map(self._tokenizer.piece, given))
 
     def _describe_logprobs(self, index: int, new: slice, echoed: str | None) -> dict[str, Any]:
         detokenizer = self.live.detokenizers[index]
-        entries: list[tuple[int, Logprob | None, int]] = []
+        tokens: list[int] = []
+        logprobs: list[Logprob | None] = []
+        prompt_offsets: Iterable[int] = ()
         if echoed is not None:
-            prompt_logprobs = self.live.prompt_logprobs(index)
-            entries += zip(detokenizer.request.tokens, prompt_logprobs, self._prompt_offsets(index), strict=False)
+            logprobs += self.live.prompt_logprobs(index)
+            tokens += detokenizer.request.tokens[: len(logprobs)]
+            prompt_offsets = itertools.islice(self._prompt_offsets(index), len(tokens))
             self._offsets[index] = offsets.Offsets(len(echoed))
-        for token, own in zip(detokenizer.tokens[new], detokenizer.token_logprobs[new], strict=False):
-            piece = self._tokenizer.piece(token) if detokenizer.shows(token) else b""
-            entries.append((token, own, self._offsets[index].push(piece)))
-        return {
-            "tokens": [self._spelling(token) for token, _, _ in entries],
-            "token_logprobs": [logprob and logprob.logprob for _, logprob, _ in entries],
-            "top_logprobs": [logprob and self._top_logprobs(token, logprob) for token, logprob, _ in entries],
-            "text_offset": [offset for _, _, offset in entries],
+        logprobs += detokenizer.token_logprobs[new]
+        generated = detokenizer.tokens[new]
+        tokens += generated
+        pieces = (self._tokenizer.piece(token) if detokenizer.shows(token) else b"" for token in generated)
+        lists: dict[str, Iterable[Any]] = {
+            "tokens": map(self._spelling, tokens),
+            "token_logprobs": (logprob and logprob.logprob for logprob in logprobs),
+            "top_logprobs": map(self._top_logprobs, tokens, logprobs),
+            "text_offset": itertools.chain(prompt_offsets, map(self._offsets[index].push, pieces)),
         }
+        return {name: lazy_if_long(items, len(tokens)) for name, items in lists.items()}
 
-    def _top_logprobs(self, token: int, logprob: Logprob) -> dict[str, float]:
+    def _top_logprobs(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
         """By spelling, with the token's own among them. One that is spelt like another goes by its id."""
+        if not logprob:
+            return None
         own_spelling = self._spelling(token)
         top: dict[str, float] = {}
         for other, value in zip(logprob.top_tokens, logprob.top_logprobs, strict=True):

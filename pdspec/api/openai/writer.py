@@ -37,6 +37,10 @@ class Writer(ABC):
     def _delta(self, index: int) -> dict[str, Any] | None:
         """What a choice has gained since the last call, if that is worth a chunk."""
 
+    async def _prepare(self) -> None:
+        """Any slow work that `_delta` needs."""
+        return
+
     def _opening(self, index: int) -> dict[str, Any] | None:
         """A chunk to send before a choice's first."""
         return None
@@ -51,7 +55,8 @@ class Writer(ABC):
         self._tokens_sent[index] = len(self.live.detokenizers[index].tokens)
         return slice(sent, None)
 
-    def full_body(self) -> dict[str, Any]:
+    async def full_body(self) -> dict[str, Any]:
+        await self._prepare()
         indices = range(len(self.live.detokenizers))
         return (
             self._head
@@ -65,6 +70,7 @@ class Writer(ABC):
         )
 
     async def _chunks(self) -> AsyncIterator[dict[str, Any]]:
+        await self._prepare()
         head = self._head | {"object": self.chunk_object}
         options = self._body.stream_options
         first_fields = self._first_fields()

@@ -3,14 +3,12 @@
 from fastapi import APIRouter, Request, Response
 
 from pdspec.api.frontend import Frontend
-from pdspec.api.generation import PromptSpec
 from pdspec.api.origin import Origin, origin_of
 from pdspec.api.parsing import documented, parse
 from pdspec.api.responses import JsonResponse, StreamResponse
 from pdspec.api.sglang.bodies import AbortBody, GenerateBody
 from pdspec.api.sglang.writer import GenerateWriter
 from pdspec.core.errors import RequestError
-from pdspec.text.tokenizer import Tokenizer
 
 
 def generate_routes(frontend: Frontend) -> APIRouter:
@@ -39,9 +37,5 @@ def generate_routes(frontend: Frontend) -> APIRouter:
 async def start_generate(frontend: Frontend, body: GenerateBody, origin: Origin) -> GenerateWriter:
     specs = body.prompt_specs()
     prompt_ids = body.prompt_ids(len(specs), origin.request_id)
-
-    async def prepare(tokenizer: Tokenizer) -> tuple[list[PromptSpec], None]:
-        return specs, None
-
-    live, _ = await frontend.start(origin, body, body.num_choices, prepare)
+    live = await frontend.start(origin, body, body.num_choices, specs)
     return GenerateWriter(body, live, specs, prompt_ids)

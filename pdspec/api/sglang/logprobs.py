@@ -7,11 +7,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from pdspec.api.responses import encode
+from pdspec.api.encoding import TOKENS_AT_ONCE, encode
 from pdspec.core.request import Logprob
 from pdspec.text.tokenizer import Tokenizer
 
-_TOKENS_AT_ONCE = 32  # about a millisecond's work, with 20 top logprobs each
 PART_BYTES = 32 << 10  # roughly
 
 
@@ -30,7 +29,7 @@ class LogprobLists:
         """Encodes the tokens beyond those of the last call. Any that are added while it runs wait for the next."""
         end = min(len(tokens), len(logprobs))
         while self._num_tokens < end:
-            piece = slice(self._num_tokens, min(self._num_tokens + _TOKENS_AT_ONCE, end))
+            piece = slice(self._num_tokens, min(self._num_tokens + TOKENS_AT_ONCE, end))
             self._add(tokens[piece], logprobs[piece])
             self._num_tokens = piece.stop
             if self._num_tokens < end:

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+from pdspec.api.encoding import encode
 from pdspec.api.generation import PromptSpec
 from pdspec.api.live_request import LiveRequest
-from pdspec.api.responses import encode
 from pdspec.api.sglang.bodies import GenerateBody
 from pdspec.api.sglang.logprobs import PART_BYTES, LogprobLists
 from pdspec.text.detokenizer import Detokenizer

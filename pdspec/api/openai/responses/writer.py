@@ -5,11 +5,11 @@ import time
 from typing import Any
 
 from pdspec.api.blocks import Block, BlockWriter
+from pdspec.api.encoding import encode
 from pdspec.api.errors import Failure, error_body
 from pdspec.api.live_request import LiveRequest
 from pdspec.api.openai.responses.body import ResponsesBody
 from pdspec.api.openai.responses.items import qualified_name
-from pdspec.api.responses import encode
 from pdspec.text.parts import PartKind
 from pdspec.text.tools.custom_input import InputReader
 
