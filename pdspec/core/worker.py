@@ -63,6 +63,7 @@ class WorkerInfo:
     pool_tokens: int  # no longer request fits; where windows free their pages, more than the pool has slots for
     pool_pages: int = 0  # 0 from an older worker, which has a page for each `page_size` of its tokens
     has_logprobs_after_temperature: bool = False  # an older worker would ignore that option
+    max_running_requests: int = 0  # 0 from an older worker
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,6 +80,7 @@ def _assemble(
         pool_tokens=scheduler.pool_tokens,
         pool_pages=pool.total,
         has_logprobs_after_temperature=True,
+        max_running_requests=config.scheduler.max_running,
     )
     page_bytes = loaded.layout.page_bytes(Rank())
     return Engine(

@@ -353,7 +353,7 @@ class Fingerprint(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., dtype: _Optional[str] = ..., config: _Optional[str] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., page_size: _Optional[int] = ..., drafter: _Optional[str] = ..., draft_weights: _Optional[str] = ..., transport: _Optional[str] = ..., page_layout: _Optional[str] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages", "has_logprobs_after_temperature")
+    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages", "has_logprobs_after_temperature", "max_running_requests")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -366,6 +366,7 @@ class WorkerInfo(_message.Message):
     LAUNCH_ROLE_FIELD_NUMBER: _ClassVar[int]
     POOL_PAGES_FIELD_NUMBER: _ClassVar[int]
     HAS_LOGPROBS_AFTER_TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    MAX_RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     role: str
     fingerprint: Fingerprint
     endpoint: Endpoint
@@ -378,7 +379,8 @@ class WorkerInfo(_message.Message):
     launch_role: str
     pool_pages: int
     has_logprobs_after_temperature: bool
-    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ..., has_logprobs_after_temperature: _Optional[bool] = ...) -> None: ...
+    max_running_requests: int
+    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ..., has_logprobs_after_temperature: _Optional[bool] = ..., max_running_requests: _Optional[int] = ...) -> None: ...
 
 class TextAssets(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens_json", "eos_token_ids", "sampling_defaults_json", "tool_format")

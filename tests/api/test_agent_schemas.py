@@ -76,6 +76,6 @@ def test_128_strict_tools_are_served_though_one_is_wide(tool_format, call):
     server = Scripted(tool_format, TEMPLATE)
     sizes = [600, *[20] * 127]
     tools = [{"name": f"f{index}", "parameters": optional(size), "strict": True} for index, size in enumerate(sizes)]
-    server.ok(CHAT.path, CHAT.body(tools=tools, required=True))
+    server.ok(CHAT.path, CHAT.body(tools=tools))
     assert server.allows(call % 1)
     assert not server.allows(call % "true")

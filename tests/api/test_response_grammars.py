@@ -101,6 +101,12 @@ def test_a_thinking_budget_ends_the_thought():
     assert not server.request.sampling.grammar
 
 
+def test_a_budget_is_refused_where_no_token_ends_the_thought():
+    body = MESSAGES.body(limit=100) | {"thinking": {"type": "enabled", "budget_tokens": 5}}
+    status, response = server_for(marker_tokens=False).call(MESSAGES.path, body)
+    assert status == 400 and "budget that cannot be enforced" in response["error"]["message"]
+
+
 def xml(**values):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"

@@ -55,7 +55,9 @@ def test_a_custom_tool_with_a_grammar(gpt):
     pattern = r'say "[A-Z][a-z]{2,8}"\n'
     tool = {"type": "custom", "name": "run", "format": {"type": "grammar", "syntax": "regex", "definition": pattern}}
     choice = {"type": "custom", "name": "run"}
-    with gpt.responses.stream(model=MODEL, input=QUESTION, tools=[tool], tool_choice=choice, **GREEDY) as stream:
+    with gpt.responses.stream(
+        model=MODEL, input=QUESTION, tools=[tool], tool_choice=choice, extra_body=GREEDY
+    ) as stream:
         (call,) = stream.get_final_response().output
     assert re.fullmatch(pattern, call.input)
 

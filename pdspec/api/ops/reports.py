@@ -70,6 +70,7 @@ def worker_report(client: WorkerClient, stats: WorkerStats) -> dict[str, Any]:
     acceptance_length = stats.decode_tokens / stats.decode_steps if stats.decode_steps else 0.0
     internal_state = {
         "avg_spec_accept_length": acceptance_length,
+        "effective_max_running_requests_per_dp": info.max_running_requests or None,
         "memory_usage": {"token_capacity": info.pool_tokens},
     }
     report = {
