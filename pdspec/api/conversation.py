@@ -10,17 +10,16 @@ from pydantic import Field
 from pdspec.api import grammars
 from pdspec.api.fields import MAX_SCHEMA_BYTES, Body, GenerationFields, JsonObject, Source
 from pdspec.api.frontend import Frontend
-from pdspec.api.generation import PromptSpec, RequestOptions
+from pdspec.api.generation import PromptSpec, RequestOptions, ServedModel
 from pdspec.api.live_request import LiveRequest
 from pdspec.api.origin import Origin
-from pdspec.api.prompts import Prompt, tokenise_to_count
-from pdspec.api.threads import run_for_body
-from pdspec.core.errors import RequestError
+from pdspec.api.prompts import COUNTED_CONTEXTS, Prompt, tokenise_to_count
+from pdspec.api.threads import HUGE, run_for_body
+from pdspec.core.errors import ContextLengthError, RequestError
 from pdspec.text import chat
 from pdspec.text.chat_prompt import THINKING_SWITCHES
 from pdspec.text.conversation import Conversation, Thinking
 from pdspec.text.grammars import FieldGrammar
-from pdspec.text.tokenizer import Tokenizer
 
 MAX_TOOLS = 128
 MAX_TURNS = 65536  # and parts of one
@@ -46,17 +45,18 @@ class ConversationFields(GenerationFields):
 
 
 async def start_conversation(frontend: Frontend, body: ConversationFields, origin: Origin) -> LiveRequest:
-    async def render(tokenizer: Tokenizer) -> list[PromptSpec]:
+    async def render(model: ServedModel) -> list[PromptSpec]:
         content = await grammars.from_fields(body)
-        return [await run_for_body(prompt_spec, body, content, tokenizer)]
+        return [await run_for_body(prompt_spec, body, content, model)]
 
     return await frontend.start(origin, body, body.n, render)
 
 
-def prompt_spec(body: ConversationFields, content: FieldGrammar | None, tokenizer: Tokenizer) -> PromptSpec:
+def prompt_spec(body: ConversationFields, content: FieldGrammar | None, model: ServedModel) -> PromptSpec:
     """`content` is the grammar of the response's content. It blocks."""
     conversation = _with_template_kwargs(body)
-    prepared = chat.prepare(conversation, content, tokenizer)
+    _check_length(conversation, model)
+    prepared = chat.prepare(conversation, content, model.tokenizer)
     options = RequestOptions(
         body.token_limit(),
         seed=body.seed,
@@ -69,21 +69,33 @@ def prompt_spec(body: ConversationFields, content: FieldGrammar | None, tokenize
     return PromptSpec(Prompt(prepared.prompt, conversation.field, chat=True), body, options)
 
 
-def chat_prompt(body: ConversationFields, tokenizer: Tokenizer) -> Prompt:
+def chat_prompt(body: ConversationFields, model: ServedModel) -> Prompt:
     """The prompt that the request would have. It blocks."""
-    return prompt_spec(body, grammars.from_fields_blocking(body), tokenizer).prompt
+    return prompt_spec(body, grammars.from_fields_blocking(body), model).prompt
 
 
 async def count_tokens(frontend: Frontend, body: ConversationFields) -> int:
     """A history that has outgrown the context is counted too, as its client needs to know by how much."""
     model = await frontend.choose_model(body.model)
-    prompt = await run_for_body(chat_prompt, body, model.tokenizer)
+    prompt = await run_for_body(chat_prompt, body, model)
     return len(await tokenise_to_count(prompt, model.tokenizer, model.max_len))
 
 
 def check_size(tools: Sequence[Body]) -> None:
     if sum(len(tool.model_dump_json(exclude_none=True)) for tool in tools) > MAX_SCHEMA_BYTES:
         raise RequestError("tools", f"are over the limit of {MAX_SCHEMA_BYTES} bytes")
+
+
+def _check_length(conversation: Conversation, model: ServedModel) -> None:
+    """Rendering copies a text several times, holding the GIL. So a huge one that cannot fit is refused before that.
+
+    Only what every template shows is counted. It may trim a turn, and drop parts of the assistant's.
+    """
+    shown = [turn.content for turn in conversation.turns if turn.role != "assistant"]
+    if sum(map(len, shown)) <= HUGE:
+        return
+    if model.tokenizer.is_far_over("\n".join(map(str.strip, shown)), COUNTED_CONTEXTS * model.max_len):
+        raise ContextLengthError(conversation.field, model.max_len)
 
 
 def _with_template_kwargs(body: ConversationFields) -> Conversation:

@@ -16,7 +16,7 @@ from pdspec.core.errors import OverloadedError, RequestError, UnavailableError
 from pdspec.text.tokenizer import Tokenizer
 
 # Makes a request's prompts for a given model, as a chat template does.
-Render = Callable[[Tokenizer], Awaitable[list[PromptSpec]]]
+Render = Callable[[ServedModel], Awaitable[list[PromptSpec]]]
 
 _DRAIN_POLL_SECONDS = 0.05
 
@@ -56,7 +56,7 @@ class Frontend:
         with self._admit(origin, num_choices) as ticket:
             while True:
                 model = await self.choose_model(body.model)
-                own_specs = specs if isinstance(specs, list) else await specs(model.tokenizer)
+                own_specs = specs if isinstance(specs, list) else await specs(model)
                 prompts = await model.prepare(own_specs)
                 # That can take seconds, and a draining worker waits only for requests that it has been sent.
                 if not self.dispatcher.registry.is_replaced(model.key):

@@ -51,11 +51,15 @@ class Tokenizer:
 
     def encode_within(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
         """None for a text that is found to have over `limit` tokens. One that is a little over may be tokenised."""
-        unchecked_bytes = _UNCHECKED_BYTES_PER_TOKEN * limit
-        is_short = len(text) <= unchecked_bytes and len(text.encode()) <= unchecked_bytes
-        if not is_short and self._lengths.exceeds(text, limit):
+        if self.is_far_over(text, limit):
             return None
         return self.encode(text, add_special_tokens)
+
+    def is_far_over(self, text: str, limit: int) -> bool:
+        """True only of a text with over `limit` tokens, and far cheaper than tokenising it."""
+        unchecked_bytes = _UNCHECKED_BYTES_PER_TOKEN * limit
+        is_short = len(text) <= unchecked_bytes and len(text.encode()) <= unchecked_bytes
+        return not is_short and self._lengths.exceeds(text, limit)
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         # The batch form lets go of the GIL.

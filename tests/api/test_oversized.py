@@ -212,7 +212,7 @@ def test_huge_bodies_wait_or_are_turned_away_while_others_are_served(server, mon
     assert readers[0]._held_bytes == 0
 
 
-def test_a_huge_conversation_is_rendered_off_the_threads_of_short_ones(server, monkeypatch):
+def test_a_huge_conversation_is_refused_before_rendering_or_rendered_off_the_threads_of_short_ones(server, monkeypatch):
     render = Tokenizer.render
     names = []
 
@@ -222,6 +222,8 @@ def test_a_huge_conversation_is_rendered_off_the_threads_of_short_ones(server, m
 
     monkeypatch.setattr(Tokenizer, "render", noted)
     refusal(server, "/v1/chat/completions", {"messages": [{"role": "user", "content": fill(PROSE, 2 * MIB)}]})
+    assert not names
+    refusal(server, "/v1/chat/completions", {"messages": [{"role": "assistant", "content": fill(PROSE, 2 * MIB)}]})
     assert names[-1].startswith("huge")
 
 

@@ -47,7 +47,7 @@ def tokenize_routes(frontend: Frontend) -> APIRouter:
             raise RequestError("prompt", "give either prompt or messages")
         model = await frontend.choose_model(body.model)
         if body.prompt is None:
-            prompts = [await run_for_body(chat_prompt, body, model.tokenizer)]
+            prompts = [await run_for_body(chat_prompt, body, model)]
         else:
             prompts = split_prompts(body.prompt, "prompt") if body.prompt != [] else []
         batch: list[list[int]] = []
