@@ -1,4 +1,7 @@
-"""The pieces from which a response's Lark grammar is put together. Each method returns an expression."""
+"""The pieces from which a response's Lark grammar is put together. Each method returns an expression.
+
+What needs llguidance is imported where it is used, since the flags list the tool formats on hosts without it.
+"""
 
 import json
 import re
@@ -6,9 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pdspec.core.errors import RequestError
-from pdspec.text import grammars
 from pdspec.text.conversation import CUSTOM_INPUT, Tool
-from pdspec.text.tools.escaping import escape_grammar
 
 _SCHEMA_ALONE = re.compile(r"start: (%json .*)")
 
@@ -65,6 +66,8 @@ class Rules:
         return self.rule(f"<[^{','.join(map(str, sorted(ids)))}]>")
 
     def json_value(self, schema: dict[str, Any]) -> str:
+        from pdspec.text import grammars
+
         return self.rule(grammars.json_rule(schema))
 
     def json_list(self, item: str, several: bool) -> str:
@@ -81,6 +84,9 @@ class Rules:
         return self.one_of(calls)
 
     def json_arguments(self, tool: Tool) -> str:
+        from pdspec.text import grammars
+        from pdspec.text.tools.escaping import escape_grammar
+
         if not tool.syntax:
             assert tool.parameters
             return self.json_value(tool.parameters)
