@@ -79,7 +79,8 @@ def test_at_every_stage_with_a_grammar_penalties_logprobs_and_choices(tiny, tiny
         def last_worker(clients, keys):
             return max(clients, key=lambda client: cluster.urls.index(client.url))
 
-        cluster.frontend.dispatcher._policy = last_worker
+        dispatcher = cluster.frontend.dispatcher
+        dispatcher._prefill_policy = dispatcher._decode_policy = last_worker
         prefill = cluster.engines[1]
         decode = cluster.engines[-1]
         if stage == "queued":

@@ -73,13 +73,16 @@ def test_every_prompt_length_up_to_two_pages_and_a_tree(tiny, tiny_draft, plain,
             assert all_ids(cluster, bodies) == all_ids(plain, bodies)
 
 
-def test_a_request_as_large_as_the_pool_is_served_and_a_larger_one_refused(tiny, drafter, plain):
+def test_a_request_as_large_as_the_pool_is_served_and_a_larger_one_ends_there(tiny, drafter, plain):
     prompt = random_prompt(20)
     with split(tiny, f"{drafter} --max-total-tokens 64") as cluster:
         for tokens in (43, 44):
             assert cluster.ids(prompt, tokens) == plain.ids(prompt, tokens)
-        status, response = cluster.call("/generate", generate_body(prompt, 45))
-        assert (status, response["error"]["param"]) == (400, "max_new_tokens")
+        response = cluster.ok("/generate", generate_body(prompt, 45))
+        assert response["output_ids"] == plain.ids(prompt, 44)
+        assert response["meta_info"]["finish_reason"]["type"] == "length"
+        status, response = cluster.call("/generate", generate_body(random_prompt(64), 1))
+        assert (status, response["error"]["code"]) == (400, "context_length_exceeded")
 
 
 def test_generation_up_to_the_last_position(tiny, drafter, plain):
