@@ -37,6 +37,7 @@ class BodyReader:
     def __init__(self, longest_context: Callable[[], int | None]) -> None:
         self._longest_context = longest_context  # None until a worker has joined
         self._held_bytes = 0
+        self._chunk_turn = asyncio.Lock()
         self._huge_turn = asyncio.Lock()
 
     async def read(self, request: Request, kind: type[Parsed]) -> Parsed:
@@ -51,10 +52,16 @@ class BodyReader:
                 if len(raw) > _LARGE_BODY_BYTES:
                     self._hold(len(raw) - held)
                     held = len(raw)
+                    await self._take_turn()
             body_size.set(len(raw))
             return await self._parse(raw, kind)
         finally:
             self._held_bytes -= held
+
+    async def _take_turn(self) -> None:
+        """Of all large bodies together, a pass of the event loop reads one chunk. A short request needs many passes."""
+        async with self._chunk_turn:
+            await asyncio.sleep(0)
 
     def _hold(self, size: int) -> None:
         if self._held_bytes + size > _MAX_HELD_BYTES:

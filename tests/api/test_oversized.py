@@ -1,14 +1,17 @@
 """An oversized body is refused after little work, and one that fits never is. Nothing here is timed."""
 
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pdspec.api import large_json, parsing, threads
+from pdspec.api.fields import Body
 from pdspec.api.large_json import MAX_VALUES, LargeDecoder
 from pdspec.core.config import ModelSource
 from pdspec.loader.tokenizer import load_text_assets
@@ -210,6 +213,29 @@ def test_huge_bodies_wait_or_are_turned_away_while_others_are_served(server, mon
     finally:
         release.set()
     assert readers[0]._held_bytes == 0
+
+
+def test_large_bodies_are_read_one_chunk_to_a_pass_of_the_event_loop():
+    passes = 0
+    read_in = []
+
+    async def stream():
+        yield b"{}" + b" " * (300 << 10)
+        for _ in range(20):
+            read_in.append(passes)
+            yield b" "
+
+    async def read_six():
+        nonlocal passes
+        reader = parsing.BodyReader(lambda: CONTEXT)
+        reads = asyncio.gather(*(reader.read(SimpleNamespace(headers={}, stream=stream), Body) for _ in range(6)))
+        while not reads.done():
+            passes += 1
+            await asyncio.sleep(0)
+        await reads
+
+    asyncio.run(read_six())
+    assert len(set(read_in)) == 6 * 20
 
 
 def test_a_huge_conversation_is_refused_before_rendering_or_rendered_off_the_threads_of_short_ones(server, monkeypatch):
