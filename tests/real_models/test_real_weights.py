@@ -3,24 +3,17 @@
 import json
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from tests.real_models.download import GRANITE, SMOLLM3, download
 from tests.real_models.reference import NEW_TOKENS, expected_file, template_with_fixed_date
 from tests.support.client import generate_body, wait_until
 from tests.support.processes import Process
 
 pytestmark = pytest.mark.timeout(1200)  # with the download
 
-SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
-GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 SMALL = "--max-total-tokens 1024 --no-speculative-adaptive"
 LOGPROB_TOLERANCE = 2e-3
 LOAD_SECONDS = 600  # the usual limit on a start is for tiny models, and these may come from a cold disk
-
-
-def download(name):
-    """Beforehand, so that the time allowed for a server to start need not cover it."""
-    snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"])
 
 
 def loaded(server):
