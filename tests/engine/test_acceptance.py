@@ -57,8 +57,14 @@ def test_a_target_drafting_for_itself_accepts_all_of_each_chain(tiny, start, sam
     with start(tiny, fixed_tree(tiny, 4, 1, 5)) as cluster:
         for response in cluster.all_at_once([generate_body(prompt, 51, **sampling) for prompt in PROMPTS]):
             assert (response["meta_info"]["spec_verify_ct"], response["meta_info"]["spec_accept_rate"]) == (10, 1)
-        (state,) = cluster.ok("/server_info")["internal_states"]
-        assert state["avg_spec_accept_length"] == 5
+        state = {
+            "avg_spec_accept_length": 5,
+            "effective_max_running_requests_per_dp": 128,
+            "memory_usage": {"token_capacity": 8192},
+        }
+        if start is split:
+            state["dp_size"] = 1
+        assert cluster.ok("/server_info")["internal_states"] == [state]
 
 
 @pytest.mark.parametrize("source", ["standalone", "ngram"])
