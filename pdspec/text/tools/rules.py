@@ -84,12 +84,13 @@ class Rules:
         return self.one_of(calls)
 
     def json_arguments(self, tool: Tool) -> str:
-        from pdspec.text import grammars
-        from pdspec.text.tools.escaping import escape_grammar
-
         if not tool.syntax:
             assert tool.parameters
             return self.json_value(tool.parameters)
+
+        from pdspec.text import grammars
+        from pdspec.text.tools.escaping import escape_grammar
+
         field = "tools"
         source = tool.syntax.definition
         try:
