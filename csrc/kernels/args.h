@@ -6,7 +6,10 @@
 
 namespace pdspec {
 
-enum class DType { f32, bf16, f16 };
+enum class DType { f32, bf16, f16, f8 };
+
+// What a quantised matrix holds for each weight. pdspec/kernels/quantized.py defines them.
+enum class Codes { none, int4, int8, fp4, fp8 };
 
 // The activation of a gated matrix, whose product is act(x @ gate.T) * (x @ up.T).
 enum class Gate { none, silu, gelu_tanh };
@@ -17,16 +20,29 @@ struct Range {
   __attribute__((always_inline)) int64_t size() const { return end - begin; }
 };
 
+// A weight is (the value of its code - its group's zero) * its group's scale * its output's scale.
+struct Quantization {
+  Codes codes = Codes::none;
+  int64_t group_size = 0;        // in inputs, and a multiple of 16
+  const void* scales = nullptr;  // [panels, groups, 2 * lanes]
+  DType scale_dtype = DType::f32;
+  const int8_t* zeros = nullptr;      // shaped like the scales, or null
+  const float* row_scales = nullptr;  // [panels, 2 * lanes], or null
+  bool integer_dots = false;          // whether a product rounds its activations to int8
+};
+
 // A matrix [outputs, inputs], stored as panels [inputs, 2 * lanes]. A plain panel holds 2 * lanes neighbouring outputs.
 // A gated one holds `lanes` gate outputs, then their up outputs. In bf16 the two halves of a panel row are interleaved,
 // so that a shift and a mask widen them; but an instruction set that multiplies bf16 as it is has a panel row for each
-// pair of inputs. PanelLayout, in scalar.h, says where the elements lie.
+// pair of inputs. Integer and FP4 codes are in 32-bit words, each with four or eight neighbouring inputs of one output.
+// PanelLayout, in panels.h, says where the elements lie.
 struct Packed {
   void* data;
   const float* bias;  // [panels, 2 * lanes], or null
   int64_t outputs, inputs;
-  DType dtype;
+  DType dtype;  // of the elements, unless they are words
   Gate gate;
+  Quantization quant = {};
 
   __attribute__((always_inline)) bool gated() const { return gate != Gate::none; }
 };
@@ -36,6 +52,44 @@ struct Linear {
   Packed weight;
   float* out;
 };
+
+// What goes with one token's block of int8 activations.
+struct BlockScale {
+  float scale;
+  int32_t start;  // of a dot product. It cancels the offset that makes the weights unsigned.
+  float sum;      // of the block's scaled codes, for zero points
+};
+
+// A batch's activations as int8, in tiles of a few tokens. A tile is [steps of 16 inputs, tokens, 16], and its scales
+// are [blocks, tokens]. Each token is rounded alone, so its tile changes no bit of its result.
+struct IntegerActivations {
+  int8_t* codes;
+  BlockScale* scales;
+  int64_t height, taller;
+  int64_t block_size, blocks;  // of one token
+
+  __attribute__((always_inline)) Range tokens(int64_t tile) const {
+    return {first_token(tile), first_token(tile + 1)};
+  }
+
+  // The first `taller` tiles have one token more.
+  __attribute__((always_inline)) int64_t first_token(int64_t tile) const {
+    return tile * height + (tile < taller ? tile : taller);
+  }
+};
+
+// Rounds a matrix to codes, with the best of several scales for each group. See pdspec/kernels/reference/search.py.
+struct ScaleSearch {
+  const void* matrix;
+  DType dtype;
+  int64_t outputs, inputs, group_size;
+  Codes kind;
+  const float* peaks;  // the values to try for a group's largest weight
+  int64_t tries;
+  uint8_t* codes;    // [outputs, inputs]
+  uint16_t* scales;  // bf16 [outputs, groups]
+};
+constexpr int64_t kLargestSearchedGroup = 128;
 
 // out = rms_norm(residual += x) * weight. Without x the residual is only read.
 struct Norm {
@@ -63,6 +117,7 @@ struct Rope {
   LayerKv kv;
   int64_t q_heads;
   float* q;
+  float key_scale = 1, value_scale = 1;  // the pages hold each divided by its scale
 };
 
 // A token sees its request's slots below `prefix`, and slot prefix + b where bit b of its mask is set.
@@ -110,6 +165,11 @@ struct Isa {
   // widened.
   void (*pair_up)(const float* x, int64_t count, float* pairs);
   void (*linear)(const Linear&, Range tokens, Range panels);
+  int64_t integer_tile_rows;
+  int64_t (*block_size)(const Quantization&);
+  void (*round_activations)(const Linear&, const IntegerActivations&, int64_t tile);
+  void (*integer_linear)(const Linear&, const IntegerActivations&, Range tiles, Range panels);
+  void (*search_scales)(const ScaleSearch&, int64_t first_output);  // for `lanes` outputs
   void (*norm)(const Norm&, int64_t token);
   void (*rope)(const Rope&, int64_t token);
   // `tokens` belong to one request. parts.h says which keys a part has.

@@ -1,11 +1,13 @@
 // pdspec._kernels. Tensors arrive as addresses, so nothing links against torch; pdspec/kernels/native checks them.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <variant>
 
 #include "cpu.h"
+#include "indexing.h"
 
 namespace nb = nanobind;
 using namespace pdspec;
@@ -25,7 +27,7 @@ using P = Pointer;
 
 // An operation with everything bound but its number of tokens.
 struct Op {
-  std::variant<Embed, Linear, Norm, Place, Scale, Rope, Attention, Sample, CopySlots> args;
+  std::variant<Embed, Linear, Norm, Place, Gather, Scale, Rope, Attention, Sample, CopySlots> args;
 
   void run(Cpu& cpu, int64_t num_tokens) const {
     std::visit([&](const auto& op) { cpu.run(op, num_tokens); }, args);
@@ -36,19 +38,62 @@ struct Program {
   std::vector<Op> ops;
 };
 
+Trees trees_at(const std::array<Address, 4>& at) { return {P{at[0]}, P{at[1]}, P{at[2]}, P{at[3]}}; }
+
+void bind_indexing(nb::module_& m) {
+  nb::class_<RequestStates>(m, "RequestStates")
+      .def("__init__", [](RequestStates* self, Address tokens, Address lengths, Address page_table, Address settings,
+                          Address seeds, std::array<Address, 4> trees, int64_t slots, int64_t pages, int64_t page_size,
+                          int64_t nodes, int64_t padding_index) {
+        *self = {P{tokens}, P{lengths}, P{page_table}, P{settings}, P{seeds}, trees_at(trees), slots, pages, page_size, nodes, padding_index};
+      });
+  nb::class_<ScheduledBatch>(m, "ScheduledBatch")
+      .def("__init__", [](ScheduledBatch* self, Address req_indices, Address num_scheduled_tokens,
+                          Address num_draft_tokens, Address samples, Address masked, int64_t requests) {
+        *self = {P{req_indices}, P{num_scheduled_tokens}, P{num_draft_tokens}, P{samples}, P{masked}, requests};
+      });
+  nb::class_<Nodes>(m, "Nodes")
+      .def("__init__", [](Nodes* self, int64_t count, int64_t width, Address by_node, Address settings, Address places,
+                          Address roots) { *self = {count, width, P{by_node}, P{settings}, P{places}, P{roots}}; });
+
+  m.def("lay_out", [](const RequestStates& states, const ScheduledBatch& batch, int64_t num_tokens, int64_t width,
+                      Address forward_batch, Address root_indices) {
+    lay_out(states, batch, num_tokens, width, P{forward_batch}, P{root_indices});
+  });
+  m.def("lay_out_nodes", [](const RequestStates& states, const ScheduledBatch& batch, Address root_indices,
+                            Address positions, const Nodes& out) { lay_out_nodes(states, batch, P{root_indices}, P{positions}, out); });
+  m.def("accept", [](std::array<Address, 4> trees, Address num_draft_tokens, Address samples, int64_t requests,
+                     int64_t width, Address path, Address depth) {
+    accept(trees_at(trees), P{num_draft_tokens}, P{samples}, requests, width, {P{path}, P{depth}});
+  });
+  m.def("commit", [](const RequestStates& states, const ScheduledBatch& batch, const Nodes& nodes, Address path,
+                     Address depth, Address samples, Address peaks, int64_t broken, std::array<Address, 5> out) {
+    commit(states, batch, nodes, {P{path}, P{depth}}, P{samples}, P{peaks}, broken,
+           {P{out[0]}, P{out[1]}, P{out[2]}, P{out[3]}, P{out[4]}});
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_kernels, m) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  bind_indexing(m);
 
-  nb::enum_<DType>(m, "DType").value("f32", DType::f32).value("bf16", DType::bf16).value("f16", DType::f16);
+  nb::enum_<DType>(m, "DType").value("f32", DType::f32).value("bf16", DType::bf16).value("f16", DType::f16).value("f8", DType::f8);
+  nb::enum_<Codes>(m, "Codes").value("int4", Codes::int4).value("int8", Codes::int8).value("fp4", Codes::fp4).value("fp8", Codes::fp8);
   nb::enum_<Gate>(m, "Gate").value("none", Gate::none).value("silu", Gate::silu).value("gelu_tanh", Gate::gelu_tanh);
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>());
 
+  nb::class_<Quantization>(m, "Quantization")
+      .def(nb::init<>())
+      .def("__init__", [](Quantization* self, Codes codes, int64_t group_size, Address scales, DType scale_dtype,
+                          Address zeros, Address row_scales, bool integer_dots) {
+        *self = {codes, group_size, P{scales}, scale_dtype, P{zeros}, P{row_scales}, integer_dots};
+      });
   nb::class_<Packed>(m, "Packed")
       .def("__init__", [](Packed* self, Address data, Address bias, int64_t outputs, int64_t inputs, DType dtype,
-                          Gate gate) { *self = {P{data}, P{bias}, outputs, inputs, dtype, gate}; });
+                          Gate gate, const Quantization& quant) { *self = {P{data}, P{bias}, outputs, inputs, dtype, gate, quant}; });
   nb::class_<LayerKv>(m, "LayerKv")
       .def("__init__", [](LayerKv* self, Address data, DType dtype, int64_t page_stride, int64_t head_stride,
                           int64_t heads, int64_t page_size, int64_t head_dim) {
@@ -60,8 +105,15 @@ NB_MODULE(_kernels, m) {
       .def_static("instruction_sets", &Cpu::instruction_sets)
       .def_prop_ro("lanes", &Cpu::lanes)
       .def_prop_ro("tasks_run", &Cpu::tasks_run)
-      .def("packed_size", [](Cpu& cpu, int64_t outputs, int64_t inputs, DType dtype,
-                             Gate gate) { return cpu.packed_size({nullptr, nullptr, outputs, inputs, dtype, gate}); })
+      .def("packed_size", &Cpu::packed_size)
+      .def(
+          "search_scales",
+          [](Cpu& cpu, Address matrix, DType dtype, int64_t outputs, int64_t inputs, int64_t group_size, Codes kind,
+             const std::vector<float>& peaks, Address codes, Address scales) {
+            const int64_t tries = peaks.size();
+            cpu.search_scales({P{matrix}, dtype, outputs, inputs, group_size, kind, peaks.data(), tries, P{codes}, P{scales}});
+          },
+          Unlocked())
       .def(
           "pack",
           [](Cpu& cpu, Address matrix, Address up, const Packed& weight) { cpu.pack({P{matrix}, P{up}, weight}); },
@@ -84,10 +136,13 @@ NB_MODULE(_kernels, m) {
   m.def("place", [](Address x, Address out, int64_t size, int64_t out_stride, bool add) {
     return Op{Place{P{x}, P{out}, size, out_stride, add}};
   });
+  m.def("gather", [](Address x, Address order, Address out, int64_t x_size, int64_t size) {
+    return Op{Gather{P{x}, P{order}, P{out}, x_size, size}};
+  });
   m.def("scale", [](Address x, int64_t size, float factor) { return Op{Scale{P{x}, size, factor}}; });
   m.def("rope", [](Address qkv, Address table, Address q_norm, Address k_norm, float eps, Address positions,
-                   Address slots, const LayerKv& kv, int64_t q_heads, Address q) {
-    return Op{Rope{P{qkv}, P{table}, P{q_norm}, P{k_norm}, eps, P{positions}, P{slots}, kv, q_heads, P{q}}};
+                   Address slots, const LayerKv& kv, int64_t q_heads, Address q, float key_scale, float value_scale) {
+    return Op{Rope{P{qkv}, P{table}, P{q_norm}, P{k_norm}, eps, P{positions}, P{slots}, kv, q_heads, P{q}, key_scale, value_scale}};
   });
   m.def("attention", [](Address q, const LayerKv& kv, Address page_table, int64_t table_stride, Address req_indices,
                         Address prefixes, Address masks, int64_t q_heads, int64_t window, float scale, Address out) {

@@ -1,36 +1,47 @@
 #include "cpu.h"
 
-#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "attention_tasks.h"
-#include "scalar.h"
+#include "scratch.h"
 
 namespace pdspec {
 namespace isa {
-extern const Isa avx512_bf16, avx512, avx2, neon, portable;
+extern const Isa avx512_bf16, avx512_vnni, avx512, avx2, neon_dot, neon, portable;
 }
 
 namespace {
 
-constexpr int64_t kActivationBlockBytes = 256 << 10;  // activations that stay in L2 while the weights stream past
-constexpr int64_t kWeightTaskBytes = 128 << 10;
-constexpr int64_t kBlockStep = 24;  // tokens: a multiple of every instruction set's tile height
-constexpr int64_t kTokensPerTask = 8;
-constexpr int64_t kInputsPerPackBlock = 256;  // so that the part of a panel being written stays in the L1 cache
+[[maybe_unused]] bool has_dot_products() {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#elif defined(HWCAP_ASIMDDP)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
 
 std::vector<const Isa*> supported() {
   std::vector<const Isa*> sets;
 #if defined(PDSPEC_PORTABLE_ONLY)
 #elif defined(__x86_64__)
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
 #ifdef PDSPEC_HAS_BF16
   // AMD's cores multiply twice as many bf16 as float32 in a cycle. Intel's do not.
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) sets.push_back(&isa::avx512_bf16);
+  if (vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) sets.push_back(&isa::avx512_bf16);
 #endif
-  if (__builtin_cpu_supports("avx512f")) sets.push_back(&isa::avx512);
+  if (vnni) sets.push_back(&isa::avx512_vnni);
+  if (avx512) sets.push_back(&isa::avx512);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&isa::avx2);
 #elif defined(__aarch64__)
+  if (has_dot_products()) sets.push_back(&isa::neon_dot);
   sets.push_back(&isa::neon);
 #endif
   sets.push_back(&isa::portable);
@@ -41,28 +52,6 @@ const Isa& find_isa(const std::string& name) {
   for (const Isa* set : supported())
     if (name == set->name) return *set;
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
-}
-
-// Floats that are aligned to a cache line, and kept from one call to the next.
-class Buffer {
- public:
-  float* at_least(int64_t count) {
-    const size_t needed = count / 16 + 1;
-    if (lines_.size() < needed) lines_.resize(needed + needed / 4);
-    return lines_.data()->values;
-  }
-
- private:
-  struct alignas(64) Line {
-    float values[16];
-  };
-  std::vector<Line> lines_;
-};
-
-// This thread's scratch floats.
-float* scratch(int64_t count) {
-  thread_local Buffer buffer;
-  return buffer.at_least(count);
 }
 
 // Lays Partial records out one after another, each on cache lines of its own.
@@ -79,8 +68,6 @@ struct PartialLayout {
   }
 };
 
-PanelLayout layout_of(const Packed& weight, const Isa& isa) { return {weight, isa.lanes, isa.pair_up != nullptr}; }
-
 }  // namespace
 
 std::vector<std::string> Cpu::instruction_sets() {
@@ -91,83 +78,6 @@ std::vector<std::string> Cpu::instruction_sets() {
 
 Cpu::Cpu(const std::string& instruction_set, int threads) : isa_(find_isa(instruction_set)), pool_(threads) {}
 
-int64_t Cpu::packed_size(const Packed& weight) const { return layout_of(weight, isa_).elements(); }
-
-template <class Body>
-void Cpu::for_each_token(int64_t num_tokens, Body body) {
-  pool_.run(ceil_div(num_tokens, kTokensPerTask), [&](int64_t task) {
-    const int64_t first = task * kTokensPerTask;
-    const int64_t end = least(num_tokens, first + kTokensPerTask);
-    for (int64_t token = first; token < end; ++token) body(token);
-  });
-}
-
-void Cpu::pack(const Pack& op) {
-  const Packed& weight = op.weight;
-  const PanelLayout layout = layout_of(weight, isa_);
-  const int64_t inputs = weight.inputs;
-  const int64_t padded = round_up(inputs, layout.inputs_per_row);
-  with_type(weight.dtype, [&](auto type) {
-    using T = decltype(type);
-    // An element's place is that of its column plus that of its input, so the second is worked out once.
-    std::vector<int64_t> input_places(padded);
-    for (int64_t k = 0; k < padded; ++k) input_places[k] = layout.element<T>(0, k, 0);
-    const int64_t* places = input_places.data();
-
-    pool_.run(layout.panels, [&](int64_t panel) {
-      for (int64_t first = 0; first < padded; first += kInputsPerPackBlock) {
-        const int64_t end = least(padded, first + kInputsPerPackBlock);
-        for (int64_t column = 0; column < layout.width; ++column) {
-          const int64_t output = weight.gated() ? panel * lanes() + column % lanes() : panel * layout.width + column;
-          const bool is_up = weight.gated() && column >= lanes();
-          const T* from = static_cast<const T*>(is_up ? op.up : op.matrix);
-          T* to = static_cast<T*>(weight.data) + layout.element<T>(panel, 0, column);
-          const int64_t first_padding = output < weight.outputs ? least(end, inputs) : first;
-          for (int64_t k = first; k < first_padding; ++k) to[places[k]] = from[output * inputs + k];
-          for (int64_t k = first_padding; k < end; ++k) to[places[k]] = T{};
-        }
-      }
-    });
-  });
-}
-
-void Cpu::run(const Embed& op, int64_t num_tokens) {
-  const PanelLayout layout = layout_of(op.weight, isa_);
-  with_type(op.weight.dtype, [&](auto type) {
-    using T = decltype(type);
-    for_each_token(num_tokens, [&](int64_t token) {
-      const int64_t panel = op.tokens[token] / layout.width;
-      const int64_t column = op.tokens[token] % layout.width;
-      const T* from = static_cast<const T*>(op.weight.data);
-      float* out = op.out + token * op.weight.inputs;
-      for (int64_t k = 0; k < op.weight.inputs; ++k) out[k] = to_float(from[layout.element<T>(panel, k, column)]);
-    });
-  });
-}
-
-void Cpu::run(Linear op, int64_t num_tokens) {
-  const PanelLayout layout = layout_of(op.weight, isa_);
-  const int64_t inputs = op.weight.inputs;
-  if (layout.paired) {
-    float* pairs = scratch(num_tokens * layout.depth);
-    for_each_token(num_tokens,
-                   [&](int64_t token) { isa_.pair_up(op.x + token * inputs, inputs, pairs + token * layout.depth); });
-    op.x = pairs;
-  }
-  // A task multiplies one block of tokens by one run of panels.
-  const int64_t tokens_in_cache = kActivationBlockBytes / (4 * layout.depth);
-  const int64_t block_tokens = std::clamp<int64_t>(tokens_in_cache / kBlockStep, 1, 4) * kBlockStep;
-  const int64_t run_panels = ceil_div(kWeightTaskBytes, 4 * lanes() * inputs);
-  const int64_t runs = ceil_div(layout.panels, run_panels);
-  pool_.run(ceil_div(num_tokens, block_tokens) * runs, [&](int64_t task) {
-    const int64_t first_token = task / runs * block_tokens;
-    const int64_t first_panel = task % runs * run_panels;
-    const Range tokens{first_token, least(num_tokens, first_token + block_tokens)};
-    const Range panels{first_panel, least(layout.panels, first_panel + run_panels)};
-    isa_.linear(op, tokens, panels);
-  });
-}
-
 void Cpu::run(const Norm& op, int64_t num_tokens) {
   for_each_token(num_tokens, [&](int64_t token) { isa_.norm(op, token); });
 }
@@ -177,6 +87,14 @@ void Cpu::run(const Place& op, int64_t num_tokens) {
     const float* x = op.x + token * op.size;
     float* out = op.out + token * op.out_stride;
     for (int64_t i = 0; i < op.size; ++i) out[i] = op.add ? out[i] + x[i] : x[i];
+  });
+}
+
+void Cpu::run(const Gather& op, int64_t num_tokens) {
+  for_each_token(num_tokens, [&](int64_t token) {
+    const float* x = op.x + token * op.x_size;
+    float* out = op.out + token * op.size;
+    for (int64_t i = 0; i < op.size; ++i) out[i] = x[op.order[i]];
   });
 }
 

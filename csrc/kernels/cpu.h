@@ -1,6 +1,7 @@
 // Runs an operation over a batch: picks the instruction set and shares the operation out among threads.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -9,7 +10,7 @@
 
 namespace pdspec {
 
-// Fills `weight` from a row-major matrix, or from a gate matrix and an up matrix.
+// Fills `weight` from a row-major matrix, or from a gate matrix and an up matrix. Codes come one to a byte.
 struct Pack {
   const void *matrix, *up;
   Packed weight;
@@ -28,6 +29,14 @@ struct Place {
   float* out;
   int64_t size, out_stride;
   bool add;
+};
+
+// out[i] = x[order[i]], for each token
+struct Gather {
+  const float* x;
+  const int32_t* order;
+  float* out;
+  int64_t x_size, size;
 };
 
 // x *= factor
@@ -55,12 +64,14 @@ class Cpu {
   int64_t lanes() const { return isa_.lanes; }
   int64_t tasks_run() const { return pool_.tasks_run(); }
 
-  int64_t packed_size(const Packed& weight) const;  // in elements
+  int64_t packed_size(const Packed& weight) const;  // in elements, or in words
   void pack(const Pack& op);
+  void search_scales(const ScaleSearch& op);
   void run(const Embed& op, int64_t num_tokens);
   void run(Linear op, int64_t num_tokens);
   void run(const Norm& op, int64_t num_tokens);
   void run(const Place& op, int64_t num_tokens);
+  void run(const Gather& op, int64_t num_tokens);
   void run(const Scale& op, int64_t num_tokens);
   void run(const Rope& op, int64_t num_tokens);
   void run(const Attention& op, int64_t num_tokens);
@@ -69,7 +80,17 @@ class Cpu {
 
  private:
   template <class Body>
-  void for_each_token(int64_t num_tokens, Body body);
+  void for_each_token(int64_t num_tokens, Body body) {
+    constexpr int64_t kTokensPerTask = 8;
+    pool_.run((num_tokens + kTokensPerTask - 1) / kTokensPerTask, [&](int64_t task) {
+      const int64_t first = task * kTokensPerTask;
+      const int64_t end = std::min(num_tokens, first + kTokensPerTask);
+      for (int64_t token = first; token < end; ++token) body(token);
+    });
+  }
+
+  void pack_words(const Pack& op);
+  void run_on_integers(const Linear& op, int64_t num_tokens);
 
   const Isa& isa_;
   ThreadPool pool_;

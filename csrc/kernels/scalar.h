@@ -30,6 +30,9 @@ struct Bf16 {
 struct F16 {
   uint16_t bits;
 };
+struct F8 {  // e4m3
+  uint8_t bits;
+};
 struct Bf16Pair {
   Bf16 first, second;
 };
@@ -53,6 +56,8 @@ PDSPEC_INLINE float to_float(F16 x) {
   if (magnitude >= 0x0f800000) return bits_as<float>(sign | magnitude | 0x7f800000);
   return bits_as<float>(sign | bits_as<uint32_t>(bits_as<float>(magnitude) * 0x1p112f));
 }
+// Its bits, moved up, are an fp16 of a 256th of its value. That holds for subnormals too.
+PDSPEC_INLINE float to_float(F8 x) { return to_float(F16{uint16_t((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7)}) * 256.f; }
 
 // Rounds to nearest, ties to even.
 PDSPEC_INLINE void assign(float& to, float x) { to = x; }
@@ -69,52 +74,24 @@ PDSPEC_INLINE void assign(F16& to, float x) {
   const uint32_t normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   to.bits = uint16_t(sign | (size < 0x1p-14f ? subnormal : normal));
 }
+// Saturates too.
+PDSPEC_INLINE void assign(F8& to, float x) {
+  const uint32_t sign = bits_as<uint32_t>(x) >> 24 & 0x80;
+  const float size = __builtin_fabsf(x) < 448.f ? __builtin_fabsf(x) : 448.f;
+  const uint32_t bits = bits_as<uint32_t>(size);
+  const uint32_t subnormal = bits_as<uint32_t>(size + 0x1p14f) - bits_as<uint32_t>(0x1p14f);  // whose ulp is 2^-9
+  const uint32_t normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  to.bits = uint8_t(sign | (size < 0x1p-6f ? subnormal : normal));
+}
 
 // Calls `body` with a value of the element type that `dtype` names.
 template <class Body>
 PDSPEC_INLINE void with_type(DType dtype, Body body) {
   if (dtype == DType::bf16) return body(Bf16{});
   if (dtype == DType::f16) return body(F16{});
+  if (dtype == DType::f8) return body(F8{});
   return body(float{});
 }
-
-// Pairs of panel rows are dealt in turn to four streams, each of which runs on through all the panels. A product so
-// reads four long sequences side by side, which a core's prefetchers fetch about a third faster than one.
-constexpr int kStreams = 4;
-constexpr int kTurn = 2;
-constexpr int kRound = kStreams * kTurn;
-
-struct PanelLayout {
-  bool paired;
-  int64_t inputs_per_row;  // of a panel
-  int64_t lanes, width, panels, depth;
-  int64_t panel_stride, stream_stride;  // in elements, or in pairs
-
-  PDSPEC_INLINE PanelLayout(const Packed& weight, int64_t lanes, bool multiplies_pairs)
-      : paired(multiplies_pairs && weight.dtype == DType::bf16),
-        inputs_per_row(paired ? 2 : 1),
-        lanes(lanes),
-        width(2 * lanes),
-        panels(ceil_div(weight.outputs, weight.gated() ? lanes : width)),
-        depth(ceil_div(weight.inputs, inputs_per_row)),
-        panel_stride(ceil_div(depth, kRound) * kTurn * width),
-        stream_stride(round_up(panels * panel_stride, 2048) + 544) {}  // skewed, to use different cache sets
-
-  PDSPEC_INLINE int64_t elements() const { return kStreams * stream_stride * inputs_per_row; }
-
-  template <class T>
-  PDSPEC_INLINE int64_t element(int64_t panel, int64_t input, int64_t column) const {
-    if (paired) return 2 * (row(panel, input / 2) + column) + input % 2;
-    return row(panel, input) + (kInterleaved<T> ? column % lanes * 2 + column / lanes : column);
-  }
-
- private:
-  PDSPEC_INLINE int64_t row(int64_t panel, int64_t i) const {
-    const int64_t stream = i / kTurn % kStreams;
-    const int64_t row_in_stream = i / kRound * kTurn + i % kTurn;
-    return stream * stream_stride + panel * panel_stride + row_in_stream * width;
-  }
-};
 
 // The key of one slot in a page. Its value lies page_size * head_dim elements further on.
 template <class T>

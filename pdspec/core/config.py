@@ -16,6 +16,7 @@ class ModelSource:
     download_dir: str | None = None
     dummy: bool = False
     overrides: str = ""  # a JSON object, to merge into config.json
+    quantization: str | None = None  # how to round a 16-bit checkpoint, or a name of a quantised one's format
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,6 +203,7 @@ class EngineConfig:
     chat_template: str | None = None  # a file
     served_name: str | None = None
     dtype: str = "auto"
+    kv_cache_dtype: str = "auto"  # or fp8_e4m3
     context_length: int | None = None
     threads: int = 1
     device: DeviceConfig = DeviceConfig()

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 _ALIGNMENT = 64
-_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_ITEM_BYTES = {"float8_e4m3fn": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 class Rank(NamedTuple):

@@ -120,7 +120,8 @@ def _fingerprint(config: EngineConfig, loaded: Loaded, text: TextAssets, backend
     draft_identity = ""
     if loaded.draft:
         drafters.append(loaded.draft.algorithm)
-        draft_identity = identify(*loaded.draft.identity, loaded.draft_digest)
+        quantization = filter(None, [loaded.sizes.draft_quantization])  # so that a plain draft keeps its identity
+        draft_identity = identify(*loaded.draft.identity, loaded.draft_digest, *quantization)
     if config.speculation.ngram:
         drafters.append("NGRAM")
     page_layout = str(loaded.layout)

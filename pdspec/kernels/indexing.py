@@ -1,6 +1,6 @@
 """A step's index arithmetic: from the request states and a batch's counts to tokens, and from the results back.
 
-This is the reference, and the C++ set uses it as it is. The Triton set has one kernel for each method. Tensors are
+This is the reference. The Triton set has a kernel for each method, and the C++ set for those of the target. Tensors are
 int64 unless they hold scores. Tokens that a batch does not fill are padding, at position 0 of the padding request.
 """
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
 from pdspec.distributed.group import Group
+from pdspec.kernels.quantized import Form, Quantized, Weight
 
 if TYPE_CHECKING:
     from pdspec.device.request_states import RequestStates
@@ -30,12 +31,14 @@ class KvCache:
 
 @dataclass(frozen=True)
 class Rotary:
-    """What happens to queries and keys between their projection and attention."""
+    """What happens to queries, keys and values between their projection and attention."""
 
     table: Tensor  # float32 [positions, head_dim]: cosines, then sines
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     eps: float = 0.0
+    key_scale: float = 1.0  # the pages hold keys and values divided by these
+    value_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,17 @@ class Kernels(Protocol):
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of the activations between weights of type `dtype`."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate | None = None) -> Matrix:
+    def activation_format(self, form: Form, dtype: torch.dtype) -> str:
+        """What activations are rounded to for a product with `form`, as Form.activations names it."""
+
+    def quantize(self, weight: Tensor, form: Form) -> Quantized:
+        """The same bits from every kernel set. See reference/search.py."""
+
+    def pack(self, weight: Weight, bias: Tensor | None = None, gate: Gate | None = None) -> Matrix:
         """With a `gate`, the first half of the rows is the gate and the second half the up projection."""
 
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor: ...
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        """The rows of `table`. Those of a reordered one are in its stored order."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 

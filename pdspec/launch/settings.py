@@ -1,5 +1,6 @@
 """From flags to configs. Each flag is honoured, refused with the reason, or noted as having no effect."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -26,7 +27,7 @@ from pdspec.core.config import (
 )
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import COLOCATED, PREFILL
-from pdspec.launch.flag_groups import DTYPE_ALIASES
+from pdspec.launch.flag_groups import DTYPE_ALIASES, UNQUANTIZED
 from pdspec.launch.machine import usable_cores, visible_gpus
 from pdspec.launch.sglang_flags import BUILT_IN_TEMPLATES, GRPC_TRACES, MTP, TEMPLATE_NAMES
 from pdspec.loader import hub
@@ -51,13 +52,21 @@ _DRAFT_MODEL_FLAGS = (
     "speculative_num_steps",
     "speculative_eagle_topk",
     "speculative_draft_model_path",
+    "speculative_draft_model_quantization",
     "speculative_token_map",
 )
 
 
 def engine_config(args: Namespace, role: str) -> EngineConfig:
     device = _device(args)
-    dummy = args.load_format == "dummy"
+    model = ModelSource(
+        path=args.model_path,
+        revision=args.revision,
+        download_dir=args.download_dir,
+        dummy=args.load_format == "dummy",
+        overrides=args.json_model_override_args,
+        quantization=args.quantization,
+    )
     tokenizer = None
     if args.tokenizer_path:
         tokenizer = ModelSource(args.tokenizer_path, None, args.download_dir)
@@ -67,16 +76,17 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
     chunk_size = args.chunked_prefill_size or _CHUNK_SIZE[device.kind]
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return EngineConfig(
-        model=ModelSource(args.model_path, args.revision, args.download_dir, dummy, args.json_model_override_args),
+        model=model,
         role=role,
         tokenizer=tokenizer,
         chat_template=_chat_template(args.chat_template),
         served_name=args.served_model_name,
         dtype=DTYPE_ALIASES.get(args.dtype, args.dtype),
+        kv_cache_dtype=args.kv_cache_dtype,
         context_length=args.context_length,
         threads=args.threads or usable_cores(),
         device=device,
-        speculation=_speculation(args, dummy),
+        speculation=_speculation(args, model),
         scheduler=SchedulerConfig(
             page_size=args.page_size,
             max_running=args.max_running_requests,
@@ -220,12 +230,14 @@ def _graph_sizes(args: Namespace) -> tuple[int, ...]:
     return tuple(sorted(size for size in sizes if size <= largest))
 
 
-def _speculation(args: Namespace, dummy: bool) -> SpeculationConfig:
-    path = args.speculative_draft_model_path
+def _speculation(args: Namespace, target: ModelSource) -> SpeculationConfig:
+    source = _draft_source(args, target)
     given = args.speculative_algorithm
     if given:
         names = [name.strip() for name in given.split(",")]
-    elif path:
+    elif source and not args.speculative_draft_model_path:
+        names = ["STANDALONE", "NGRAM"]
+    elif source:
         names = []  # the checkpoint says what it is
     else:
         names = ["NGRAM"]
@@ -237,17 +249,29 @@ def _speculation(args: Namespace, dummy: bool) -> SpeculationConfig:
             f"--speculative-algorithm {given} is not supported; use NONE, NGRAM, one of EAGLE, EAGLE3 and STANDALONE, "
             "or one of those with NGRAM, as in EAGLE3,NGRAM"
         )
-    if models == ["EAGLE"] and not path:
+    if models == ["EAGLE"] and not args.speculative_draft_model_path:
         raise ConfigError(f"--speculative-algorithm {given} with no draft model: {MTP.reason}")
-    if models and not path:
+    if models and not (args.speculative_draft_model_path or (source and models == ["STANDALONE"])):
         raise ConfigError(f"--speculative-algorithm {given} needs --speculative-draft-model-path")
     draft = None
-    if models or not names:
-        source = ModelSource(path, args.speculative_draft_model_revision, args.download_dir, dummy)
+    if source and (models or not names):
         algorithm = models[0] if models else None
         draft = DraftConfig(algorithm, source, _tree_shape(args), args.speculative_token_map)
     ngram = _ngram(args) if "NGRAM" in names else None
     return SpeculationConfig(draft, ngram, args.speculative_adaptive)
+
+
+def _draft_source(args: Namespace, target: ModelSource) -> ModelSource | None:
+    """With a quantisation and no path, the draft is a quantised copy of the target."""
+    quantization = args.speculative_draft_model_quantization
+    if quantization == UNQUANTIZED:
+        quantization = None
+    revision = args.speculative_draft_model_revision
+    if path := args.speculative_draft_model_path:
+        return ModelSource(path, revision, target.download_dir, target.dummy, quantization=quantization)
+    if quantization:
+        return dataclasses.replace(target, revision=revision or target.revision, quantization=quantization)
+    return None
 
 
 def _tree_shape(args: Namespace) -> TreeShape:

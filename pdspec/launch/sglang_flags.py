@@ -86,7 +86,7 @@ SERVER = SglangFlags(
         pp-size=1 pp=1 pipeline-parallel-size=1 ep-size=1 ep=1 expert-parallel-size=1
         moe-dp-size=1 moe-data-parallel-size=1 dwdp-size=1 attn-cp-size=1 attention-context-parallel-size=1
         dcp-size=1 decode-context-parallel-size=1 nnodes=1 node-rank=0 gpu-id-step=1
-        kv-cache-dtype=auto speculative-draft-kv-cache-dtype=auto speculative-draft-model-quantization=unquant
+        speculative-draft-kv-cache-dtype=auto fp8-gemm-backend=auto fp4-gemm-backend=auto
         moe-a2a-backend=none moe-runner-backend=auto cpu-offload-gb=0 hicache-size=0
         attention-backend=triton prefill-attention-backend=triton decode-attention-backend=triton
         speculative-draft-attention-backend=triton speculative-attention-mode=prefill grammar-backend=llguidance

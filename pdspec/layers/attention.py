@@ -1,5 +1,7 @@
 """Grouped-query attention over paged KV. Under tensor parallelism each rank has some of the heads."""
 
+import dataclasses
+
 from torch import Tensor
 
 from pdspec.cache.caches import LayerCache
@@ -9,10 +11,12 @@ from pdspec.core.layout import Rank
 from pdspec.core.model_config import ModelConfig
 from pdspec.core.rope_config import RopeConfig
 from pdspec.kernels.interface import Rotary
-from pdspec.layers.base import Layer, Source
+from pdspec.layers.base import Layer, Placement, Source
 from pdspec.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
 from pdspec.layers.norm import RMSNorm
 from pdspec.layers.rope import rope_table
+from pdspec.quant.extras import kv_scale_tensors, read_kv_scales
+from pdspec.quant.interface import StoredTensor
 
 
 class Attention(Layer):
@@ -41,6 +45,9 @@ class Attention(Layer):
             self.q_norm = RMSNorm(config.head_dim, config.eps, norm_offset)
             self.k_norm = RMSNorm(config.head_dim, config.eps, norm_offset)
 
+    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
+        return kv_scale_tensors(path, placement.specs) if placement.scales_kv else {}
+
     def load(self, path: str, source: Source) -> None:
         config = self._config
         key = (self._rope, config.head_dim)
@@ -50,12 +57,20 @@ class Attention(Layer):
         if config.qk_norm:  # the kernel that rotates queries and keys also normalises them
             self._rotary = Rotary(source.shared[key], self.q_norm.weight, self.k_norm.weight, config.eps)
 
+        self._score_scale = config.attention_scale
+        if source.placement.scales_kv:
+            key_scale, value_scale = read_kv_scales(path, source.placement.specs, source.checkpoint)
+            self._rotary = dataclasses.replace(self._rotary, key_scale=key_scale, value_scale=value_scale)
+            self._score_scale = (config.attention_scale or config.head_dim**-0.5) * key_scale
+
     def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
         """[tokens, inputs] to [tokens, hidden_size]."""
         kv, layer, batch = cache
         qkv = self.qkv_proj(x)
         q = self.kernels.rope_and_store(qkv, batch, self._rotary, kv, layer)
-        attended = self.kernels.attention(q, batch, kv, layer, self.cache_spec.window, self._config.attention_scale)
+        attended = self.kernels.attention(q, batch, kv, layer, self.cache_spec.window, self._score_scale)
+        if self._rotary.value_scale != 1:
+            self.kernels.scale(attended, self._rotary.value_scale)
         return self.o_proj(attended)
 
 

@@ -3,7 +3,7 @@
 So its tensors' names and shapes, and the memory that it will take, can be checked before anything is read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from pdspec.cache.spec import CacheSpec
 from pdspec.core.layout import Rank
 from pdspec.kernels.interface import Gate, Kernels
-from pdspec.quant.interface import Checkpoint, StoredTensor, WeightFormat
+from pdspec.kernels.quantized import Form
+from pdspec.quant.interface import Checkpoint, StoredTensor, TensorSpec, WeightFormat
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -25,6 +26,8 @@ class Placement:
     rank: Rank
     dtype: torch.dtype
     weight_format: WeightFormat
+    scales_kv: bool = False  # whether the cache is FP8, and so takes a checkpoint's scales
+    specs: Mapping[str, TensorSpec] = field(default_factory=dict)  # of the checkpoint's tensors, once it is open
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class MatrixShape(NamedTuple):
     inputs: int
     bias: bool = False
     gate: Gate | None = None
+    form: Form | None = None
 
 
 class Layer(nn.Module):
@@ -58,10 +62,10 @@ class Layer(nn.Module):
         """The tensors that `load` will read."""
         return {}
 
-    def loaded_bytes(self, placement: Placement) -> int:
+    def loaded_bytes(self, path: str, placement: Placement) -> int:
         return 0
 
-    def matrix_shape(self, rank: Rank) -> MatrixShape | None:
+    def matrix_shape(self, path: str, placement: Placement) -> MatrixShape | None:
         """Of the matrix that it multiplies by, for the launch check."""
         return None
 

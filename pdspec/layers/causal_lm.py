@@ -15,7 +15,8 @@ from pdspec.layers.mlp import GatedMLP
 from pdspec.layers.norm import Residual, RMSNorm
 from pdspec.layers.vocabulary import Embedding, LmHead, TiedLmHead
 
-EMBEDDING = "model.embed_tokens.weight"
+_EMBEDDING_PATH = "model.embed_tokens"
+EMBEDDING = f"{_EMBEDDING_PATH}.weight"
 LM_HEAD = "lm_head.weight"
 
 
@@ -60,7 +61,7 @@ class CausalLM(Network):
         self.model = _Decoder(embedding, layers, RMSNorm(config.hidden_size, config.eps, norm_offset))
         self.lm_head = LmHead(config.vocab_size, config.hidden_size, logit_scale)
         if config.tied_head:
-            self.lm_head = TiedLmHead(embedding, config.vocab_size, config.hidden_size, logit_scale)
+            self.lm_head = TiedLmHead(embedding, _EMBEDDING_PATH, config.vocab_size, config.hidden_size, logit_scale)
 
     @classmethod
     def text_config(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -78,11 +79,12 @@ class CausalLM(Network):
 
     def adapt(self, checkpoint: StoredNames) -> None:
         """As in transformers, a head that is stored and differs from the embedding is used, though it is tied."""
-        if not self.config.tied_head or LM_HEAD not in checkpoint.names:
+        stored = {name for name in checkpoint.names if name.startswith("lm_head.")}  # a quantised one has several
+        if not self.config.tied_head or not stored:
             return
         if EMBEDDING not in checkpoint.names:
             checkpoint.rename(lambda name: EMBEDDING if name == LM_HEAD else name)
-        elif checkpoint.same(EMBEDDING, LM_HEAD):
+        elif stored == {LM_HEAD} and checkpoint.same(EMBEDDING, LM_HEAD):
             checkpoint.ignore(LM_HEAD)
         else:
             self.lm_head = LmHead(self.config.vocab_size, self.config.hidden_size, self.lm_head.scale)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
 from pdspec.kernels.interface import Gate
-from pdspec.layers.base import Layer, MatrixShape, Placement, Source
+from pdspec.layers.base import MatrixShape, Placement, Source
+from pdspec.layers.matrix import MatrixLayer
 from pdspec.quant.interface import Shard, StoredTensor, as_slice
 
 
@@ -28,49 +30,44 @@ class Split(NamedTuple):
         return range(units.start * self.unit_size, units.stop * self.unit_size)
 
 
-class _Projection(Layer):
-    """One matrix in the kernels' form, made by stacking shards of the checkpoint's projections."""
-
+class _Projection(MatrixLayer):
     def __init__(self, bias: bool, gate: Gate | None = None) -> None:
         super().__init__()
         self._bias = bias
         self._gate = gate
 
-    def shards(self, path: str, rank: Rank) -> list[Shard]:
-        raise NotImplementedError
-
     def adds_bias(self, rank: Rank) -> bool:
         return self._bias
 
     def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
-        tensors: dict[str, StoredTensor] = {}
-        for shard in self.shards(path, placement.rank):
-            tensors |= placement.weight_format.tensors(shard)
-            if self._bias:
-                tensors[f"{shard.name}.bias"] = StoredTensor((shard.outputs,))
+        tensors = super().tensors(path, placement)
+        for shard in self._biased(path, placement):
+            tensors[f"{shard.name}.bias"] = StoredTensor((shard.outputs,))
         return tensors
 
-    def loaded_bytes(self, placement: Placement) -> int:
-        shards = self.shards("", placement.rank)
-        return sum(placement.weight_format.loaded_bytes(shard, placement.dtype) for shard in shards)
-
-    def matrix_shape(self, rank: Rank) -> MatrixShape:
-        shards = self.shards("", rank)
+    def matrix_shape(self, path: str, placement: Placement) -> MatrixShape:
+        shards = self.shards(path, placement.rank)
         outputs = sum(len(shard.own_outputs) for shard in shards)
         if self._gate:
             outputs //= 2
-        return MatrixShape(outputs, len(shards[0].own_inputs), self._bias, self._gate)
+        return MatrixShape(outputs, len(shards[0].own_inputs), self._bias, self._gate, self.form(path, placement))
 
     def load(self, path: str, source: Source) -> None:
-        checkpoint = source.checkpoint
-        placement = source.placement
+        biases = []
+        for shard in self._biased(path, source.placement):
+            name = f"{shard.name}.bias"
+            biases.append(source.checkpoint.take(name, shard.outputs, own=(as_slice(shard.own_outputs),)))
+            if not self._bias and biases[-1].any():
+                raise ConfigError(f"{name} is not zero, though config.json gives that module no bias")
+        bias = torch.cat(biases) if self.adds_bias(source.placement.rank) else None
+        self.matrix = self.kernels.pack(self.read_weight(path, source), bias, self._gate)
+
+    def _biased(self, path: str, placement: Placement) -> list[Shard]:
+        """The shards that have a stored bias. AutoGPTQ writes one of zeros for a module that has none."""
         shards = self.shards(path, placement.rank)
-        weight = _stack([placement.weight_format.load(checkpoint, shard) for shard in shards])
-        bias = None
         if self._bias:
-            biases = [checkpoint.take(f"{s.name}.bias", s.outputs, own=(as_slice(s.own_outputs),)) for s in shards]
-            bias = _stack(biases)
-        self.matrix = self.kernels.pack(weight, bias if self.adds_bias(placement.rank) else None, self._gate)
+            return shards
+        return [shard for shard in shards if {f"{shard.name}.bias", f"{shard.name}.qweight"} <= placement.specs.keys()]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.linear(x, self.matrix)
@@ -122,8 +119,3 @@ class RowParallelLinear(_Projection):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.group.all_reduce(super().forward(x))
-
-
-def _stack(tensors: list[Tensor]) -> Tensor:
-    """Without a copy, if there is only one."""
-    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

@@ -19,7 +19,7 @@ class RMSNorm(Layer):
     def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
         return {f"{path}.weight": StoredTensor((self.size,))}
 
-    def loaded_bytes(self, placement: Placement) -> int:
+    def loaded_bytes(self, path: str, placement: Placement) -> int:
         return self.size * torch.float32.itemsize
 
     def load(self, path: str, source: Source) -> None:

@@ -6,37 +6,41 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
 from pdspec.kernels.interface import Kernels, Matrix
-from pdspec.layers.base import Borrowed, Layer, MatrixShape, Placement, Source
-from pdspec.quant.interface import StoredTensor, as_slice
+from pdspec.kernels.quantized import Form, Quantized, Weight
+from pdspec.layers.base import Borrowed, MatrixShape, Placement, Source
+from pdspec.layers.matrix import MatrixLayer
+from pdspec.quant.interface import Shard, StoredTensor, as_slice
 
 _TOKENS_AT_ONCE = 4096  # while weights are copied out of a packed matrix
 
 
-class Embedding(Layer):
+class Embedding(MatrixLayer):
     """Every rank has all of it, so a lookup needs no collective."""
+
+    is_vocabulary = True
 
     def __init__(self, vocab_size: int, hidden_size: int) -> None:
         super().__init__()
         self._shape = (vocab_size, hidden_size)
 
-    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
-        return {f"{path}.weight": StoredTensor(self._shape)}
-
-    def loaded_bytes(self, placement: Placement) -> int:
+    def shards(self, path: str, rank: Rank) -> list[Shard]:
         vocab_size, hidden_size = self._shape
-        return vocab_size * hidden_size * placement.dtype.itemsize
+        return [Shard(path, vocab_size, hidden_size, range(vocab_size), range(hidden_size))]
 
     def load(self, path: str, source: Source) -> None:
-        self.matrix = self.kernels.pack(source.checkpoint.take(f"{path}.weight", *self._shape))
+        self.matrix = self.kernels.pack(self.read_weight(path, source))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.kernels.embed(self.matrix, tokens)
 
 
-class LmHead(Layer):
+class LmHead(MatrixLayer):
     """Hidden states to logits. Each rank has an equal run of the vocabulary, and all end up with all the logits."""
+
+    is_vocabulary = True
 
     def __init__(self, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         """`scale` multiplies the logits."""
@@ -44,19 +48,17 @@ class LmHead(Layer):
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size
         self.scale = scale
+        self._is_reordered = False
 
-    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
-        return {f"{path}.weight": StoredTensor((self.vocab_size, self.hidden_size))}
+    def shards(self, path: str, rank: Rank) -> list[Shard]:
+        own = rank.padded_share(self.vocab_size)
+        return [Shard(path, self.vocab_size, self.hidden_size, own, range(self.hidden_size))]
 
-    def loaded_bytes(self, placement: Placement) -> int:
-        return self._padded_run(placement.rank) * self.hidden_size * placement.dtype.itemsize
-
-    def matrix_shape(self, rank: Rank) -> MatrixShape:
-        return MatrixShape(self._padded_run(rank), self.hidden_size)
+    def matrix_shape(self, path: str, placement: Placement) -> MatrixShape:
+        return MatrixShape(self._padded_run(placement.rank), self.hidden_size, form=self.form(path, placement))
 
     def load(self, path: str, source: Source) -> None:
-        own = as_slice(source.placement.rank.padded_share(self.vocab_size))
-        self._pack(source.checkpoint.take(f"{path}.weight", self.vocab_size, self.hidden_size, own=(own,)))
+        self._pack(self.read_weight(path, source))
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self.kernels.linear(hidden, self.matrix)
@@ -66,6 +68,8 @@ class LmHead(Layer):
 
     def weights_of(self, tokens: Tensor) -> Tensor:
         """[tokens, hidden_size], from whichever rank holds each. All ranks call this together."""
+        if self._is_reordered:
+            raise ConfigError("the target's lm_head is in activation order, and its rows cannot be copied; use a checkpoint that leaves it unquantised")
         group = self.kernels.group
         local = tokens - self.matrix.outputs * group.rank.number
         clamped = local.clamp(0, self.matrix.outputs - 1)
@@ -75,32 +79,38 @@ class LmHead(Layer):
     def _padded_run(self, rank: Rank) -> int:
         return -(-self.vocab_size // rank.size)
 
-    def _pack(self, weight: Tensor) -> None:
+    def _pack(self, weight: Weight) -> None:
         """From this rank's run. The last ranks' runs may be short, and are padded."""
-        missing = self._padded_run(self.kernels.group.rank) - len(weight)
-        if missing:
-            weight = functional.pad(weight, (0, 0, 0, missing))
-        self.matrix: Matrix = self.kernels.pack(weight)
+        rows = self._padded_run(self.kernels.group.rank)
+        if isinstance(weight, Quantized):
+            self._is_reordered = weight.form.reordered
+            weight = weight.padded(rows)
+        elif len(weight) < rows:
+            weight = functional.pad(weight, (0, 0, 0, rows - len(weight)))
+        self.matrix = self.kernels.pack(weight)
 
 
 class TiedLmHead(LmHead):
     """It has the embedding's weights. A lone rank shares them, and one of several copies its run."""
 
-    def __init__(self, embedding: Embedding, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
+    def __init__(self, embedding: Embedding, embedding_path: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         super().__init__(vocab_size, hidden_size, scale)
         self._embedding = Borrowed(embedding)
+        self._embedding_path = embedding_path
 
-    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
-        return {}
+    def shards(self, path: str, rank: Rank) -> list[Shard]:
+        return super().shards(self._embedding_path, rank)
 
-    def loaded_bytes(self, placement: Placement) -> int:
-        return 0 if placement.rank.size == 1 else super().loaded_bytes(placement)
+    def loaded_bytes(self, path: str, placement: Placement) -> int:
+        return 0 if placement.rank.size == 1 else super().loaded_bytes(path, placement)
 
     def load(self, path: str, source: Source) -> None:
         rank = source.placement.rank
         table = self._embedding.module.matrix
         if rank.size == 1:
             self.matrix = table
+        elif self.form(path, source.placement):
+            super().load(path, source)  # codes cannot be read back from a packed matrix
         else:
             self._pack(_unpack(self.kernels, table, rank.padded_share(self.vocab_size), source.placement.dtype))
 
@@ -116,6 +126,9 @@ class ReducedLmHead(LmHead):
 
     def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
         return {}
+
+    def form(self, path: str, placement: Placement) -> Form | None:
+        return None
 
     def load(self, path: str, source: Source) -> None:
         weight = self._head().weights_of(self._tokens.to(self.kernels.device))

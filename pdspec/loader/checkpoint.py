@@ -5,7 +5,7 @@ import json
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,8 @@ from pdspec.core.errors import ConfigError
 from pdspec.distributed.group import ALONE, Group
 from pdspec.loader import hub
 from pdspec.loader.checksum import Region, checksum, combine, num_elements
-from pdspec.loader.files import TensorSpec, WeightFile, load_pickle, open_file
+from pdspec.loader.files import WeightFile, load_pickle, open_file
+from pdspec.quant.interface import StoredTensor, TensorSpec
 
 __all__ = ["Checkpoint", "Index", "Weights", "load_pickle", "open_weights"]
 
@@ -25,6 +26,7 @@ __all__ = ["Checkpoint", "Index", "Weights", "load_pickle", "open_weights"]
 _MADE_UP_PERIOD = 1_000_003
 # A tensor is read, converted and checksummed in blocks of about this many elements, which stay in the CPU's cache.
 _BLOCK_ELEMENTS = 1 << 19
+_MISMATCH = "Check that the files are complete, and that config.json is theirs"
 
 Index = tuple[slice, ...]  # into a tensor's leading dimensions; an empty one selects all of it
 
@@ -42,6 +44,11 @@ class Weights:
         """The tensor data that this rank has read from the files so far."""
         return 0
 
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        """Of the tensors on offer."""
+        return {}
+
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, own: Index = ()) -> Tensor:
         """The slice `own` of a tensor whose full shape is `shape`. It is contiguous, and the caller's to keep."""
         spec = TensorSpec(shape, dtype or self.dtype)
@@ -55,11 +62,8 @@ class Weights:
     def rename(self, rule: Callable[[str], str | None]) -> None:
         """Maps the files' names to the network's, before anything is taken. None drops a tensor."""
 
-    def check(self, expected: Mapping[str, tuple[int, ...]], raw: Collection[str] = ()) -> None:
-        """Refuses a missing, misshapen, quantised or unknown tensor by name, from the files' headers alone.
-
-        The tensors named in `raw` may have any dtype.
-        """
+    def check(self, expected: Mapping[str, StoredTensor]) -> None:
+        """Refuses a missing, misshapen, mistyped or unknown tensor by name, from the files' headers alone."""
 
     def same(self, first: str, second: str) -> bool:
         """Whether two tensors have equal shapes and values. Made-up tensors depend on their names."""
@@ -120,6 +124,10 @@ class Checkpoint(Weights):
     def bytes_read(self) -> int:
         return self._closed_bytes + sum(file.bytes_read for file in self._files)
 
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        return {name: self._stored[name].spec for name in self.names}
+
     def rename(self, rule: Callable[[str], str | None]) -> None:
         renamed: dict[str, _Stored] = {}
         offered = set()
@@ -135,11 +143,14 @@ class Checkpoint(Weights):
         self._stored = renamed
         self.names = offered
 
-    def check(self, expected: Mapping[str, tuple[int, ...]], raw: Collection[str] = ()) -> None:
-        for name, shape in expected.items():
-            self._require_shape(name, tuple(shape))
-            if name not in raw:
+    def check(self, expected: Mapping[str, StoredTensor]) -> None:
+        for name, tensor in expected.items():
+            found = self._find(name).spec.dtype
+            if tensor.dtype not in (None, found):
+                raise ConfigError(f"{self._folder}: {name} is {found}, but must be {tensor.dtype}. {_MISMATCH}")
+            if not tensor.raw and not tensor.dtype:
                 self._require_unquantised(name)
+            self._require_shape(name, tuple(tensor.shape))
         self._refuse_unknown({*expected, *self._taken})
 
     def same(self, first: str, second: str) -> bool:
@@ -174,7 +185,7 @@ class Checkpoint(Weights):
 
     def _read(self, name: str, spec: TensorSpec, own: Index) -> Tensor:
         self._require_shape(name, spec.shape)
-        if spec.dtype.is_floating_point:
+        if spec.dtype.is_floating_point and spec.dtype.itemsize > 1:
             self._require_unquantised(name)
         region = _region(spec.shape, own)
         values = torch.empty([len(run) for run in region], dtype=spec.dtype)
@@ -187,18 +198,18 @@ class Checkpoint(Weights):
 
     def _find(self, name: str) -> _Stored:
         if name not in self._stored:
-            raise ConfigError(f"{self._folder} lacks the tensor {name}")
+            raise ConfigError(f"{self._folder} lacks the tensor {name}. {_MISMATCH}")
         return self._stored[name]
 
     def _require_shape(self, name: str, shape: tuple[int, ...]) -> None:
         found = self._find(name).spec.shape
         if found != shape:
-            raise ConfigError(f"{self._folder}: {name} is {list(found)}, but must be {list(shape)}")
+            raise ConfigError(f"{self._folder}: {name} is {list(found)}, but must be {list(shape)}. {_MISMATCH}")
 
     def _require_unquantised(self, name: str) -> None:
         dtype = self._find(name).spec.dtype
         if not dtype.is_floating_point or dtype.itemsize < 2:
-            raise ConfigError(f"{self._folder}: {name} is {dtype}, and quantised weights are not supported")
+            raise ConfigError(f"{self._folder}: {name} is {dtype}, and config.json does not say how it is quantised. {_MISMATCH}")
 
     def _refuse_unknown(self, explained: set[str]) -> None:
         if unknown := sorted(self.names - explained):

@@ -6,13 +6,14 @@ import math
 import os
 import zipfile
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pdspec.core.errors import ConfigError
 from pdspec.loader.checksum import Region, num_elements
+from pdspec.quant.interface import TensorSpec
 
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 _MAX_MAPPED_BYTES = 64 << 20
@@ -32,11 +33,6 @@ _DTYPES = {
     "U16": torch.uint16,
     "BOOL": torch.bool,
 }
-
-
-class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class WeightFile(Protocol):

@@ -11,7 +11,8 @@ from pdspec.core.config import ModelSource
 from pdspec.core.errors import ConfigError
 from pdspec.loader.overrides import override_config
 
-CONFIG_FILES = ("config.json", "generation_config.json")
+_MODELOPT_FILE = "hf_quant_config.json"
+CONFIG_FILES = ("config.json", "generation_config.json", _MODELOPT_FILE)
 TEXT_FILES = (
     "tokenizer*",
     "vocab.json",
@@ -34,7 +35,10 @@ def read_config(source: ModelSource) -> dict[str, Any]:
     config = read_json(path, required=False)
     if "architectures" not in config:  # a GGUF repository often has a stub of a config
         refuse_other_formats(source)
-    return override_config(config or read_json(path), json.loads(source.overrides or "{}"))
+    config = config or read_json(path)
+    if not config.get("quantization_config") and (modelopt := read_json(path.with_name(_MODELOPT_FILE), required=False)):
+        config["quantization_config"] = modelopt | {"quant_method": "modelopt"}
+    return override_config(config, json.loads(source.overrides or "{}"))
 
 
 def fetch_weights(source: ModelSource) -> Path:

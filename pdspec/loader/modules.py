@@ -1,6 +1,7 @@
 """Loads a network's weights, one module at a time, after checking that all of them are there."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from pdspec.kernels.interface import Kernels
 from pdspec.layers.base import Layer, Network, Placement, Source
 from pdspec.loader.checkpoint import Weights
+from pdspec.quant.extras import is_optional
 from pdspec.quant.interface import StoredTensor
 
 log = logging.getLogger(__name__)
@@ -31,27 +33,32 @@ def without_weights() -> Iterator[None]:
 
 def weight_bytes(network: Network, placement: Placement) -> int:
     """The memory that the network will take on one rank. Biases and RoPE tables are left out."""
-    return sum(_own_bytes(module, placement) for module in network.modules())
+    return sum(_own_bytes(path, module, placement) for path, module in network.named_modules())
+
+
+def check_network(network: Network, weights: Weights, placement: Placement) -> Placement:
+    """Refuses a checkpoint whose headers do not fit the network. The result knows the checkpoint's tensors."""
+    network.adapt(weights)
+    placement = dataclasses.replace(placement, specs=weights.specs)
+    expected: dict[str, StoredTensor] = {}
+    for path, module in _children_first(network, ""):
+        expected |= _own_tensors(path, module, placement)
+    for name in list(filter(is_optional, weights.names)):
+        weights.ignore(name)
+    weights.check(expected)
+    return placement
 
 
 def load_network(network: Network, weights: Weights, kernels: Kernels, placement: Placement, positions: int) -> str:
-    """Returns a digest of the weights. All ranks call this together."""
-    network.adapt(weights)
-    modules = list(_children_first(network, ""))
-    expected: dict[str, StoredTensor] = {}
-    for path, module in modules:
-        expected |= _own_tensors(path, module, placement)
-    shapes = {name: tensor.shape for name, tensor in expected.items()}
-    weights.check(shapes, raw={name for name, tensor in expected.items() if tensor.raw})
-
+    """`placement` comes from check_network. Returns a digest of the weights. All ranks call this together."""
     source = Source(weights, placement, positions)
     progress = _Progress(weight_bytes(network, placement), quiet=placement.rank.number > 0)
-    for path, module in modules:
+    for path, module in _children_first(network, ""):
         _load_torch_tensors(path, module, weights, kernels)
         if isinstance(module, Layer):
             module.kernels = kernels
             module.load(path, source)
-        progress.advance(_own_bytes(module, placement))
+        progress.advance(_own_bytes(path, module, placement))
     network.eval()
     return weights.finish(kernels.group)
 
@@ -72,10 +79,10 @@ def _own_tensors(path: str, module: nn.Module, placement: Placement) -> dict[str
     return tensors
 
 
-def _own_bytes(module: nn.Module, placement: Placement) -> int:
+def _own_bytes(path: str, module: nn.Module, placement: Placement) -> int:
     size = sum(tensor.numel() for tensor in _torch_tensors(module).values()) * placement.dtype.itemsize
     if isinstance(module, Layer):
-        size += module.loaded_bytes(placement)
+        size += module.loaded_bytes(path, placement)
     return size
 
 

@@ -1,9 +1,18 @@
 """What a weight format provides."""
 
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from pdspec.kernels.quantized import Form, Weight
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Checkpoint(Protocol):
@@ -13,10 +22,30 @@ class Checkpoint(Protocol):
         """The slice `own` of a tensor whose full shape is `shape`. Only that slice is read."""
 
 
+@dataclass(frozen=True)
+class Module:
+    """A module of a checkpoint that has a matrix."""
+
+    name: str  # such as model.layers.0.mlp.up_proj
+    specs: Mapping[str, TensorSpec]  # of all the checkpoint's tensors; empty if they are made up, or not downloaded yet
+    is_vocabulary: bool = False  # an embedding or an LM head
+
+    def spec(self, tensor: str) -> TensorSpec | None:
+        return self.specs.get(f"{self.name}.{tensor}")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a quantised checkpoint leaves it unquantised. The tensors decide, as skip lists have errors."""
+        if not self.specs:
+            return self.is_vocabulary
+        weight = self.spec("weight")
+        return weight is not None and weight.dtype.is_floating_point and weight.dtype.itemsize > 1
+
+
 class Shard(NamedTuple):
     """One projection [outputs, inputs] of a checkpoint, and the part of it that a rank holds."""
 
-    name: str  # such as model.layers.0.mlp.up_proj
+    name: str
     outputs: int
     inputs: int
     own_outputs: range
@@ -25,18 +54,27 @@ class Shard(NamedTuple):
 
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
-    raw: bool = False  # if not, it must be a 16-bit or 32-bit float
+    raw: bool = False  # whether it may have any dtype
+    dtype: torch.dtype | None = None  # with neither of these, it must be a 16-bit or 32-bit float
+
+
+class Scheme(Protocol):
+    """How one module is stored."""
+
+    def tensors(self, shard: Shard) -> dict[str, StoredTensor]:
+        """The tensors that the checkpoint must have, apart from the bias."""
+
+    def form(self, shard: Shard) -> Form | None:
+        """That in which the kernels will hold the shard. None is the model's dtype."""
+
+    def load(self, checkpoint: Checkpoint, shard: Shard) -> Weight:
+        """[own outputs, own inputs]. If this is a plain tensor and there is a form, the kernels quantise it."""
 
 
 class WeightFormat(Protocol):
-    def tensors(self, shard: Shard) -> dict[str, StoredTensor]:
-        """The tensors that the checkpoint must have for a projection, apart from its bias."""
+    names: Collection[str]  # the values of --quantization that agree with it
 
-    def loaded_bytes(self, shard: Shard, dtype: torch.dtype) -> int:
-        """The memory that the shard takes once it is loaded."""
-
-    def load(self, checkpoint: Checkpoint, shard: Shard) -> Tensor:
-        """The shard in a form that the kernels can pack: [own outputs, own inputs], in the checkpoint's dtype."""
+    def scheme(self, module: Module) -> Scheme: ...
 
 
 def as_slice(run: range) -> slice:

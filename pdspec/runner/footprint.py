@@ -1,18 +1,15 @@
 """The memory that a worker's networks take on one rank, from their configs alone."""
 
-import torch
-
 from pdspec.core.config import DraftConfig, EngineConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.footprint import Footprint
 from pdspec.core.layout import Rank
-from pdspec.core.model_config import resolve_dtype
 from pdspec.layers.base import Network, Placement
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.loader import hub
 from pdspec.loader.modules import weight_bytes
 from pdspec.models.registry import build_model, parse_config
-from pdspec.quant.registry import read_format
+from pdspec.runner.placements import draft_placement, kv_dtype_of, target_placement
 from pdspec.spec.drafter import DraftFiles
 from pdspec.spec.registry import build_draft
 
@@ -20,23 +17,24 @@ from pdspec.spec.registry import build_draft
 def read_footprint(config: EngineConfig, rank: Rank) -> Footprint:
     raw = hub.read_config(config.model)
     target = build_model(parse_config(raw))
-    dtype = getattr(torch, resolve_dtype(raw, config.dtype))
-    networks: list[tuple[Network, Placement]] = [(target, Placement(rank, dtype, read_format(raw)))]
+    placement = target_placement(config, raw, rank)
+    networks: list[tuple[Network, Placement]] = [(target, placement)]
     if config.speculation.draft:
-        networks += _draft_network(config.speculation.draft, target, rank, dtype)
+        networks += _draft_network(config.speculation.draft, target, placement)
 
-    weights = sum(weight_bytes(network, placement) for network, placement in networks)
+    weights = sum(weight_bytes(*network) for network in networks)
     specs = [spec for network, _ in networks for spec in network.cache_specs()]
     token_values = sum(2 * len(rank.kv_heads(spec.kv_heads)) * spec.head_dim for spec in specs)
-    return Footprint(weights, token_values * dtype.itemsize, config.context_length or target.config.max_positions)
+    token_bytes = token_values * kv_dtype_of(placement).itemsize
+    return Footprint(weights, token_bytes, config.context_length or target.config.max_positions)
 
 
 def _draft_network(
-    settings: DraftConfig, target: CausalLM, rank: Rank, dtype: torch.dtype
+    settings: DraftConfig, target: CausalLM, placement: Placement
 ) -> list[tuple[Network, Placement]]:
     raw = hub.read_config(settings.source)
     try:
         draft = build_draft(DraftFiles(settings, raw, set(), target))
-        return [(draft.network, Placement(rank, dtype, read_format(raw)))]
+        return [(draft.network, draft_placement(placement, raw, settings.source))]
     except ConfigError:  # the worker sees the draft's tensors too, and so says better what is wrong, if anything
         return []

@@ -19,6 +19,7 @@ from pdspec.device.copies import upload
 from pdspec.device.memory import free_bytes, release_freed_memory
 from pdspec.device.request_states import RequestStates
 from pdspec.kernels.interface import Kernels
+from pdspec.kernels.quantized import Form
 from pdspec.layers.base import Network
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.loader.checkpoint import Weights, open_weights
@@ -75,9 +76,11 @@ def load_runner(
     # A draft that does not fit is refused here, before the target's weights are read.
     sizes = Sizes.read(config, kernels, keep_pages=bool(aux_layers))
     _require_room(sizes, device)
+    weights = open_weights(config.model, sizes.dtype)
+    sizes = sizes.checked(weights)
 
     proven = prove_kernels(sizes, kernels) if check else Proven(kernels)
-    digest, draft_digest = _load_weights(sizes, proven.kernels)
+    digest, draft_digest = _load_weights(sizes, weights, proven.kernels)
     networks = Networks(sizes, sizes.needs.aux_layers or aux_layers)
     pool = _allocate_pool(networks, proven.kernels, largest)
     if check:
@@ -115,7 +118,7 @@ def load_runner(
         draft=sizes.draft,
         digest=digest,
         draft_digest=draft_digest,
-        dtype=dtype_name(sizes.dtype),
+        dtype=sizes.precision,
         context_length=sizes.context_length,
         machine=f"{describe(device)}, {kernels.name} kernels, pdspec {__version__}, torch {torch.__version__}",
         sizes=sizes,
@@ -133,27 +136,51 @@ def _require_room(sizes: Sizes, device: torch.device) -> None:
     if device.type == "cpu":
         needed *= sizes.rank.size  # the ranks share the host's memory
         remedy = "give --dtype bfloat16" if sizes.dtype == torch.float32 else "use a smaller model or a larger host"
+    if not sizes.quantization:
+        remedy += "; --quantization int8 or int4 makes them smaller"
     free = free_bytes(device)
     if needed > free:
         raise ConfigError(
-            f"the model does not fit: its weights need {needed / 1e9:.1f} GB in {dtype_name(sizes.dtype)}, "
+            f"the model does not fit: its weights need {needed / 1e9:.1f} GB in {sizes.precision}, "
             f"and {device} has {free / 1e9:.1f} GB free; {remedy}"
         )
 
 
-def _load_weights(sizes: Sizes, kernels: Kernels) -> tuple[str, str]:
+def _load_weights(sizes: Sizes, target_weights: Weights, kernels: Kernels) -> tuple[str, str]:
     """Returns the digests of the target's weights and the draft's."""
 
     def load(network: Network, weights: Weights) -> str:
         return load_network(network, weights, kernels, sizes.placements[network], sizes.slots)
 
-    digest = load(sizes.model, open_weights(sizes.config.model, sizes.dtype))
+    digest = load(sizes.model, target_weights)
+    _log_forms("target", sizes.model, sizes, kernels)
     draft_digest = ""
     if sizes.draft and sizes.draft_weights:
         draft_digest = load(sizes.draft.network, sizes.draft_weights)
+        _log_forms("draft", sizes.draft.network, sizes, kernels)
         log.info("The draft is %s; of the target's hidden states it reads %s", sizes.draft.dialect, sizes.draft.reads)
     release_freed_memory()
     return digest, draft_digest
+
+
+def _log_forms(name: str, network: Network, sizes: Sizes, kernels: Kernels) -> None:
+    forms = dict.fromkeys(shape.form for shape in sizes.matrices(network) if shape.form)
+    for form in forms:
+        log.info("The %s has weights of %s; %s", name, form, _describe_activations(form, sizes.dtype, kernels))
+
+
+def _describe_activations(form: Form, dtype: torch.dtype, kernels: Kernels) -> str:
+    used = kernels.activation_format(form, dtype) or dtype_name(kernels.activation_dtype(dtype))
+    asked = form.activations or dtype_name(dtype)
+    if used == asked:
+        return f"their activations are {used}"
+    bits = {"fp4": 4, "int4": 4, "fp8": 8, "int8": 8, "float32": 32}
+    difference = bits.get(used, 16) - bits.get(asked, 16)
+    if difference == 0:
+        return f"their activations are {used}, in place of the format's {asked}"
+    if difference > 0:
+        return f"their activations are {used}, which is wider than the format's {asked}"
+    return f"their activations are {used}, which is narrower than the format's {asked} (--dtype float32 rounds none)"
 
 
 def _allocate_pool(networks: Networks, kernels: Kernels, largest: bool) -> Tensor:
@@ -171,7 +198,7 @@ def _allocate_pool(networks: Networks, kernels: Kernels, largest: bool) -> Tenso
     num_tokens = pages // tables.count * sizes.page_size
     log.info(
         "Loaded %s in %s on %s kernels; the KV pool holds %d tokens (%.2f GB)",
-        *(sizes.config.model.path, dtype_name(sizes.dtype), kernels.name, num_tokens, pool.numel() / 1e9),
+        *(sizes.config.model.path, sizes.precision, kernels.name, num_tokens, pool.numel() / 1e9),
     )
     if tables.frees_pages:
         log.info("Windows free their pages. The layers of each page table are: %s", tables)

@@ -1,5 +1,6 @@
 """A worker's networks before their weights are read, and the shapes that one rank's kernels will be given."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import torch
@@ -10,17 +11,21 @@ from pdspec.core.config import MASK_BITS, EngineConfig, TreeShape
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Part, Rank
-from pdspec.core.model_config import ModelConfig, resolve_dtype
+from pdspec.core.model_config import ModelConfig
 from pdspec.kernels.interface import Kernels
+from pdspec.kernels.quantized import Form
 from pdspec.layers.attention import require_heads
 from pdspec.layers.base import Layer, MatrixShape, Network, Placement
 from pdspec.layers.causal_lm import CausalLM
+from pdspec.layers.matrix import MatrixLayer
 from pdspec.layers.norm import RMSNorm
 from pdspec.loader import hub
 from pdspec.loader.checkpoint import Weights, open_weights
-from pdspec.loader.modules import weight_bytes
+from pdspec.loader.modules import check_network, weight_bytes
 from pdspec.models.registry import build_model, parse_config
-from pdspec.quant.registry import read_format
+from pdspec.quant.registry import format_identity
+from pdspec.quant.unquantized import Unquantized
+from pdspec.runner.placements import draft_placement, kv_dtype_of, target_placement
 from pdspec.spec.drafter import Draft, DraftFiles
 from pdspec.spec.registry import build_draft
 
@@ -29,7 +34,8 @@ from pdspec.spec.registry import build_draft
 class Sizes:
     config: EngineConfig
     rank: Rank
-    dtype: torch.dtype  # of weights and KV
+    dtype: torch.dtype  # of the weights that are not quantised
+    kv_dtype: torch.dtype
     model: CausalLM
     draft: Draft | None
     draft_weights: Weights | None  # opened early, as its tensors' names say what the draft is
@@ -37,6 +43,8 @@ class Sizes:
     tables: PageTables
     layout: PageLayout
     context_length: int
+    quantization: str  # this and the next are identities, and empty for plain weights
+    draft_quantization: str
 
     @classmethod
     def read(cls, config: EngineConfig, kernels: Kernels, keep_pages: bool = False) -> "Sizes":
@@ -44,9 +52,10 @@ class Sizes:
         rank = kernels.group.rank
         raw = hub.read_config(config.model)
         model = build_model(parse_config(raw))
-        dtype = getattr(torch, resolve_dtype(raw, config.dtype))
-        placements: dict[Network, Placement] = {model: Placement(rank, dtype, read_format(raw))}
+        placements: dict[Network, Placement] = {model: target_placement(config, raw, rank)}
+        dtype = placements[model].dtype
         require_heads(model.config, rank.size)
+        quantization = format_identity(raw, config.model.quantization)
 
         positions = model.config.max_positions
         context_length = config.context_length or positions
@@ -55,19 +64,53 @@ class Sizes:
 
         draft = None
         draft_weights = None
+        draft_quantization = ""
         if settings := config.speculation.draft:
             draft_raw = hub.read_config(settings.source)
             draft_weights = open_weights(settings.source, dtype)
             draft = build_draft(DraftFiles(settings, draft_raw, draft_weights.names, model))
-            placements[draft.network] = Placement(rank, dtype, read_format(draft_raw))
+            placements[draft.network] = draft_placement(placements[model], draft_raw, settings.source)
+            draft_quantization = format_identity(draft_raw, settings.source.quantization)
             require_heads(draft.config, rank.size)
 
         page_size = config.scheduler.page_size
         tables = one_table(len(model.cache_specs()), page_size)
         if not keep_pages:
             tables = _page_tables(model, draft, page_size)
-        layout = _page_layout(model, draft, tables, dtype, kernels.activation_dtype(dtype))
-        return cls(config, rank, dtype, model, draft, draft_weights, placements, tables, layout, context_length)
+        kv_dtype = kv_dtype_of(placements[model])
+        return cls(
+            config=config,
+            rank=rank,
+            dtype=dtype,
+            kv_dtype=kv_dtype,
+            model=model,
+            draft=draft,
+            draft_weights=draft_weights,
+            placements=placements,
+            tables=tables,
+            layout=_page_layout(model, draft, tables, kv_dtype, kernels.activation_dtype(dtype)),
+            context_length=context_length,
+            quantization=quantization,
+            draft_quantization=draft_quantization,
+        )
+
+    def checked(self, weights: Weights) -> "Sizes":
+        """Once the target's `weights` are open. Their tensors, and the draft's, decide each matrix's form."""
+        placements: dict[Network, Placement] = {}
+        for (network, placement), own in zip(self.placements.items(), (weights, self.draft_weights), strict=False):
+            assert own
+            placements[network] = check_network(network, own, placement)
+        return dataclasses.replace(self, placements=placements)
+
+    @property
+    def precision(self) -> str:
+        """All the number formats that the responses depend on."""
+        parts = [dtype_name(self.dtype)]
+        if self.quantization:
+            parts.append(f"weights {self.quantization}")
+        if self.kv_dtype != self.dtype:
+            parts.append(f"KV {dtype_name(self.kv_dtype)}")
+        return ", ".join(parts)
 
     @property
     def target(self) -> ModelConfig:
@@ -123,10 +166,28 @@ class Sizes:
         queries = self.rank.query_heads(network.heads, network.kv_heads)
         return len(queries), len(self.rank.kv_heads(network.kv_heads))
 
-    def matrices(self) -> list[MatrixShape]:
-        """Each different one, as this rank holds it."""
-        shapes = (layer.matrix_shape(self.rank) for layer in self._layers())
+    def matrices(self, network: Network | None = None) -> list[MatrixShape]:
+        """Each different one, as this rank holds it: of one network, or of all."""
+        shapes = []
+        for each in [network] if network else self.placements:
+            for path, module in each.named_modules():
+                if isinstance(module, Layer):
+                    shapes.append(module.matrix_shape(path, self.placements[each]))
         return list(dict.fromkeys(shape for shape in shapes if shape))
+
+    def rounded_forms(self) -> list[Form]:
+        """Those that matrices are quantised to as they are loaded."""
+        formats = (placement.weight_format for placement in self.placements.values())
+        return list(dict.fromkeys(form for each in formats if isinstance(each, Unquantized) for form in each.forms))
+
+    def embeddings(self) -> list[MatrixShape]:
+        """Each different table, the LM head included, as a drafter may copy its rows."""
+        shapes = []
+        for (network, placement), config in zip(self.placements.items(), self.networks, strict=True):
+            for path, module in network.named_modules():
+                if isinstance(module, MatrixLayer) and module.is_vocabulary:
+                    shapes.append(MatrixShape(config.vocab_size, config.hidden_size, form=module.form(path, placement)))
+        return list(dict.fromkeys(shapes))
 
     def _layers(self) -> list[Layer]:
         return [module for network in self.placements for module in network.modules() if isinstance(module, Layer)]

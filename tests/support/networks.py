@@ -14,7 +14,7 @@ from pdspec.layers.base import Placement
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.loader import hub
 from pdspec.loader.checkpoint import open_weights
-from pdspec.loader.modules import load_network
+from pdspec.loader.modules import check_network, load_network
 from pdspec.models.registry import build_model, parse_config
 from pdspec.quant.registry import read_format
 from tests.support.tensors import make_forward_batch, make_kv
@@ -25,13 +25,14 @@ class LoadedModel(NamedTuple):
     digest: str
 
 
-def load(folder, kernels=None, dtype=torch.float32, dummy=False):
+def load(folder, kernels=None, dtype=torch.float32, dummy=False, quantization=None):
     kernels = kernels or NativeKernels(2)
     source = ModelSource(str(folder), dummy=dummy)
     raw = hub.read_config(source)
     model = build_model(parse_config(raw))
-    placement = Placement(kernels.group.rank, dtype, read_format(raw))
-    return LoadedModel(model, load_network(model, open_weights(source, dtype), kernels, placement, 200))
+    weights = open_weights(source, dtype)
+    placement = check_network(model, weights, Placement(kernels.group.rank, dtype, read_format(raw, quantization)))
+    return LoadedModel(model, load_network(model, weights, kernels, placement, 200))
 
 
 def logits_in_chunks(model, tokens, dtype=torch.float32, ends=(5, 90, 91)):

@@ -1,87 +1,14 @@
 // Paged attention with a tree mask, for some tokens of one request, one KV head and one part of the keys.
 //
-// Keys and values are widened a block at a time into panels, which all the queries share. A key's score does not
-// depend on its slot, the softmax runs over visible keys in logical order, and a hidden slot adds an exact zero to the
-// output. So a draft token in a tree gets the very bits that it would get as the next token of a plain sequence.
+// A key's score does not depend on its slot, the softmax runs over visible keys in logical order, and a hidden slot
+// adds an exact zero to the output. So a draft token in a tree gets the very bits that it would get as the next token
+// of a plain sequence.
 #pragma once
 
-#include "../parts.h"
-#include "tile.h"
+#include "kv_products.h"
 
 namespace pdspec {
 namespace {
-
-// Walks a request's slots in order, giving the address of each one's key or value.
-template <class T>
-class SlotWalk {
- public:
-  SlotWalk(const LayerKv& kv, const int32_t* pages, int64_t head, bool values, Range slots)
-      : kv_(kv),
-        page_(pages + slots.begin / kv.page_size),
-        head_(head),
-        half_(values ? kv.page_size : 0),
-        offset_(slots.begin % kv.page_size),
-        early_(slots.begin % kPanel),
-        left_(slots.end - slots.begin) {}
-
-  // Blocks start at multiples of kPanel. Before the first slot it gives the first, and past the last it gives the last:
-  // other slots may lie in the padding page, and a weight of zero would not hide a NaN there.
-  // It prefetches what it returns, so call it a block ahead.
-  void next_block(const T* (&block)[kPanel]) {
-    for (const T*& address : block) {
-      address = key_at<T>(kv_, *page_, head_, half_ + offset_);
-      for (int64_t i = 0; i < kv_.head_dim; i += 64 / sizeof(T)) __builtin_prefetch(address + i);
-      if (early_ > 0) {
-        --early_;
-      } else if (--left_ > 0 && ++offset_ == kv_.page_size) {
-        offset_ = 0;
-        ++page_;
-      }
-    }
-  }
-
- private:
-  const LayerKv& kv_;
-  const int32_t* page_;
-  int64_t head_, half_, offset_, early_, left_;
-};
-
-// Calls body(first slot, addresses) for each block of kPanel slots.
-template <class T, class Body>
-PDSPEC_INLINE void for_each_block(SlotWalk<T> walk, Range slots, Body body) {
-  const T* blocks[2][kPanel];
-  walk.next_block(blocks[0]);
-  for (int64_t slot = slots.begin, turn = 0; slot < slots.end; slot += kPanel, turn ^= 1) {
-    walk.next_block(blocks[turn ^ 1]);
-    body(slot, blocks[turn]);
-  }
-}
-
-// panel[d][i] = keys[i][d]
-template <class T>
-PDSPEC_INLINE void stage_keys(const T* const* keys, int64_t dim, float* panel) {
-  for (int64_t d = 0; d < dim; d += kLanes)
-    for (int half = 0; half < kPanel; half += kLanes) {
-      Vec square[kLanes];
-      if (dim - d >= kLanes) {
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = load(keys[half + i] + d);
-      } else {
-        for (int i = 0; i < kLanes; ++i) square[i] = load(keys[half + i] + d, dim - d);
-      }
-      transpose(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(panel + (d + i) * kPanel + half, square[i]);
-    }
-}
-
-// panel[i][j] = values[i][d + j]
-template <class T>
-PDSPEC_INLINE void stage_values(const T* const* values, int64_t d, int64_t dim, float* panel) {
-  for (int i = 0; i < kPanel; ++i)
-    for (int half = 0; half < kPanel; half += kLanes)
-      store(panel + i * kPanel + half, load(values[i] + d + half, dim - d - half));
-}
 
 // Turns one query's scores into unnormalised weights. Both are by slot, from slots.begin, which is a multiple of the
 // lanes. In between, the scores stand at their keys' numbers, so that each has the same lane in any tree.
@@ -157,25 +84,15 @@ void attend_typed(const Attention& op, Range tokens, int64_t head, int64_t part,
   for_each_query(op, tokens, head, [&](int64_t i, int64_t offset) {
     for (int64_t d = 0; d < dim; ++d) q[i * wide_dim + d] = op.q[offset + d] * op.scale;
   });
-  for_each_block(SlotWalk<T>(op.kv, pages, head, false, needed), slots, [&](int64_t slot, const T* const* keys) {
-    stage_keys(keys, dim, panel);
-    multiply(queries, Tile<float>{q, wide_dim, panel, dim, scores + (slot - slots.begin), kSlotsPerPart});
-  });
+  const SlotAddresses<T> addresses(op.kv, pages, head, needed);
+  score_keys(q, queries, dim, addresses.keys(), slots.size(), scores, panel);
   for (int64_t token = 0; token < tokens.size(); ++token) {
     const TokenPart own(op, tokens.begin + token, part);
     if (own.empty()) continue;
     for (int64_t i = token * group; i < (token + 1) * group; ++i)
       softmax(scores + i * kSlotsPerPart, slots, own, result.best[i], result.sum[i]);
   }
-  for_each_block(SlotWalk<T>(op.kv, pages, head, true, needed), slots, [&](int64_t slot, const T* const* values) {
-    const float* weights = scores + (slot - slots.begin);
-    const int64_t depth = least(kPanel, slots.end - slot);
-    const bool accumulate = slot > slots.begin;
-    for (int64_t d = 0; d < dim; d += kPanel) {
-      stage_values(values, d, dim, panel);
-      multiply(queries, Tile<float>{weights, kSlotsPerPart, panel, depth, result.out + d, result.stride, accumulate});
-    }
-  });
+  mix_values(scores, queries, dim, addresses.values(), slots.size(), result, panel);
 }
 
 inline void attend(const Attention& op, Range tokens, int64_t head, int64_t part, const Partial& result,

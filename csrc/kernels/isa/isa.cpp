@@ -1,13 +1,15 @@
 // Compiled once for each instruction set, with -DPDSPEC_ISA=name and -DPDSPEC_name.
 #include "attention.h"
+#include "integer_linear.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sampler.h"
+#include "search.h"
 
 #define PDSPEC_QUOTE(name) #name
 #define PDSPEC_NAME(name) PDSPEC_QUOTE(name)
 
 namespace pdspec::isa {
 extern const Isa PDSPEC_ISA;
-const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA), kLanes, pair_up, linear, norm, rope, attend, merge, normalize, sample};
+const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA), kLanes, pair_up, linear, kIntegerRows, block_size, round_activations, integer_linear, search_scales, norm, rope, attend, merge, normalize, sample};
 }  // namespace pdspec::isa

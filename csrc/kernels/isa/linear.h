@@ -1,39 +1,30 @@
-// The product with packed weights, with bias and the gate fused in.
+// The product with packed weights, in floating point.
 #pragma once
 
+#include "levels.h"
+#include "outputs.h"
 #include "tile.h"
 
 namespace pdspec {
 namespace {
 
 constexpr int64_t kTokensAtOnce = 96;
-constexpr int64_t kPrefetchBytes = 768;
 
-// Both activations are x * sigmoid(u), since (1 + tanh(u / 2)) / 2 = sigmoid(u).
-PDSPEC_INLINE Vec activate(Gate gate, Vec x) {
-  constexpr float kGeluSlope = 1.59576912f;  // 2 * sqrt(2 / pi)
-  const Vec u = gate == Gate::silu ? x : kGeluSlope * (x + 0.044715f * x * x * x);
-  return x / (1.f + exp(-u));
-}
-
-inline void write_panel(const Linear& op, Range tokens, int64_t panel, const float* sums) {
-  const Packed& weight = op.weight;
-  const int64_t column = panel * (weight.gated() ? kLanes : kPanel);
-  const int64_t left = weight.outputs - column;
-  for (int64_t token = tokens.begin; token < tokens.end; ++token, sums += kPanel) {
-    Vec low = load(sums);
-    Vec high = load(sums + kLanes);
-    if (weight.bias) {
-      low += load(weight.bias + panel * kPanel);
-      high += load(weight.bias + panel * kPanel + kLanes);
-    }
-    float* out = op.out + token * weight.outputs + column;
-    if (weight.gated()) {
-      store(out, activate(weight.gate, low) * high, left);
-    } else {
-      store(out, low, left);
-      store(out + kLanes, high, left - kLanes);
-    }
+// FP8 codes are widened as they are read, and each group's sum is scaled.
+inline void multiply_groups(const Packed& weight, int64_t first_group, int64_t count, Tile<F8> tile) {
+  alignas(64) float group_sums[kTokensAtOnce * kPanel];
+  const int64_t group_size = weight.quant.group_size;
+  float* sums = tile.out;
+  tile.out = group_sums;
+  for (int64_t input = 0, group = first_group; input < weight.inputs; input += group_size, ++group) {
+    tile.depth = least(group_size, weight.inputs - input);
+    multiply(count, tile);
+    const PanelRow scales = load_scales(weight.quant, group);
+    for (int64_t i = 0; i < count * kPanel; i += kLanes)
+      store(sums + i, mul_add(load(group_sums + i), scales[i / kLanes % 2], input ? load(sums + i) : Vec{}));
+    tile.x += group_size;
+    tile.panel += group_size / kRound * tile.round_stride;
+    tile.ahead += group_size / kRound * tile.round_stride;
   }
 }
 
@@ -51,7 +42,27 @@ void linear_block(const Linear& op, Range tokens, Range panels) {
     tile.panel = static_cast<const T*>(op.weight.data) + panel * layout.panel_stride;
     // A lone tile streams its panel. Several tiles reuse it from cache, and fetch the next one as they go.
     tile.ahead = tile.panel + (count <= kTileRows ? int64_t(kPrefetchBytes / sizeof(T)) : layout.panel_stride);
-    multiply(count, tile);
+    if constexpr (sizeof(T) == sizeof(F8))
+      multiply_groups(op.weight, panel * layout.groups, count, tile);
+    else
+      multiply(count, tile);
+    write_panel(op, tokens, panel, sums);
+  }
+}
+
+// Integer and FP4 codes, for activations that must not be rounded. The weights are worked out a step at a time.
+template <Codes C>
+void dequantized_block(const Linear& op, Range tokens, Range panels) {
+  alignas(64) float sums[kTokensAtOnce * kPanel];
+  alignas(64) float weights[kStep * kPanel];
+  const PanelLayout layout(op.weight, kLanes, false);
+  const int64_t inputs = op.weight.inputs;
+  for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+    for (int64_t input = 0; input < inputs; input += kStep) {
+      dequantize_step<C>(op.weight, layout, panel, input, weights);
+      const float* x = op.x + tokens.begin * inputs + input;
+      multiply(tokens.size(), Tile<float>{x, inputs, weights, least(kStep, inputs - input), sums, kPanel, input > 0});
+    }
     write_panel(op, tokens, panel, sums);
   }
 }
@@ -59,6 +70,10 @@ void linear_block(const Linear& op, Range tokens, Range panels) {
 inline void linear(const Linear& op, Range tokens, Range panels) {
   for (int64_t token = tokens.begin; token < tokens.end; token += kTokensAtOnce) {
     const Range block{token, least(token + kTokensAtOnce, tokens.end)};
+    if (in_words(op.weight.quant.codes)) {
+      with_codes(op.weight.quant.codes, [&](auto codes) { dequantized_block<decltype(codes)::value>(op, block, panels); });
+      continue;
+    }
     with_type(op.weight.dtype, [&](auto type) {
       if constexpr (kMultipliesPairs && kBf16<decltype(type)>)
         linear_block<Bf16Pair>(op, block, panels);

@@ -26,8 +26,8 @@ inline void norm(const Norm& op, int64_t token) {
   rms_norm(residual, op.weight, op.eps, size, op.out + token * size);
 }
 
-template <class T>
-void rotate_head(const Rope& op, const float* head, const float* weight, const float* angles, T* __restrict out) {
+inline void rotate_head(const Rope& op, const float* head, const float* weight, const float* angles,
+                        float* __restrict out) {
   const int64_t half = op.kv.head_dim / 2;
   float normed[kLargestHead];
   if (weight) {
@@ -36,8 +36,14 @@ void rotate_head(const Rope& op, const float* head, const float* weight, const f
   }
   const float* cos = angles;
   const float* sin = angles + half;
-  for (int64_t i = 0; i < half; ++i) assign(out[i], head[i] * cos[i] - head[half + i] * sin[i]);
-  for (int64_t i = 0; i < half; ++i) assign(out[half + i], head[half + i] * cos[i] + head[i] * sin[i]);
+  for (int64_t i = 0; i < half; ++i) out[i] = head[i] * cos[i] - head[half + i] * sin[i];
+  for (int64_t i = 0; i < half; ++i) out[half + i] = head[half + i] * cos[i] + head[i] * sin[i];
+}
+
+template <class T>
+void store_head(const float* head, int64_t dim, float scale, T* __restrict out) {
+  const float inverse = 1.f / scale;
+  for (int64_t i = 0; i < dim; ++i) assign(out[i], head[i] * inverse);
 }
 
 inline void rope(const Rope& op, int64_t token) {
@@ -53,9 +59,10 @@ inline void rope(const Rope& op, int64_t token) {
   with_type(kv.dtype, [&](auto type) {
     for (int64_t h = 0; h < kv.heads; ++h) {
       auto* key = key_at<decltype(type)>(kv, slot / kv.page_size, h, slot % kv.page_size);
-      rotate_head(op, k + h * dim, op.k_norm, angles, key);
-      auto* value = key + kv.page_size * dim;
-      for (int64_t i = 0; i < dim; ++i) assign(value[i], v[h * dim + i]);
+      float rotated[kLargestHead];
+      rotate_head(op, k + h * dim, op.k_norm, angles, rotated);
+      store_head(rotated, dim, op.key_scale, key);
+      store_head(v + h * dim, dim, op.value_scale, key + kv.page_size * dim);
     }
   });
 }

@@ -32,6 +32,7 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
 template <class V>
 PDSPEC_INLINE V load_as(const void* from) {
@@ -52,17 +53,43 @@ PDSPEC_INLINE Vec load(const Bf16* from) {
 #endif
 }
 
-PDSPEC_INLINE Vec load(const F16* from) {
+PDSPEC_INLINE Vec from_f16(Halves bits) {
 #if defined(PDSPEC_avx512)
-  return _mm512_cvtph_ps(load_as<__m256i>(from));
+  return _mm512_cvtph_ps(__m256i(bits));
 #elif defined(PDSPEC_avx2)
-  return _mm256_cvtph_ps(load_as<__m128i>(from));
+  return _mm256_cvtph_ps(__m128i(bits));
 #elif defined(PDSPEC_neon)
-  return vcvt_f32_f16(load_as<float16x4_t>(from));
+  return vcvt_f32_f16(float16x4_t(bits));
 #else
   Vec v;
-  for (int i = 0; i < kLanes; ++i) v[i] = to_float(from[i]);
+  for (int i = 0; i < kLanes; ++i) v[i] = to_float(F16{bits[i]});
   return v;
+#endif
+}
+
+PDSPEC_INLINE Vec load(const F16* from) { return from_f16(load_as<Halves>(from)); }
+
+// With their signs.
+PDSPEC_INLINE Halves load_bytes(const void* from) {
+#if defined(PDSPEC_avx512)
+  return Halves(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+#elif defined(PDSPEC_avx2)
+  return Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load_as<int64_t>(from))));
+#else
+  return __builtin_convertvector(load_as<Bytes>(from), Halves);
+#endif
+}
+
+// Moves the bits to their places in an fp16, as to_float does.
+PDSPEC_INLINE Vec load(const F8* from) { return from_f16(load_bytes(from) << 7 & 0xbf80) * 256.f; }
+
+PDSPEC_INLINE Vec load(const int8_t* from) {
+#if defined(PDSPEC_avx512)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
+#elif defined(PDSPEC_avx2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));
+#else
+  return __builtin_convertvector(load_as<Bytes>(from), Vec);
 #endif
 }
 
@@ -96,6 +123,11 @@ PDSPEC_INLINE void store(float* to, Vec v, int64_t count) {
 }
 
 PDSPEC_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+PDSPEC_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+PDSPEC_INLINE Vec magnitude(Vec x) { return Vec(Words(x) & 0x7fffffffu); }
+
+// To the nearest integer, with ties to even. For magnitudes under 2^22.
+PDSPEC_INLINE Vec nearest(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
 PDSPEC_INLINE float sum_lanes(Vec v) {
   float sum = v[0];
@@ -147,18 +179,44 @@ struct AllLanes : AllLanes<N - 1, N - 1, I...> {};
 template <int... I>
 struct AllLanes<0, I...> : LaneList<I...> {};
 
-template <int Size, int Odd, int... I>
-PDSPEC_INLINE Vec weave(Vec a, Vec b, LaneList<I...>) {
+// Lanes of `a` are numbered from 0, and those of `b` from kLanes.
+template <int... Picked>
+PDSPEC_INLINE Vec shuffle(Vec a, Vec b) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (I + Odd * Size + (I & Size ? kLanes - Size : 0))...);
+  return __builtin_shufflevector(a, b, Picked...);
 #else
-  return __builtin_shuffle(a, b, Ints{(I + Odd * Size + (I & Size ? kLanes - Size : 0))...});
+  return __builtin_shuffle(a, b, Ints{Picked...});
 #endif
 }
 
-// Swaps the off-diagonal blocks of each size in turn.
+template <int Size, int Odd, int... I>
+PDSPEC_INLINE Vec weave(Vec a, Vec b, LaneList<I...>) {
+  return shuffle<(I + Odd * Size + (I & Size ? kLanes - Size : 0))...>(a, b);
+}
+
+template <int First, int... I>
+PDSPEC_INLINE Vec alternate(Vec a, Vec b, LaneList<I...>) {
+  return shuffle<(First + I / 2 + I % 2 * kLanes)...>(a, b);
+}
+
+// The two become one run that takes a lane of each in turn.
+PDSPEC_INLINE void interleave(Vec& a, Vec& b) {
+  const Vec first = alternate<0>(a, b, AllLanes<kLanes>{});
+  b = alternate<kLanes / 2>(a, b, AllLanes<kLanes>{});
+  a = first;
+}
+
+// Combines all the lanes, by halves, and leaves the result in each.
+template <int Size = kLanes / 2, class Combine>
+PDSPEC_INLINE Vec across_lanes(Vec v, Combine combine) {
+  v = combine(weave<Size, 0>(v, v, AllLanes<kLanes>{}), weave<Size, 1>(v, v, AllLanes<kLanes>{}));
+  if constexpr (Size > 1) return across_lanes<Size / 2>(v, combine);
+  return v;
+}
+
+// Of kLanes rows. It swaps the off-diagonal blocks of each size in turn.
 template <int Size = kLanes / 2>
-PDSPEC_INLINE void transpose(Vec (&rows)[kLanes]) {
+PDSPEC_INLINE void transpose(Vec* rows) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
     if (i & Size) continue;

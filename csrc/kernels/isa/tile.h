@@ -4,6 +4,7 @@
 // count changes that chain, and this is what makes results equal bit for bit.
 #pragma once
 
+#include "../panels.h"
 #include "pairs.h"
 
 namespace pdspec {

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -11,22 +10,17 @@ from torch import Tensor
 
 from pdspec import _kernels
 from pdspec.core.request import MAX_TOP_LOGPROBS
-from pdspec.device.batch import ForwardBatch, LogitsProcessors, SamplingTensors
-from pdspec.device.memory import Arena
+from pdspec.device.batch import Accepted, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
+from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
 from pdspec.kernels.interface import Forward, Gate, KvCache, Matrix, Rotary, require_activations, require_gate
+from pdspec.kernels.native.addresses import address, floats, longs
+from pdspec.kernels.native.indexing import NativeIndexing, accept
+from pdspec.kernels.native.packing import DTYPES, PackedMatrix, Packer, has_integer_dots
 from pdspec.kernels.native.replay import Launcher, Replayed
+from pdspec.kernels.quantized import Form, Quantized, Weight
 from pdspec.kernels.reference.logits import gather_logprobs, mask, penalise
 from pdspec.kernels.reference.trees import TreeOps
-
-_DTYPES = {torch.float32: _kernels.DType.f32, torch.bfloat16: _kernels.DType.bf16, torch.float16: _kernels.DType.f16}
-_GATES = {None: _kernels.Gate.none, "silu": _kernels.Gate.silu, "gelu_tanh": _kernels.Gate.gelu_tanh}
-
-
-@dataclass(frozen=True)
-class _Packed(Matrix):
-    native: _kernels.Packed
-
 
 _Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
@@ -54,38 +48,27 @@ class NativeKernels(TreeOps):
         self.name = f"C++ {instruction_set}"
         self._cpu = _kernels.Cpu(instruction_set, threads)
         self._launcher = Launcher(self._cpu)
-        self._weights = Arena()
+        self._packer = Packer(self._cpu)
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate | None = None) -> Matrix:
-        require_gate(gate)
-        weight = weight.contiguous()
-        halves = 2 if gate else 1
-        outputs = weight.shape[0] // halves
-        inputs = weight.shape[1]
-        dtype = _DTYPES[weight.dtype]
-        elements = self._cpu.packed_size(outputs, inputs, dtype, _GATES[gate])
-        data = self._weights.take(elements * weight.itemsize)
-        if bias is not None:
-            bias = self._pack_bias(bias.float().view(halves, outputs))
-        native = _kernels.Packed(data.data_ptr(), _floats(bias), outputs, inputs, dtype, _GATES[gate])
-        self._cpu.pack(weight.data_ptr(), weight[outputs:].data_ptr(), native)
-        return _Packed(data, bias, outputs, inputs, gate, native)
+    def activation_format(self, form: Form, dtype: torch.dtype) -> str:
+        return "int8" if has_integer_dots(form, dtype) else ""
 
-    def _pack_bias(self, bias: Tensor) -> Tensor:
-        """From [halves, outputs] to [panels, halves, outputs in a panel]."""
-        halves, outputs = bias.shape
-        per_panel = 2 * self._cpu.lanes // halves
-        padded = torch.nn.functional.pad(bias, (0, -outputs % per_panel))
-        return padded.view(halves, -1, per_panel).transpose(0, 1).contiguous()
+    def quantize(self, weight: Tensor, form: Form) -> Quantized:
+        return self._packer.quantize(weight, form)
+
+    def pack(self, weight: Weight, bias: Tensor | None = None, gate: Gate | None = None) -> Matrix:
+        require_gate(gate)
+        return self._packer.pack(weight, bias, gate)
 
     @_recordable
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         tokens = self._launcher.per_token(tokens)
-        out = self._launcher.empty(tokens.shape[0], table.inputs)
-        op = _kernels.embed(cast(_Packed, table).native, _longs(tokens), _floats(out))
+        packed = cast(PackedMatrix, table)
+        out = self._launcher.empty(tokens.shape[0], table.inputs if packed.order is None else len(packed.order))
+        op = _kernels.embed(packed.native, longs(tokens), floats(out))
         return self._launcher.run(op, out)
 
     @_recordable
@@ -94,8 +77,16 @@ class NativeKernels(TreeOps):
         num_tokens, inputs = x.shape
         if inputs != matrix.inputs:
             raise ValueError(f"rows of {inputs} cannot multiply a matrix of {matrix.inputs} inputs")
+        packed = cast(PackedMatrix, matrix)
+        if packed.order is not None:
+            x = self._gather(x, packed.order)
         out = self._launcher.empty(num_tokens, matrix.outputs)
-        op = _kernels.linear(_floats(x), cast(_Packed, matrix).native, _floats(out))
+        op = _kernels.linear(floats(x), packed.native, floats(out))
+        return self._launcher.run(op, out)
+
+    def _gather(self, x: Tensor, order: Tensor) -> Tensor:
+        out = self._launcher.empty(x.shape[0], len(order))
+        op = _kernels.gather(floats(x), address(order, torch.int32), floats(out), x.shape[1], len(order))
         return self._launcher.run(op, out)
 
     @_recordable
@@ -108,7 +99,7 @@ class NativeKernels(TreeOps):
         if add is not None:
             add = self._update(add, x)
         out = self._launcher.empty(num_tokens, size)
-        op = _kernels.norm(_floats(add), _floats(residual), _floats(weight), _floats(out), size, eps)
+        op = _kernels.norm(floats(add), floats(residual), floats(weight), floats(out), size, eps)
         self._launcher.run(op, out)
         if add is not None:
             _write_back(residual, x)
@@ -121,9 +112,9 @@ class NativeKernels(TreeOps):
         if any(part.shape[0] != num_tokens for part in parts):
             raise ValueError(f"parts of {[len(part) for part in parts]} tokens cannot be joined")
         out = self._launcher.empty(num_tokens, sum(part.shape[1] for part in parts))
-        start = _floats(out)
+        start = floats(out)
         for part in parts:
-            op = _kernels.place(_floats(part), start, part.shape[1], out.shape[1], False)
+            op = _kernels.place(floats(part), start, part.shape[1], out.shape[1], False)
             self._launcher.run(op, out)
             start += part.shape[1] * out.itemsize
         return out
@@ -132,13 +123,13 @@ class NativeKernels(TreeOps):
     def add(self, x: Tensor, update: Tensor) -> Tensor:
         out = self._activations(x)
         update = self._update(update, x)
-        op = _kernels.place(_floats(update), _floats(out), x.shape[1], x.shape[1], True)
+        op = _kernels.place(floats(update), floats(out), x.shape[1], x.shape[1], True)
         return _write_back(self._launcher.run(op, out), x)
 
     @_recordable
     def scale(self, x: Tensor, factor: float) -> Tensor:
         out = self._activations(x)
-        op = _kernels.scale(_floats(out), x.shape[1], factor)
+        op = _kernels.scale(floats(out), x.shape[1], factor)
         return _write_back(self._launcher.run(op, out), x)
 
     @_recordable
@@ -152,16 +143,18 @@ class NativeKernels(TreeOps):
         k_norm = None if rotary.k_norm is None else self._launcher.dense(rotary.k_norm)
         q = self._launcher.empty(qkv.shape[0], qkv.shape[1] - 2 * kv_heads * head_dim)
         op = _kernels.rope(
-            _floats(qkv),
-            _floats(table),
-            _floats(q_norm),
-            _floats(k_norm),
+            floats(qkv),
+            floats(table),
+            floats(q_norm),
+            floats(k_norm),
             rotary.eps,
-            _longs(positions),
-            _longs(slots),
+            longs(positions),
+            longs(slots),
             _layer_kv(kv, layer),
             q.shape[1] // head_dim,
-            _floats(q),
+            floats(q),
+            rotary.key_scale,
+            rotary.value_scale,
         )
         return self._launcher.run(op, q)
 
@@ -185,17 +178,17 @@ class NativeKernels(TreeOps):
         page_table = self._launcher.dense(kv.page_table)
         out = self._launcher.empty(*q.shape)
         op = _kernels.attention(
-            _floats(q),
+            floats(q),
             _layer_kv(kv, layer),
-            _address(page_table, torch.int32),
+            address(page_table, torch.int32),
             page_table.shape[1],
-            _longs(req_indices),
-            _longs(prefixes),
-            _longs(masks),
+            longs(req_indices),
+            longs(prefixes),
+            longs(masks),
             q.shape[1] // head_dim,
             window,
             scale,
-            _floats(out),
+            floats(out),
         )
         return self._launcher.run(op, out)
 
@@ -241,17 +234,23 @@ class NativeKernels(TreeOps):
         logits = logits.contiguous()
         tokens = torch.empty(len(logits), count, dtype=torch.int64)
         op = _kernels.sample(
-            _floats(logits),
+            floats(logits),
             logits.shape[1],
-            _floats(sampling_params.settings),
-            _longs(sampling_params.seeds),
-            _longs(sampling_params.positions),
-            0 if ids is None else _address(ids, torch.int32),
+            floats(sampling_params.settings),
+            longs(sampling_params.seeds),
+            longs(sampling_params.positions),
+            0 if ids is None else address(ids, torch.int32),
             count,
-            _longs(tokens),
-            _floats(logprobs),
+            longs(tokens),
+            floats(logprobs),
         )
         return self._launcher.run(op, tokens)
+
+    def indexing(self, states: RequestStates) -> NativeIndexing:
+        return NativeIndexing(states)
+
+    def accept(self, trees: Trees, num_draft_tokens: Tensor, samples: Tensor) -> Accepted:
+        return accept(trees, num_draft_tokens, samples)
 
     def copy_slots(self, kv: KvCache, source: Tensor, destination: Tensor) -> None:
         _, kv_heads, layers, _, page_size, head_dim = kv.data.shape
@@ -262,8 +261,8 @@ class NativeKernels(TreeOps):
             page_size,
             kv_heads * layers * 2,
             head_dim * size,
-            _longs(source),
-            _longs(destination),
+            longs(source),
+            longs(destination),
         )
         self._launcher.run(op, destination.view(-1))
 
@@ -285,22 +284,8 @@ def _write_back(result: Tensor, x: Tensor) -> Tensor:
     return x
 
 
-def _address(tensor: Tensor, dtype: torch.dtype) -> int:
-    if tensor.dtype != dtype or not tensor.is_contiguous():
-        raise TypeError(f"expected a contiguous {dtype} tensor, got {tensor.dtype} with strides {tensor.stride()}")
-    return tensor.data_ptr()
-
-
-def _floats(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else _address(tensor, torch.float32)
-
-
-def _longs(tensor: Tensor) -> int:
-    return _address(tensor, torch.int64)
-
-
 def _layer_kv(kv: KvCache, layer: int) -> _kernels.LayerKv:
     pages = kv.layer(layer)
     _, kv_heads, _, page_size, head_dim = pages.shape
-    dtype = _DTYPES[pages.dtype]
+    dtype = DTYPES[pages.dtype]
     return _kernels.LayerKv(pages.data_ptr(), dtype, pages.stride(0), pages.stride(1), kv_heads, page_size, head_dim)

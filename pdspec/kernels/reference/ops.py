@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,10 +12,14 @@ from pdspec.core.config import MASK_BITS
 from pdspec.device.batch import ForwardBatch, LogitsProcessors, SamplingTensors
 from pdspec.distributed.group import ALONE, Group
 from pdspec.kernels.interface import Forward, Gate, KvCache, Matrix, Rotary, require_gate
+from pdspec.kernels.quantized import Form, Quantized, Weight
 from pdspec.kernels.reference import logits as logit_ops
 from pdspec.kernels.reference import sampler
+from pdspec.kernels.reference.quantized import QuantizedMatrix
+from pdspec.kernels.reference.search import search_scales
 from pdspec.kernels.reference.trees import TreeOps
 
+_ROWS_AT_ONCE = 8192  # of a quantised matrix, while they are widened
 _ACTIVATIONS: dict[Gate, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
@@ -31,20 +36,33 @@ class ReferenceKernels(TreeOps):
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate | None = None) -> Matrix:
+    def activation_format(self, form: Form, dtype: torch.dtype) -> str:
+        return ""
+
+    def quantize(self, weight: Tensor, form: Form) -> Quantized:
+        return search_scales(weight.to(self.device), form)
+
+    def pack(self, weight: Weight, bias: Tensor | None = None, gate: Gate | None = None) -> Matrix:
         require_gate(gate)
         if bias is not None:
             bias = bias.to(self.device, self.activation_dtype(weight.dtype))
+        if isinstance(weight, Quantized):
+            return QuantizedMatrix.pack(weight, bias, gate, self.device)
         outputs, inputs = weight.shape
         if gate:
             outputs //= 2
         return Matrix(weight.to(self.device, copy=True), bias, outputs, inputs, gate)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        if isinstance(table, QuantizedMatrix):
+            return table.dequantize(tokens).to(self.activation_dtype(table.dtype))
         return table.data[tokens].to(self.activation_dtype(table.data.dtype))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = functional.linear(x, matrix.data.to(x.dtype), matrix.bias)
+        if isinstance(matrix, QuantizedMatrix):
+            out = _quantized_linear(x, matrix)
+        else:
+            out = functional.linear(x, matrix.data.to(x.dtype), matrix.bias)
         if matrix.gate is None:
             return out
         gate, up = out.chunk(2, dim=1)
@@ -74,7 +92,9 @@ class ReferenceKernels(TreeOps):
             q = _rms_norm(q, rotary.q_norm, rotary.eps)
             k = _rms_norm(k, rotary.k_norm, rotary.eps)
         angles = rotary.table[batch.positions, None]  # [tokens, 1, head_dim]
-        entries = torch.stack([_rotate(k, angles), v], dim=2)  # [tokens, kv_heads, 2, head_dim]
+        keys = _rotate(k, angles) * _reciprocal(rotary.key_scale)
+        values = v * _reciprocal(rotary.value_scale)
+        entries = torch.stack([keys, values], dim=2)  # [tokens, kv_heads, 2, head_dim]
         limit = torch.finfo(pages.dtype).max
         entries = entries.clamp(-limit, limit).to(pages.dtype)
         pages[batch.slots // page_size, :, :, batch.slots % page_size] = entries
@@ -136,6 +156,18 @@ def visible_slots(prefixes: Tensor, masks: Tensor, num_slots: int, window: int) 
         later_keys = visible.sum(1, keepdim=True) - visible.cumsum(1)
         visible &= later_keys < window
     return visible
+
+
+def _quantized_linear(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
+    x = matrix.in_order(x)
+    runs = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(matrix.data), _ROWS_AT_ONCE))
+    out = torch.cat([functional.linear(x, matrix.dequantize(rows).to(x.dtype)) for rows in runs], 1)
+    return out if matrix.bias is None else out + matrix.bias
+
+
+def _reciprocal(scale: float) -> float:
+    """In float32, as the kernels take it."""
+    return float(np.reciprocal(np.float32(scale)))
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

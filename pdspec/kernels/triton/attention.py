@@ -15,6 +15,8 @@ from torch import Tensor
 from pdspec.device.batch import ForwardBatch
 from pdspec.kernels.interface import KvCache
 from pdspec.kernels.triton.bits import bit_length, count_bits, nth_highest_bit
+from pdspec.kernels.triton.dots import dot
+from pdspec.kernels.triton.fp8 import INTERPRETED, as_bytes, load_widened
 from pdspec.kernels.triton.tiles import AttentionShape, TileTable, Tiling
 from pdspec.kernels.triton.worklist import WorkList, share_out
 
@@ -22,15 +24,12 @@ _SHARES_EACH = 4  # for a multiprocessor. It runs two programs at once, and an i
 _LEAST_KEYS_EACH = 4  # in a split, for each query of its tile. With fewer, its part costs more than its keys
 _JOIN_PROGRAMS = 4  # for a tile
 _JOINED_AT_ONCE = 64 * 128  # queries x splits x head_dim, which counts as at least 128. More would spill
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Attention:
-    def __init__(self, device: torch.device, tiles: TileTable) -> None:
+    def __init__(self, processors: int, tiles: TileTable) -> None:
         self._tiles = tiles
-        self._processors = 4  # under the interpreter: enough that keys are split
-        if device.type == "cuda":
-            self._processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._processors = processors
         self._compiled: set[tuple[object, ...]] = set()
         self._prefixes: Tensor | None = None  # of the forward pass under way
         self._layers_seen: set[tuple[int, int]] = set()  # in that pass: a page table's address, and a layer
@@ -40,15 +39,15 @@ class Attention:
         self, q: Tensor, batch: ForwardBatch, kv: KvCache, layer: int, window: int, scale: float, tiling: Tiling | None
     ) -> Tensor:
         self._enter_layer(batch, kv, layer)
-        pages = kv.layer(layer)
+        pages = as_bytes(kv.layer(layer))
         if tiling:
             return self._run(q, batch, pages, kv.page_table, window, scale, tiling)
 
         _, kv_heads, _, page_size, dim = pages.shape
         group = q.shape[1] // (kv_heads * dim)
         tilings = self._tiles.tilings(AttentionShape(group, dim, page_size, q.dtype))
-        network = (q.dtype, group, window, pages.shape, pages.stride())
-        if network not in self._compiled and not _INTERPRETED:
+        network = (q.dtype, pages.dtype, group, window, pages.shape, pages.stride())
+        if network not in self._compiled and not INTERPRETED:
             self._compiled.add(network)
             for each in tilings:  # compiles each now, at start-up, rather than when a batch first needs it
                 self._run(q, batch, pages, kv.page_table, window, scale, each)
@@ -190,7 +189,7 @@ def _sweep(
             page = tl.load(table + slot // PAGE)
             live = d < DIM
         entry = heads + (page.to(tl.int64) * PAGE_STRIDE + slot % PAGE * DIM)[:, None] + d
-        scores = _product(q, tl.trans(tl.load(entry, live, 0.0)), None) * scale
+        scores = dot(q, tl.trans(load_widened(entry, live, q.dtype)), None) * scale
         if MASKED:
             bit = slot[None, :] - prefix[:, None]
             word = tl.where(bit < 32, mask.to(tl.int32)[:, None], (mask >> 32).to(tl.int32)[:, None])
@@ -200,20 +199,11 @@ def _sweep(
         higher = tl.maximum(peak, tl.max(scores, 1))
         probs = tl.exp2(scores - higher[:, None])
         decay = tl.exp2(peak - higher)
-        values = tl.load(entry + PAGE * DIM, live, 0.0)
-        mixed = _product(probs.to(values.dtype), values, mixed * decay[:, None])
+        values = load_widened(entry + PAGE * DIM, live, q.dtype)
+        mixed = dot(probs.to(values.dtype), values, mixed * decay[:, None])
         total = total * decay + tl.sum(probs, 1)
         peak = higher
     return mixed, total, peak
-
-
-@triton.jit
-def _product(a, b, onto):
-    if _INTERPRETED or a.dtype == tl.float32:  # the interpreter's bf16 product is wrong
-        result = tl.dot(a.to(tl.float32), b.to(tl.float32), onto, input_precision="ieee")
-    else:
-        result = tl.dot(a, b, onto)
-    return result
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The Triton kernel set. Activations have the type of the weights, and matrix products go to cuBLAS."""
+"""The Triton kernel set. Activations have the model's dtype, and products with plain matrices go to cuBLAS."""
 
 import torch
 from torch import Tensor
@@ -8,29 +8,44 @@ from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProces
 from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
 from pdspec.kernels.interface import KvCache, Matrix, Rotary, require_activations
+from pdspec.kernels.quantized import Form
 from pdspec.kernels.reference import ReferenceKernels
+from pdspec.kernels.reference.quantized import QuantizedMatrix
 from pdspec.kernels.triton import logits as logit_ops
 from pdspec.kernels.triton import rowwise, sampler, tree
 from pdspec.kernels.triton.attention import Attention
+from pdspec.kernels.triton.fp8 import as_bytes
 from pdspec.kernels.triton.indexing import TritonIndexing
+from pdspec.kernels.triton.quantized import QuantizedProduct, multiplies_fp8
 from pdspec.kernels.triton.tiles import TileTable, Tiling
 
 
 class TritonKernels(ReferenceKernels):
-    """Packing, embedding, joining, adding and scaling are single PyTorch calls already, and stay the reference's."""
+    """Quantising, packing, embedding, joining, adding and scaling stay the reference's."""
 
     name = "Triton"
 
     def __init__(self, device: str | torch.device, group: Group = ALONE) -> None:
         super().__init__(device, group)
         self.tiles = TileTable(self.device)
-        self._attention = Attention(self.device, self.tiles)
+        processors = 4  # under the interpreter: enough that work is split
+        if self.device.type == "cuda":
+            processors = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self._attention = Attention(processors, self.tiles)
+        self._quantized_product = QuantizedProduct(processors)
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
+    def activation_format(self, form: Form, dtype: torch.dtype) -> str:
+        return "fp8" if multiplies_fp8(form, dtype) else ""
+
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = functional.linear(x, matrix.data, matrix.bias)
+        if isinstance(matrix, QuantizedMatrix):
+            require_activations(x)
+            out = self._quantized_product(x, matrix)
+        else:
+            out = functional.linear(x, matrix.data, matrix.bias)
         return rowwise.gate(out, matrix.gate) if matrix.gate else out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
@@ -82,4 +97,4 @@ class TritonKernels(ReferenceKernels):
         return tree.accept(trees, num_draft_tokens, samples)
 
     def copy_slots(self, kv: KvCache, source: Tensor, destination: Tensor) -> None:
-        tree.copy_slots(kv.data, source, destination)
+        tree.copy_slots(as_bytes(kv.data), source, destination)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pdspec.device.batch import ForwardBatch
 from pdspec.kernels.interface import Gate, Rotary, require_activations
+from pdspec.kernels.triton.fp8 import as_bytes, to_fp8
 
 _GATE_BLOCK = 1024
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -77,9 +78,10 @@ def rope_and_store(qkv: Tensor, batch: ForwardBatch, rotary: Rotary, pages: Tens
     q = qkv.new_empty(len(qkv), heads * dim)
     norms = [None if norm is None else norm.contiguous() for norm in (rotary.q_norm, rotary.k_norm)]
     _rope_and_store[(len(qkv), triton.cdiv(heads + 2 * kv_heads, _ROPE_HEADS))](
-        *(qkv.contiguous(), q, pages, batch.positions.contiguous(), batch.slots.contiguous()),
+        *(qkv.contiguous(), q, as_bytes(pages), batch.positions.contiguous(), batch.slots.contiguous()),
         *(rotary.table.contiguous(), *norms),
-        *(rotary.eps, torch.finfo(pages.dtype).max, pages.stride(0), pages.stride(1)),
+        *(rotary.eps, 1 / rotary.key_scale, 1 / rotary.value_scale),
+        *(torch.finfo(pages.dtype).max, pages.stride(0), pages.stride(1)),
         *(heads, kv_heads, page_size, dim, _ROPE_HEADS, triton.next_power_of_2(dim // 2)),
     )
     return q
@@ -87,7 +89,7 @@ def rope_and_store(qkv: Tensor, batch: ForwardBatch, rotary: Rotary, pages: Tens
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rope_and_store(
-    qkv, q, pages, positions, slots, table, q_norm, k_norm, eps, limit,
+    qkv, q, pages, positions, slots, table, q_norm, k_norm, eps, key_factor, value_factor, limit,
     PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
@@ -123,8 +125,17 @@ def _rope_and_store(
     value_offset = (head - HEADS - KV_HEADS) * HEAD_STRIDE + PAGE * DIM
     within = tl.where(is_value, value_offset, key_offset)
     entry = pages + slot // PAGE * PAGE_STRIDE + slot % PAGE * DIM + within + d
-    tl.store(entry, tl.clamp(a, -limit, limit), live & ~is_query)
-    tl.store(entry + HALF, tl.clamp(b, -limit, limit), live & ~is_query)
+    factor = tl.where(is_value, value_factor, key_factor)
+    _store_entry(entry, a * factor, limit, live & ~is_query)
+    _store_entry(entry + HALF, b * factor, limit, live & ~is_query)
+
+
+@triton.jit
+def _store_entry(entry, x, limit, live):
+    if entry.dtype.element_ty == tl.uint8:
+        tl.store(entry, to_fp8(x), live)
+    else:
+        tl.store(entry, tl.clamp(x, -limit, limit), live)
 
 
 @triton.jit

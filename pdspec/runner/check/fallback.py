@@ -17,7 +17,7 @@ from pdspec.runner.sizes import Sizes
 
 log = logging.getLogger(__name__)
 
-_PACKED = {"pack", "embed", "linear"}  # a matrix can be read only by the set that packed it
+_PACKED = {"pack", "embed", "linear", "activation_format"}  # a matrix can be read only by the set that packed it
 # A forward pass's operations.
 _RECORDED = _PACKED | {"rms_norm", "join", "add", "scale", "rope_and_store", "attention"}
 

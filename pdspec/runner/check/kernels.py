@@ -16,6 +16,7 @@ from pdspec.runner.sizes import Sizes
 # For each method of Kernels. One that a config never calls yields no case.
 # `pack` is judged by those that read it, and `record` by complete steps.
 CASES: dict[str, Callable[[Trial], Iterator[Comparison]]] = {
+    "quantize": layer_cases.quantize,
     "embed": layer_cases.embed,
     "linear": layer_cases.linear,
     "rms_norm": layer_cases.rms_norm,

@@ -1,5 +1,6 @@
 """Cases for the operations on KV. Pages and page tables have their real strides, for which Triton compiles."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from pdspec.device.batch import ForwardBatch
 from pdspec.device.memory import sparse_zeros
 from pdspec.kernels.eager_attention import eager_attention
 from pdspec.kernels.interface import KvCache, Rotary
+from pdspec.kernels.quantized import FP8
 from pdspec.runner.check.trial import Comparison, Trial, error_of
 
 _LONG_CONTEXT = 4200  # a GPU splits these keys many ways
@@ -37,6 +39,8 @@ def rope_and_store(trial: Trial) -> Iterator[Comparison]:
         if network.qk_norm:
             q_norm, k_norm = 1 + trial.normal(2, dim, scale=0.5, dtype=torch.float32)
             rotary = Rotary(rotary.table, q_norm, k_norm, network.eps)
+        if sizes.kv_dtype == FP8:
+            rotary = dataclasses.replace(rotary, key_scale=0.3, value_scale=0.07)
 
         pages = _pages_for(trial, 20)
         slots = trial.permutation(pages * sizes.page_size)[:19]
@@ -46,7 +50,7 @@ def rope_and_store(trial: Trial) -> Iterator[Comparison]:
         qkv = trial.normal(len(slots), (heads + 2 * kv_heads) * dim)
         layer = sizes.layout.parts[part].shape[0] - 1  # the last in a page
         kv = KvCache(_empty_pages(trial, part, pages), _page_table(trial, 1, pages).to(trial.kernels.device))
-        expected_kv = KvCache(torch.zeros(pages, kv_heads, 1, *kv.data.shape[3:], dtype=sizes.dtype), unused)
+        expected_kv = KvCache(torch.zeros(pages, kv_heads, 1, *kv.data.shape[3:], dtype=sizes.kv_dtype), unused)
 
         device_qkv, device_batch, device_rotary = trial.on_device((qkv, batch, rotary))
         actual = trial.kernels.rope_and_store(device_qkv, device_batch, device_rotary, kv, layer)
@@ -64,6 +68,7 @@ def attention(trial: Trial) -> Iterator[Comparison]:
         pages = _pages_for(trial, min(long_context, sizes.context_length) + MASK_BITS)
         contents = trial.normal(pages + 1, kv_heads, 1, 2, sizes.page_size, network.head_dim, dtype=sizes.dtype)
         contents[pages] = torch.nan
+        contents = contents.to(sizes.kv_dtype)
         layer = sizes.layout.parts[part].shape[0] - 1  # the last in a page
         data = _empty_pages(trial, part, pages + 1)
         data[:, :, layer] = trial.on_device(contents[:, :, 0])
@@ -99,7 +104,7 @@ def copy_slots(trial: Trial) -> Iterator[Comparison]:
 
     data = _empty_pages(trial, 0, pages)
     head_dim = data.shape[-1]
-    contents = trial.normal(*data.shape[:-1], 1, dtype=data.dtype) + trial.normal(head_dim, dtype=data.dtype)
+    contents = (trial.normal(*data.shape[:-1], 1) + trial.normal(head_dim)).to(data.dtype)
     data.copy_(contents)
     table = _page_table(trial, 1, pages)
     trial.kernels.copy_slots(KvCache(data, trial.on_device(table)), *trial.on_device((source, destination)))

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from pdspec.kernels.interface import Matrix
+from pdspec.kernels.quantized import Quantized, Weight
 from pdspec.layers.base import MatrixShape
+from pdspec.runner.check.made_up import coarsen, made_up_matrix
 from pdspec.runner.check.trial import Comparison, Trial, error_of
 
 # A made-up matrix repeats this many rows, so the reference multiplies only those. No tile's size is a multiple of it.
@@ -14,9 +16,19 @@ _PERIOD = 61
 _LIGHT_OUTPUTS = 128  # the light check keeps this many of a matrix's outputs, and its ragged edge
 
 
+def quantize(trial: Trial) -> Iterator[Comparison]:
+    """The bits must be equal, or workers of one model would differ."""
+    for form in trial.sizes.rounded_forms():
+        weight = trial.normal(_PERIOD, 3 * form.group_size + 5, scale=0.02, dtype=trial.sizes.dtype)
+        actual = trial.kernels.quantize(weight, form)
+        expected = trial.reference.quantize(weight, form)
+        bits = [(each.codes, each.scales.view(torch.int16)) for each in (actual, expected)]
+        yield Comparison(f"to {form}", error_of(*bits))
+
+
 def embed(trial: Trial) -> Iterator[Comparison]:
-    for network in trial.sizes.networks:
-        table, short, repeats = _matrices(trial, MatrixShape(network.vocab_size, network.hidden_size))
+    for shape in trial.sizes.embeddings():
+        table, short, repeats = _matrices(trial, shape)
         tokens = torch.cat([trial.integers(0, table.outputs, 17), torch.tensor([0, table.outputs - 1])])
         actual = trial.kernels.embed(table, trial.on_device(tokens))
         expected = trial.reference.embed(short, repeats[tokens])
@@ -29,8 +41,12 @@ def linear(trial: Trial) -> Iterator[Comparison]:
     for shape in trial.sizes.matrices():
         matrix, short, repeats = _matrices(trial, shape)
         x = trial.normal(max(counts), shape.inputs)
+        if shape.form:
+            x = coarsen(x)
         expected = trial.reference.linear(x.float(), short)[:, repeats]
         kind = f"{shape.gate}-gated matrix" if shape.gate else "matrix"
+        if shape.form:
+            kind += f" ({shape.form})"
         for count in counts:
             actual = trial.kernels.linear(trial.on_device(x[:count]), matrix)
             case = f"{count} tokens by a {kind} of {matrix.outputs} x {matrix.inputs}"
@@ -73,11 +89,19 @@ def _matrices(trial: Trial, shape: MatrixShape) -> tuple[Matrix, Matrix, Tensor]
     if not trial.thorough:
         outputs = min(outputs, _LIGHT_OUTPUTS + outputs % _LIGHT_OUTPUTS)
     halves = 2 if shape.gate else 1
-    weight = trial.normal(halves * _PERIOD, shape.inputs, scale=shape.inputs**-0.5, dtype=trial.sizes.dtype)
+    weight: Weight
+    if shape.form:
+        weight = made_up_matrix(shape.form, halves * _PERIOD, shape.inputs, trial.sizes.dtype)
+    else:
+        weight = trial.normal(halves * _PERIOD, shape.inputs, scale=shape.inputs**-0.5, dtype=trial.sizes.dtype)
     bias = trial.normal(halves * _PERIOD, dtype=trial.sizes.dtype) if shape.bias else None
     repeats = torch.arange(outputs) % _PERIOD
     rows = torch.cat([repeats + half * _PERIOD for half in range(halves)])
-    repeated_weight = trial.on_device(weight)[trial.on_device(rows)]
+    repeated_weight: Weight
+    if isinstance(weight, Quantized):
+        repeated_weight = trial.on_device(weight).rows(trial.on_device(rows))
+    else:
+        repeated_weight = trial.on_device(weight)[trial.on_device(rows)]
     repeated_bias = None if bias is None else bias[rows]
     matrix = trial.kernels.pack(repeated_weight, repeated_bias, shape.gate)
     return matrix, trial.reference.pack(weight, bias, shape.gate), repeats

@@ -20,6 +20,7 @@ from pdspec.core.errors import PdspecError
 from pdspec.core.request import Sampling
 from pdspec.core.step import NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
 from pdspec.kernels.interface import Kernels
+from pdspec.kernels.quantized import FP8
 from pdspec.runner.assembly import Networks
 from pdspec.runner.check.fallback import Proven, on_any_rank
 from pdspec.runner.check.kernels import require_alive, summary
@@ -142,12 +143,17 @@ def _observe(runner: Runner, pool: Tensor, sizes: Sizes, requests: int) -> list[
                     [list(output.tokens) for output in step_output],
                     [[*output.tree.tokens, *output.tree.parents] for output in step_output],
                     torch.tensor(logprobs).nan_to_num(),  # weights that give NaN are no fault of a recording's
-                    tuple(part[watched].nan_to_num().cpu() for part in parts),
+                    tuple(_finite(part[watched]).cpu() for part in parts),
                 )
             )
     finally:
         pool[1 : pages[-1].stop].zero_()
     return observed
+
+
+def _finite(pages: Tensor) -> Tensor:
+    """FP8 is always finite, as it saturates."""
+    return pages if pages.dtype == FP8 else pages.nan_to_num()
 
 
 def _scheduler_outputs(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, SchedulerOutput]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pdspec.kernels.interface import Kernels
+from pdspec.kernels.quantized import FP8
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.runner.sizes import Sizes
 
@@ -20,6 +21,9 @@ from pdspec.runner.sizes import Sizes
 # three times, while a wrong index, mask or scale is out by about the size of the values themselves.
 _BFLOAT16_TOLERANCE = 2**-4
 _TOLERANCE = 2**-7
+# A kernel may round a value that is near a tie to the other FP8 neighbour, which is up to an eighth away.
+_FP8_TOLERANCE = 2**-3 + _BFLOAT16_TOLERANCE
+_TOLERANCES = {torch.bfloat16: _BFLOAT16_TOLERANCE, FP8: _FP8_TOLERANCE}
 
 
 class Comparison(NamedTuple):
@@ -84,11 +88,11 @@ def error_of(actual: Any, expected: Any) -> float:
 def _error(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         return math.inf
-    if torch.equal(actual, expected):
+    if actual.dtype != FP8 and torch.equal(actual, expected):
         return 0.0
     if not expected.is_floating_point():
         return math.inf
-    tolerance = _BFLOAT16_TOLERANCE if actual.dtype == torch.bfloat16 else _TOLERANCE
+    tolerance = _TOLERANCES.get(actual.dtype, _TOLERANCE)
     actual = actual.float()
     expected = expected.float()
     # Inputs are of about unit size, so a row that is much smaller has cancelled, and keeps its terms' rounding errors.

@@ -1,0 +1,79 @@
+// Rounds activations to int8, with a scale for each block of each token.
+#pragma once
+
+#include "dots.h"
+
+namespace pdspec {
+namespace {
+
+// The largest that divides the weights' groups, and that the instruction set can sum at once.
+inline int64_t block_size(const Quantization& quant) {
+  int64_t size = 0;
+  with_codes(quant.codes, [&](auto codes) { size = Dot<decltype(codes)::value>::kMostInputs; });
+  while (quant.group_size % size) size /= 2;
+  return size;
+}
+
+PDSPEC_INLINE void store_bytes(int8_t* to, Vec integers) {
+  const Ints wide = __builtin_convertvector(integers, Ints);
+#if defined(PDSPEC_avx2)
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(wide)), _mm256_extracti128_si256(__m256i(wide), 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(halves, halves));
+#else
+  const Bytes bytes = __builtin_convertvector(wide, Bytes);
+  __builtin_memcpy(to, &bytes, sizeof bytes);
+#endif
+}
+
+// One token's block, of which `count` values exist. Its steps are written `step_stride` apart.
+template <int Size>
+PDSPEC_INLINE BlockScale round_block(const float* x, int64_t count, int offset, int8_t* codes, int64_t step_stride) {
+  Vec values[Size / kLanes];
+  Vec largest = splat(1e-30f);
+  for (int i = 0; i < Size / kLanes; ++i) {
+    values[i] = load(x + i * kLanes, count - i * kLanes);
+    largest = larger(magnitude(values[i]), largest);
+  }
+  largest = across_lanes(largest, larger);
+  const Vec inverse = splat(127.f / largest[0]);
+  Vec sums{};
+  for (int i = 0; i < Size / kLanes; ++i) {
+    const Vec rounded = nearest(values[i] * inverse);
+    store_bytes(codes + i * kLanes / kStep * step_stride + i * kLanes % kStep, rounded);
+    sums += rounded;
+  }
+  const float sum = across_lanes(sums, [](Vec a, Vec b) { return a + b; })[0];
+  // A value that is not finite has no code. It makes the sum NaN, and so the scale.
+  if (sum != sum) return {sum, 0, 0};
+  const float scale = largest[0] * (1.f / 127);
+  return {scale, -offset * int32_t(sum), sum * scale};
+}
+
+template <int Size>
+void round_tile(const Linear& op, const IntegerActivations& out, Range tokens) {
+  const Codes kind = op.weight.quant.codes;
+  int offset = 0;
+  with_codes(kind, [&](auto codes) { offset = Dot<decltype(codes)::value>::kOffset; });
+  const int64_t inputs = op.weight.inputs;
+  const int64_t rows = tokens.size();
+  int8_t* codes = out.codes + tokens.begin * out.blocks * Size;
+  BlockScale* scales = out.scales + tokens.begin * out.blocks;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* x = op.x + (tokens.begin + row) * inputs;
+    for (int64_t block = 0, blocks = out.blocks; block < blocks; ++block) {
+      int8_t* own_codes = codes + block * rows * Size + row * kStep;
+      BlockScale scale = round_block<Size>(x + block * Size, inputs - block * Size, offset, own_codes, rows * kStep);
+      scale.scale *= value_of_level(kind);
+      scales[block * rows + row] = scale;
+    }
+  }
+}
+
+inline void round_activations(const Linear& op, const IntegerActivations& out, int64_t tile) {
+  if (out.block_size == 16) return round_tile<16>(op, out, out.tokens(tile));
+  if (out.block_size == 32) return round_tile<32>(op, out, out.tokens(tile));
+  return round_tile<kLargestBlock>(op, out, out.tokens(tile));
+}
+
+}  // namespace
+}  // namespace pdspec

@@ -1,0 +1,180 @@
+// The operations on packed matrices.
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "cpu.h"
+#include "panels.h"
+#include "scratch.h"
+
+namespace pdspec {
+namespace {
+
+constexpr int64_t kActivationBlockBytes = 256 << 10;  // activations that stay in L2 while the weights stream past
+constexpr int64_t kWeightTaskBytes = 128 << 10;
+constexpr int64_t kCodeTaskBytes = 32 << 10;
+constexpr int64_t kBlockStep = 24;            // tokens: a multiple of every instruction set's tile height
+constexpr int64_t kInputsPerPackBlock = 256;  // so that the part of a panel being written stays in the L1 cache
+
+PanelLayout layout_of(const Packed& weight, const Isa& isa) { return {weight, isa.lanes, isa.pair_up != nullptr}; }
+
+// The weights that one column of a panel is packed from. Null for a column past the last output.
+template <class T>
+const T* source_of(const Pack& op, const PanelLayout& layout, int64_t panel, int64_t column) {
+  const bool gated = op.weight.gated();
+  const int64_t output = gated ? panel * layout.lanes + column % layout.lanes : panel * layout.width + column;
+  if (output >= op.weight.outputs) return nullptr;
+  const bool is_up = gated && column >= layout.lanes;
+  return static_cast<const T*>(is_up ? op.up : op.matrix) + output * op.weight.inputs;
+}
+
+// Turns the values of one output's codes into its weights.
+void apply_scales(const Packed& weight, const PanelLayout& layout, int64_t panel, int64_t column, float* values) {
+  const Quantization& quant = weight.quant;
+  const float row_scale = quant.row_scales ? quant.row_scales[panel * layout.width + column] : 1.f;
+  with_type(quant.scale_dtype, [&](auto type) {
+    for (int64_t group = 0; group < layout.groups; ++group) {
+      const int64_t at = (panel * layout.groups + group) * layout.width + column;
+      const float scale = to_float(static_cast<const decltype(type)*>(quant.scales)[at]);
+      const float zero = quant.zeros ? quant.zeros[at] : 0;
+      const int64_t end = least(weight.inputs, (group + 1) * quant.group_size);
+      for (int64_t k = group * quant.group_size; k < end; ++k) values[k] = (values[k] - zero) * scale * row_scale;
+    }
+  });
+}
+
+// The values of one output's codes.
+void read_words(const Packed& weight, const PanelLayout& layout, int64_t panel, int64_t column, float* values) {
+  const Codes codes = weight.quant.codes;
+  const uint32_t mask = codes == Codes::int8 ? 255 : 15;
+  for (int64_t row = 0, k = 0; k < weight.inputs; ++row) {
+    const uint32_t word = static_cast<const uint32_t*>(weight.data)[layout.row(panel, row) + column];
+    for (int i = 0; i < layout.inputs_per_row && k < weight.inputs; ++i, ++k) {
+      const int code = word >> shift_of(i) & mask;
+      const int level = codes == Codes::fp4 ? kFp4Levels[code] : code;
+      values[k] = float(level - middle_level(codes)) * value_of_level(codes);
+    }
+  }
+}
+
+// A task multiplies one block of tokens, or of tiles, by one run of panels.
+template <class Body>
+void share_product(ThreadPool& pool, int64_t count, int64_t block, int64_t panels, int64_t run, Body body) {
+  const int64_t runs = ceil_div(panels, run);
+  pool.run(ceil_div(count, block) * runs, [&](int64_t task) {
+    const int64_t first = task / runs * block;
+    const int64_t first_panel = task % runs * run;
+    body(Range{first, least(count, first + block)}, Range{first_panel, least(panels, first_panel + run)});
+  });
+}
+
+}  // namespace
+
+int64_t Cpu::packed_size(const Packed& weight) const { return layout_of(weight, isa_).elements(); }
+
+void Cpu::pack(const Pack& op) {
+  const Packed& weight = op.weight;
+  const PanelLayout layout = layout_of(weight, isa_);
+  if (layout.words) return pack_words(op);
+  const int64_t inputs = weight.inputs;
+  const int64_t padded = round_up(inputs, layout.inputs_per_row);
+  with_type(weight.dtype, [&](auto type) {
+    using T = decltype(type);
+    // An element's place is that of its column plus that of its input, so the second is worked out once.
+    std::vector<int64_t> input_places(padded);
+    for (int64_t k = 0; k < padded; ++k) input_places[k] = layout.element<T>(0, k, 0);
+    const int64_t* places = input_places.data();
+
+    pool_.run(layout.panels, [&](int64_t panel) {
+      for (int64_t first = 0; first < padded; first += kInputsPerPackBlock) {
+        const int64_t end = least(padded, first + kInputsPerPackBlock);
+        for (int64_t column = 0; column < layout.width; ++column) {
+          const T* from = source_of<T>(op, layout, panel, column);
+          T* to = static_cast<T*>(weight.data) + layout.element<T>(panel, 0, column);
+          const int64_t first_padding = from ? least(end, inputs) : first;
+          for (int64_t k = first; k < first_padding; ++k) to[places[k]] = from[k];
+          for (int64_t k = first_padding; k < end; ++k) to[places[k]] = T{};
+        }
+      }
+    });
+  });
+}
+
+// Padding may hold any code, since it meets only zeros.
+void Cpu::pack_words(const Pack& op) {
+  const PanelLayout layout = layout_of(op.weight, isa_);
+  const int64_t per_word = layout.inputs_per_row;
+  pool_.run(layout.panels, [&](int64_t panel) {
+    std::vector<uint32_t> quads(layout.depth * per_word / 4);  // one output's codes, padded
+    for (int64_t column = 0; column < layout.width; ++column) {
+      if (const uint8_t* from = source_of<uint8_t>(op, layout, panel, column))
+        std::memcpy(quads.data(), from, op.weight.inputs);
+      uint32_t* to = static_cast<uint32_t*>(op.weight.data) + column;
+      for (int64_t row = 0; row < layout.depth; ++row)
+        to[layout.row(panel, row)] = per_word == 4 ? quads[row] : quads[2 * row] | quads[2 * row + 1] << 4;
+    }
+  });
+}
+
+void Cpu::search_scales(const ScaleSearch& op) {
+  if (op.group_size % kStep || op.group_size < kStep || op.group_size > kLargestSearchedGroup)
+    throw std::invalid_argument("scales cannot be searched for groups of " + std::to_string(op.group_size));
+  pool_.run(ceil_div(op.outputs, lanes()), [&](int64_t task) { isa_.search_scales(op, task * lanes()); });
+}
+
+void Cpu::run(const Embed& op, int64_t num_tokens) {
+  const Packed& weight = op.weight;
+  const PanelLayout layout = layout_of(weight, isa_);
+  for_each_token(num_tokens, [&](int64_t token) {
+    const int64_t panel = op.tokens[token] / layout.width;
+    const int64_t column = op.tokens[token] % layout.width;
+    float* out = op.out + token * weight.inputs;
+    if (layout.words) {
+      read_words(weight, layout, panel, column, out);
+    } else {
+      with_type(weight.dtype, [&](auto type) {
+        using T = decltype(type);
+        const T* from = static_cast<const T*>(weight.data);
+        for (int64_t k = 0; k < weight.inputs; ++k) out[k] = to_float(from[layout.element<T>(panel, k, column)]);
+      });
+    }
+    if (weight.quant.codes != Codes::none) apply_scales(weight, layout, panel, column, out);
+  });
+}
+
+void Cpu::run(Linear op, int64_t num_tokens) {
+  if (op.weight.quant.integer_dots) return run_on_integers(op, num_tokens);
+  const PanelLayout layout = layout_of(op.weight, isa_);
+  const int64_t inputs = op.weight.inputs;
+  if (layout.paired) {
+    float* pairs = scratch(num_tokens * layout.depth);
+    for_each_token(num_tokens,
+                   [&](int64_t token) { isa_.pair_up(op.x + token * inputs, inputs, pairs + token * layout.depth); });
+    op.x = pairs;
+  }
+  const int64_t tokens_in_cache = kActivationBlockBytes / (4 * (layout.paired ? layout.depth : inputs));
+  const int64_t block_tokens = std::clamp<int64_t>(tokens_in_cache / kBlockStep, 1, 4) * kBlockStep;
+  const int64_t run_panels = ceil_div(kWeightTaskBytes, 4 * lanes() * inputs);
+  share_product(pool_, num_tokens, block_tokens, layout.panels, run_panels,
+                [&](Range tokens, Range panels) { isa_.linear(op, tokens, panels); });
+}
+
+void Cpu::run_on_integers(const Linear& op, int64_t num_tokens) {
+  const PanelLayout layout = layout_of(op.weight, isa_);
+  const int64_t block_size = isa_.block_size(op.weight.quant);
+  const int64_t blocks = ceil_div(op.weight.inputs, block_size);
+  const int64_t tiles = ceil_div(num_tokens, isa_.integer_tile_rows);
+  if (tiles == 0) return;
+  const int64_t code_floats = round_up(num_tokens * blocks * block_size / 4, 16);
+  float* space = scratch(code_floats + num_tokens * blocks * sizeof(BlockScale) / 4);
+  const IntegerActivations x{reinterpret_cast<int8_t*>(space), reinterpret_cast<BlockScale*>(space + code_floats),
+                             num_tokens / tiles, num_tokens % tiles, block_size, blocks};
+  pool_.run(tiles, [&](int64_t tile) { isa_.round_activations(op, x, tile); });
+
+  const int64_t block_tiles = ceil_div(kActivationBlockBytes, isa_.integer_tile_rows * op.weight.inputs);
+  const int64_t run_panels = ceil_div(kCodeTaskBytes, 4 * layout.depth * layout.width);
+  share_product(pool_, tiles, block_tiles, layout.panels, run_panels,
+                [&](Range own, Range panels) { isa_.integer_linear(op, x, own, panels); });
+}
+
+}  // namespace pdspec

@@ -1,0 +1,116 @@
+"""Lays matrices out in the C++ kernels' panels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdspec import _kernels
+from pdspec.device.memory import Arena
+from pdspec.kernels.interface import Gate, Matrix
+from pdspec.kernels.quantized import FP8, Form, Quantized, Weight, values_of
+from pdspec.kernels.reference.search import PEAKS, SCALE_DTYPE
+
+DTYPES = {
+    torch.float32: _kernels.DType.f32,
+    torch.bfloat16: _kernels.DType.bf16,
+    torch.float16: _kernels.DType.f16,
+    FP8: _kernels.DType.f8,
+}
+_GATES = {None: _kernels.Gate.none, "silu": _kernels.Gate.silu, "gelu_tanh": _kernels.Gate.gelu_tanh}
+_WORD_BYTES = 4
+_LARGEST_BLOCK = 64  # of int8 activations
+
+
+@dataclass(frozen=True)
+class PackedMatrix(Matrix):
+    native: _kernels.Packed
+    scaling: tuple[Tensor | None, ...] = ()  # what `native` points into, beside the data and the bias
+    order: Tensor | None = None
+
+
+def has_integer_dots(form: Form, dtype: torch.dtype) -> bool:
+    return form.codes != "fp8" and dtype != torch.float32
+
+
+class Packer:
+    def __init__(self, cpu: _kernels.Cpu) -> None:
+        self._cpu = cpu
+        self._arena = Arena()
+
+    def quantize(self, weight: Tensor, form: Form) -> Quantized:
+        weight = weight.contiguous()
+        outputs, inputs = weight.shape
+        codes = torch.empty(outputs, inputs, dtype=torch.uint8)
+        scales = torch.empty(outputs, form.groups(inputs), dtype=SCALE_DTYPE)
+        self._cpu.search_scales(
+            *(weight.data_ptr(), DTYPES[weight.dtype], outputs, inputs),
+            *(form.group_size, _kernels.Codes[form.codes], PEAKS[form.codes], codes.data_ptr(), scales.data_ptr()),
+        )
+        return Quantized(form, weight.dtype, codes, scales)
+
+    def pack(self, weight: Weight, bias: Tensor | None, gate: Gate | None) -> PackedMatrix:
+        if bias is not None:
+            bias = self._by_panel(bias.float()[:, None], gate)
+        if isinstance(weight, Tensor):
+            data, native = self._pack_data(weight, weight.itemsize, bias, gate, _kernels.Quantization())
+            return PackedMatrix(data, bias, _outputs(weight, gate), weight.shape[1], gate, native)
+
+        form = weight.form
+        scales = self._by_panel(weight.scales, gate)
+        zeros = None
+        row_scales = None
+        if weight.zeros is not None:
+            zeros = self._by_panel(values_of(weight.zeros, form).to(torch.int8), gate)
+        if weight.row_scales is not None:
+            row_scales = self._by_panel(weight.row_scales[:, None], gate)
+        columns = weight.codes.shape[1]
+        quantization = _kernels.Quantization(
+            _kernels.Codes[form.codes],
+            form.group_size or columns + -columns % _LARGEST_BLOCK,
+            scales.data_ptr(),
+            DTYPES[form.scale_dtype],
+            _address(zeros),
+            _address(row_scales),
+            has_integer_dots(form, weight.dtype),
+        )
+        element_bytes = FP8.itemsize if form.codes == "fp8" else _WORD_BYTES
+        data, native = self._pack_data(weight.codes.view(FP8), element_bytes, bias, gate, quantization)
+        outputs = _outputs(weight.codes, gate)
+        return PackedMatrix(data, bias, outputs, weight.inputs, gate, native, (scales, zeros, row_scales), weight.order)
+
+    def _pack_data(
+        self,
+        rows: Tensor,
+        element_bytes: int,
+        bias: Tensor | None,
+        gate: Gate | None,
+        quantization: _kernels.Quantization,
+    ) -> tuple[Tensor, _kernels.Packed]:
+        rows = rows.contiguous()
+        outputs = _outputs(rows, gate)
+        described = (_address(bias), outputs, rows.shape[1], DTYPES[rows.dtype], _GATES[gate], quantization)
+        data = self._arena.take(self._cpu.packed_size(_kernels.Packed(0, *described)) * element_bytes)
+        native = _kernels.Packed(data.data_ptr(), *described)
+        self._cpu.pack(rows.data_ptr(), rows[outputs:].data_ptr(), native)
+        return data, native
+
+    def _by_panel(self, values: Tensor, gate: Gate | None) -> Tensor:
+        """From [halves * outputs, groups] to [panels, groups, halves, outputs in a panel]."""
+        halves = 2 if gate else 1
+        outputs = _outputs(values, gate)
+        groups = values.shape[1]
+        per_panel = 2 * self._cpu.lanes // halves
+        panels = -(-outputs // per_panel)
+        padded = values.new_zeros(halves, panels * per_panel, groups)
+        padded[:, :outputs] = values.reshape(halves, outputs, groups)
+        laid_out = padded.view(halves, panels, per_panel, groups).permute(1, 3, 0, 2)
+        return self._arena.take(padded.nbytes).view(values.dtype).view(laid_out.shape).copy_(laid_out)
+
+
+def _outputs(rows: Tensor, gate: Gate | None) -> int:
+    return len(rows) // 2 if gate else len(rows)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

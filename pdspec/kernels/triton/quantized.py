@@ -1,0 +1,207 @@
+"""Products with quantised matrices.
+
+A program multiplies a block of outputs by a block of tokens, one chunk of inputs at a time. The weights are the left
+operand, so a few tokens waste little of a tensor core. They are widened in registers, and serve all the block's tokens.
+With few tokens there are too few blocks to fill a GPU. The inputs are then split too, and a second kernel adds the parts.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdspec.kernels.quantized import FP8_MAX, Form
+from pdspec.kernels.reference.quantized import CHUNK, QuantizedMatrix
+from pdspec.kernels.triton.dots import dot, fp8_dot
+from pdspec.kernels.triton.fp8 import INTERPRETED, as_bytes, from_fp8, has_fp8_arithmetic, load_widened, to_fp8
+
+_CHUNK = tl.constexpr(CHUNK)
+_HALF = tl.constexpr(CHUNK // 2)
+_FP8_MAX = tl.constexpr(FP8_MAX)
+_PROGRAMS_EACH = 4  # for a multiprocessor, where the inputs are split
+_LEAST_CHUNKS = 4  # in a split
+_ADDED_AT_ONCE = 1024
+_ROUNDED_CHUNKS = 8  # in one program
+
+
+class _Tiling(NamedTuple):
+    tokens: int
+    outputs: int
+    warps: int
+    stages: int
+    splits_inputs: bool
+
+
+# Chosen from the compiler's output: none spills, and each fits the smallest GPUs' 99 KB of shared memory.
+_TILINGS = (_Tiling(16, 64, 4, 4, True), _Tiling(64, 64, 4, 3, True), _Tiling(128, 128, 8, 2, False))
+_FLOAT32_TILING = _Tiling(16, 32, 4, 1, True)  # its products do not use tensor cores
+
+
+def multiplies_fp8(form: Form, dtype: torch.dtype) -> bool:
+    """Whether activations are rounded to FP8, with a scale for each chunk of each token."""
+    is_asked = form.codes == "fp8" and form.activations == "fp8" and dtype != torch.float32
+    return is_asked and form.group_size % CHUNK == 0 and has_fp8_arithmetic()
+
+
+class QuantizedProduct:
+    def __init__(self, processors: int) -> None:
+        self._programs = _PROGRAMS_EACH * processors
+        self._compiled: set[tuple[object, ...]] = set()
+
+    def __call__(self, x: Tensor, matrix: QuantizedMatrix) -> Tensor:
+        """[tokens, the matrix's rows], before any gate."""
+        if x.shape[1] != matrix.inputs:
+            raise ValueError(f"rows of {x.shape[1]} cannot multiply a matrix of {matrix.inputs} inputs")
+        x = matrix.in_order(x).contiguous()
+        tilings = (_FLOAT32_TILING,) if x.dtype == torch.float32 else _TILINGS
+        kind = (matrix.form, x.dtype, matrix.data.shape, matrix.columns, matrix.bias is None)
+        if kind not in self._compiled and not INTERPRETED:
+            self._compiled.add(kind)
+            for each in tilings:  # compiles each now, at start-up, rather than when a batch first needs it
+                self._run(x, matrix, each)
+        tiling = next((each for each in tilings if len(x) <= each.tokens), tilings[-1])
+        return self._run(x, matrix, tiling)
+
+    def _run(self, x: Tensor, matrix: QuantizedMatrix, tiling: _Tiling) -> Tensor:
+        form = matrix.form
+        num_tokens = len(x)
+        rows = len(matrix.data)
+        chunks = triton.cdiv(matrix.columns, CHUNK)
+        row_blocks = triton.cdiv(rows, tiling.outputs)
+        splits = 1
+        if tiling.splits_inputs:
+            splits = max(min(self._programs // row_blocks, chunks // _LEAST_CHUNKS), 1)
+        chunks_each = triton.cdiv(chunks, splits)
+        splits = triton.cdiv(chunks, chunks_each)
+
+        out = x.new_empty(num_tokens, rows)
+        parts = out if splits == 1 else x.new_empty(splits, num_tokens, rows, dtype=torch.float32)
+        x_scales = None
+        if multiplies_fp8(form, matrix.dtype):
+            x, x_scales = _round_activations(x, chunks)
+        _multiply[(triton.cdiv(num_tokens, tiling.tokens) * row_blocks, splits)](
+            *(x, x_scales, matrix.data, as_bytes(matrix.scales), matrix.zeros, matrix.row_scales, matrix.bias, parts),
+            *(num_tokens, rows, x.shape[1], form.codes, form.group_size or chunks * CHUNK, len(matrix.scales)),
+            *(chunks, chunks_each, tiling.tokens, tiling.outputs),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        if splits > 1:
+            _add_splits[(num_tokens, triton.cdiv(rows, _ADDED_AT_ONCE))](parts, out, splits, rows, _ADDED_AT_ONCE)
+        return out
+
+
+def _round_activations(x: Tensor, chunks: int) -> tuple[Tensor, Tensor]:
+    """FP8 bytes [tokens, chunks * CHUNK], and their scales [tokens, chunks]."""
+    codes = x.new_empty(len(x), chunks * CHUNK, dtype=torch.uint8)
+    scales = x.new_empty(len(x), chunks, dtype=torch.float32)
+    grid = (len(x), triton.cdiv(chunks, _ROUNDED_CHUNKS))
+    _round_to_fp8[grid](x, codes, scales, x.shape[1], chunks, _ROUNDED_CHUNKS)
+    return codes, scales
+
+
+@triton.jit
+def _round_to_fp8(x, codes, scales, INPUTS: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    chunk = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    column = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+    values = tl.load(x + token * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) / _FP8_MAX
+    tl.store(codes + token * CHUNKS * _CHUNK + column, to_fp8(values / scale), chunk < CHUNKS)
+    tl.store(scales + token * CHUNKS + chunk, scale, chunk < CHUNKS)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _multiply(
+    x, x_scales, codes, scales, zeros, row_scales, bias, out, num_tokens, ROWS: tl.constexpr, INPUTS: tl.constexpr,
+    CODES: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, CHUNKS: tl.constexpr, CHUNKS_EACH: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    # Neighbouring programs share their weights, which so come from the L2 cache.
+    token_blocks = tl.cdiv(num_tokens, TOKENS)
+    token = tl.program_id(0) % token_blocks * TOKENS + tl.arange(0, TOKENS)
+    row = tl.program_id(0) // token_blocks * OUTPUTS + tl.arange(0, OUTPUTS)
+    live = (row[:, None] < ROWS) & (token[None, :] < num_tokens)
+    out += (tl.program_id(1).to(tl.int64) * num_tokens + token[None, :]) * ROWS + row[:, None]
+    # Spare rows and tokens wrap around, and store nothing.
+    row %= ROWS
+    token = (token % num_tokens).to(tl.int64)
+
+    FOUR_BITS: tl.constexpr = CODES == "int4" or CODES == "fp4"  # noqa: PLR1714
+    CHUNK_BYTES: tl.constexpr = _HALF if FOUR_BITS else _CHUNK
+    codes += row[:, None].to(tl.int64) * (CHUNKS * CHUNK_BYTES)
+    x += token[None, :] * INPUTS
+    half = tl.arange(0, _HALF)
+    total = tl.zeros([OUTPUTS, TOKENS], tl.float32)
+    first_chunk = tl.program_id(1) * CHUNKS_EACH
+    for chunk in range(first_chunk, tl.minimum(first_chunk + CHUNKS_EACH, CHUNKS)):
+        start = chunk * _CHUNK
+        if x_scales is not None:
+            column = start + tl.arange(0, _CHUNK)
+            product = fp8_dot(tl.load(codes + column[None, :]), tl.load(x + column[:, None]))
+            scale = load_widened(scales + start // GROUP * ROWS + row, row < ROWS, tl.float32)
+            total += product * scale[:, None] * tl.load(x_scales + token * CHUNKS + chunk)[None, :]
+        else:
+            low = tl.load(codes + chunk * CHUNK_BYTES + half[None, :])
+            if FOUR_BITS:
+                high = low >> 4
+                low &= 15
+            else:
+                high = tl.load(codes + start + _HALF + half[None, :])
+            total = _add_half(total, low, x, scales, zeros, row, start, ROWS, INPUTS, CODES, GROUP, GROUPS)
+            total = _add_half(total, high, x, scales, zeros, row, start + _HALF, ROWS, INPUTS, CODES, GROUP, GROUPS)
+
+    if row_scales is not None:
+        total *= tl.load(row_scales + row)[:, None]
+    if bias is not None:
+        total += tl.where(tl.program_id(1) == 0, tl.load(bias + row).to(tl.float32), 0.0)[:, None]
+    tl.store(out, total, live)
+
+
+@triton.jit
+def _add_half(
+    total, codes, x, scales, zeros, row, start, ROWS: tl.constexpr, INPUTS: tl.constexpr, CODES: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    """Adds the product of half a chunk. `codes` is [OUTPUTS, _HALF]."""
+    # A piece is a run of inputs that lies within one group.
+    PIECE: tl.constexpr = _HALF if GROUP % _HALF == 0 else 32 if GROUP % 32 == 0 else 16
+    PIECES: tl.constexpr = _HALF // PIECE
+    group = tl.minimum((start + tl.arange(0, PIECES) * PIECE) // GROUP, GROUPS - 1)
+    at = group[None, :, None] * ROWS + row[:, None, None]
+    values = _values_of(codes, CODES).reshape(codes.shape[0], PIECES, PIECE)
+    if zeros is not None:
+        values -= _values_of(tl.load(zeros + at), CODES)
+    weights = (values * load_widened(scales + at, at >= 0, tl.float32)).reshape(codes.shape)
+
+    column = start + tl.arange(0, _HALF)[:, None]
+    activations = tl.load(x + column, column < INPUTS, 0.0)
+    return dot(weights.to(activations.dtype), activations, total)
+
+
+@triton.jit
+def _values_of(codes, CODES: tl.constexpr):
+    """float32"""
+    if CODES == "fp8":
+        values = from_fp8(codes).to(tl.float32)
+    elif CODES == "fp4":
+        # Moved up, the bits are an fp16 of 2^-14 of the value.
+        bits = codes.to(tl.uint16)
+        values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    else:
+        # In the mantissa of 2^23, which is much faster than a conversion.
+        MIDDLE: tl.constexpr = 8 if CODES == "int4" else 128
+        values = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + MIDDLE)
+    return values
+
+
+@triton.jit
+def _add_splits(parts, out, SPLITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * ROWS + row
+    total = tl.zeros([BLOCK], tl.float32)
+    for split in range(SPLITS):
+        total += tl.load(parts + split * tl.num_programs(0).to(tl.int64) * ROWS + at, row < ROWS, 0.0)
+    tl.store(out + at, total, row < ROWS)
