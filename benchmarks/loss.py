@@ -58,7 +58,14 @@ def measure_peer(program: str, gguf: Path, text: str, windows: int) -> tuple[flo
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
-        command = [program, "-m", str(gguf), "-f", file.name, *f"-c {WINDOW} -b {WINDOW} --chunks {windows} -t 2".split()]
+        command = [
+            program,
+            "-m",
+            str(gguf),
+            "-f",
+            file.name,
+            *f"-c {WINDOW} -b {WINDOW} --chunks {windows} -t 2".split(),
+        ]
         output = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
     perplexity = re.findall(r"Final estimate: PPL.*? = ([\d.]+)", output.stdout + output.stderr)[0]
     return math.log(float(perplexity)), gguf.stat().st_size
@@ -92,7 +99,9 @@ def main() -> None:
         base = None
         for name, (loss, size) in results:
             base = base or (loss, size)
-            print(f"| {name} | {loss:.4f} | {loss - base[0]:+.4f} | {size / 1e9:.3f} | {size / base[1]:.3f} |", flush=True)
+            print(
+                f"| {name} | {loss:.4f} | {loss - base[0]:+.4f} | {size / 1e9:.3f} | {size / base[1]:.3f} |", flush=True
+            )
 
 
 if __name__ == "__main__":

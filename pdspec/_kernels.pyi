@@ -28,10 +28,22 @@ class Quantization:
     @overload
     def __init__(self) -> None: ...
     @overload
-    def __init__(self, codes: Codes, group_size: int, scales: int, scale_dtype: DType, zeros: int, row_scales: int, integer_dots: bool, /) -> None: ...
+    def __init__(
+        self,
+        codes: Codes,
+        group_size: int,
+        scales: int,
+        scale_dtype: DType,
+        zeros: int,
+        row_scales: int,
+        integer_dots: bool,
+        /,
+    ) -> None: ...
 
 class Packed:
-    def __init__(self, data: int, bias: int, outputs: int, inputs: int, dtype: DType, gate: Gate, quant: Quantization, /) -> None: ...
+    def __init__(
+        self, data: int, bias: int, outputs: int, inputs: int, dtype: DType, gate: Gate, quant: Quantization, /
+    ) -> None: ...
 
 class LayerKv:
     def __init__(
@@ -47,7 +59,19 @@ class Cpu:
     @property
     def tasks_run(self) -> int: ...
     def packed_size(self, weight: Packed, /) -> int: ...
-    def search_scales(self, matrix: int, dtype: DType, outputs: int, inputs: int, group_size: int, kind: Codes, peaks: Sequence[float], codes: int, scales: int, /) -> None: ...
+    def search_scales(
+        self,
+        matrix: int,
+        dtype: DType,
+        outputs: int,
+        inputs: int,
+        group_size: int,
+        kind: Codes,
+        peaks: Sequence[float],
+        codes: int,
+        scales: int,
+        /,
+    ) -> None: ...
     def pack(self, matrix: int, up: int, weight: Packed, /) -> None: ...
     def run(self, op: Op, num_tokens: int, /) -> None: ...
     def replay(self, program: Program, num_tokens: int, /) -> None: ...
@@ -104,15 +128,55 @@ def copy_slots(
 ) -> Op: ...
 
 class RequestStates:
-    def __init__(self, tokens: int, lengths: int, page_table: int, settings: int, seeds: int, trees: Sequence[int], slots: int, pages: int, page_size: int, nodes: int, padding_index: int, /) -> None: ...
+    def __init__(
+        self,
+        tokens: int,
+        lengths: int,
+        page_table: int,
+        settings: int,
+        seeds: int,
+        trees: Sequence[int],
+        slots: int,
+        pages: int,
+        page_size: int,
+        nodes: int,
+        padding_index: int,
+        /,
+    ) -> None: ...
 
 class ScheduledBatch:
-    def __init__(self, req_indices: int, num_scheduled_tokens: int, num_draft_tokens: int, samples: int, masked: int, requests: int, /) -> None: ...
+    def __init__(
+        self,
+        req_indices: int,
+        num_scheduled_tokens: int,
+        num_draft_tokens: int,
+        samples: int,
+        masked: int,
+        requests: int,
+        /,
+    ) -> None: ...
 
 class Nodes:
     def __init__(self, count: int, width: int, by_node: int, settings: int, places: int, roots: int, /) -> None: ...
 
-def lay_out(states: RequestStates, batch: ScheduledBatch, num_tokens: int, width: int, forward_batch: int, root_indices: int, /) -> None: ...
-def lay_out_nodes(states: RequestStates, batch: ScheduledBatch, root_indices: int, positions: int, out: Nodes, /) -> None: ...
-def accept(trees: Sequence[int], num_draft_tokens: int, samples: int, requests: int, width: int, path: int, depth: int, /) -> None: ...
-def commit(states: RequestStates, batch: ScheduledBatch, nodes: Nodes, path: int, depth: int, samples: int, peaks: int, broken: int, out: Sequence[int], /) -> None: ...
+def lay_out(
+    states: RequestStates, batch: ScheduledBatch, num_tokens: int, width: int, forward_batch: int, root_indices: int, /
+) -> None: ...
+def lay_out_nodes(
+    states: RequestStates, batch: ScheduledBatch, root_indices: int, positions: int, out: Nodes, /
+) -> None: ...
+def accept(
+    trees: Sequence[int], num_draft_tokens: int, samples: int, requests: int, width: int, path: int, depth: int, /
+) -> None: ...
+def commit(
+    states: RequestStates,
+    batch: ScheduledBatch,
+    nodes: Nodes,
+    path: int,
+    depth: int,
+    samples: int,
+    peaks: int,
+    broken: int,
+    out: Sequence[int],
+    /,
+) -> None: ...

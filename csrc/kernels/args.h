@@ -68,9 +68,7 @@ struct IntegerActivations {
   int64_t height, taller;
   int64_t block_size, blocks;  // of one token
 
-  __attribute__((always_inline)) Range tokens(int64_t tile) const {
-    return {first_token(tile), first_token(tile + 1)};
-  }
+  __attribute__((always_inline)) Range tokens(int64_t tile) const { return {first_token(tile), first_token(tile + 1)}; }
 
   // The first `taller` tiles have one token more.
   __attribute__((always_inline)) int64_t first_token(int64_t tile) const {

@@ -45,7 +45,8 @@ void bind_indexing(nb::module_& m) {
       .def("__init__", [](RequestStates* self, Address tokens, Address lengths, Address page_table, Address settings,
                           Address seeds, std::array<Address, 4> trees, int64_t slots, int64_t pages, int64_t page_size,
                           int64_t nodes, int64_t padding_index) {
-        *self = {P{tokens}, P{lengths}, P{page_table}, P{settings}, P{seeds}, trees_at(trees), slots, pages, page_size, nodes, padding_index};
+        *self = {P{tokens}, P{lengths}, P{page_table}, P{settings}, P{seeds},     trees_at(trees),
+                 slots,     pages,      page_size,     nodes,       padding_index};
       });
   nb::class_<ScheduledBatch>(m, "ScheduledBatch")
       .def("__init__", [](ScheduledBatch* self, Address req_indices, Address num_scheduled_tokens,
@@ -60,8 +61,9 @@ void bind_indexing(nb::module_& m) {
                       Address forward_batch, Address root_indices) {
     lay_out(states, batch, num_tokens, width, P{forward_batch}, P{root_indices});
   });
-  m.def("lay_out_nodes", [](const RequestStates& states, const ScheduledBatch& batch, Address root_indices,
-                            Address positions, const Nodes& out) { lay_out_nodes(states, batch, P{root_indices}, P{positions}, out); });
+  m.def("lay_out_nodes",
+        [](const RequestStates& states, const ScheduledBatch& batch, Address root_indices, Address positions,
+           const Nodes& out) { lay_out_nodes(states, batch, P{root_indices}, P{positions}, out); });
   m.def("accept", [](std::array<Address, 4> trees, Address num_draft_tokens, Address samples, int64_t requests,
                      int64_t width, Address path, Address depth) {
     accept(trees_at(trees), P{num_draft_tokens}, P{samples}, requests, width, {P{path}, P{depth}});
@@ -79,8 +81,16 @@ NB_MODULE(_kernels, m) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   bind_indexing(m);
 
-  nb::enum_<DType>(m, "DType").value("f32", DType::f32).value("bf16", DType::bf16).value("f16", DType::f16).value("f8", DType::f8);
-  nb::enum_<Codes>(m, "Codes").value("int4", Codes::int4).value("int8", Codes::int8).value("fp4", Codes::fp4).value("fp8", Codes::fp8);
+  nb::enum_<DType>(m, "DType")
+      .value("f32", DType::f32)
+      .value("bf16", DType::bf16)
+      .value("f16", DType::f16)
+      .value("f8", DType::f8);
+  nb::enum_<Codes>(m, "Codes")
+      .value("int4", Codes::int4)
+      .value("int8", Codes::int8)
+      .value("fp4", Codes::fp4)
+      .value("fp8", Codes::fp8);
   nb::enum_<Gate>(m, "Gate").value("none", Gate::none).value("silu", Gate::silu).value("gelu_tanh", Gate::gelu_tanh);
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>());
@@ -92,8 +102,9 @@ NB_MODULE(_kernels, m) {
         *self = {codes, group_size, P{scales}, scale_dtype, P{zeros}, P{row_scales}, integer_dots};
       });
   nb::class_<Packed>(m, "Packed")
-      .def("__init__", [](Packed* self, Address data, Address bias, int64_t outputs, int64_t inputs, DType dtype,
-                          Gate gate, const Quantization& quant) { *self = {P{data}, P{bias}, outputs, inputs, dtype, gate, quant}; });
+      .def("__init__",
+           [](Packed* self, Address data, Address bias, int64_t outputs, int64_t inputs, DType dtype, Gate gate,
+              const Quantization& quant) { *self = {P{data}, P{bias}, outputs, inputs, dtype, gate, quant}; });
   nb::class_<LayerKv>(m, "LayerKv")
       .def("__init__", [](LayerKv* self, Address data, DType dtype, int64_t page_stride, int64_t head_stride,
                           int64_t heads, int64_t page_size, int64_t head_dim) {
@@ -111,7 +122,8 @@ NB_MODULE(_kernels, m) {
           [](Cpu& cpu, Address matrix, DType dtype, int64_t outputs, int64_t inputs, int64_t group_size, Codes kind,
              const std::vector<float>& peaks, Address codes, Address scales) {
             const int64_t tries = peaks.size();
-            cpu.search_scales({P{matrix}, dtype, outputs, inputs, group_size, kind, peaks.data(), tries, P{codes}, P{scales}});
+            cpu.search_scales(
+                {P{matrix}, dtype, outputs, inputs, group_size, kind, peaks.data(), tries, P{codes}, P{scales}});
           },
           Unlocked())
       .def(
@@ -142,7 +154,8 @@ NB_MODULE(_kernels, m) {
   m.def("scale", [](Address x, int64_t size, float factor) { return Op{Scale{P{x}, size, factor}}; });
   m.def("rope", [](Address qkv, Address table, Address q_norm, Address k_norm, float eps, Address positions,
                    Address slots, const LayerKv& kv, int64_t q_heads, Address q, float key_scale, float value_scale) {
-    return Op{Rope{P{qkv}, P{table}, P{q_norm}, P{k_norm}, eps, P{positions}, P{slots}, kv, q_heads, P{q}, key_scale, value_scale}};
+    return Op{Rope{P{qkv}, P{table}, P{q_norm}, P{k_norm}, eps, P{positions}, P{slots}, kv, q_heads, P{q}, key_scale,
+                   value_scale}};
   });
   m.def("attention", [](Address q, const LayerKv& kv, Address page_table, int64_t table_stride, Address req_indices,
                         Address prefixes, Address masks, int64_t q_heads, int64_t window, float scale, Address out) {

@@ -25,7 +25,9 @@ void spread(const RequestStates& states, const ScheduledBatch& batch, int64_t to
 
 void lay_out(const RequestStates& states, const ScheduledBatch& batch, int64_t num_tokens, int64_t width,
              int64_t* forward_batch, int64_t* root_indices) {
-  const auto count_of = [&](int64_t entry) { return batch.num_scheduled_tokens[entry] + batch.num_draft_tokens[entry]; };
+  const auto count_of = [&](int64_t entry) {
+    return batch.num_scheduled_tokens[entry] + batch.num_draft_tokens[entry];
+  };
   for (int64_t entry = 0, start = 0; entry < batch.requests; start += count_of(entry++))
     root_indices[entry] = start + batch.num_scheduled_tokens[entry] - 1;
 
@@ -53,7 +55,8 @@ void lay_out_nodes(const RequestStates& states, const ScheduledBatch& batch, con
 
   spread(states, batch, out.count, count_of, [&](int64_t place, int64_t entry, int64_t node, int64_t req_index) {
     const int64_t index = root_indices[entry] + node;
-    const int64_t fields[] = {index, req_index, node, batch.masked[entry], states.seeds[req_index], positions[index] + 1};
+    const int64_t fields[] = {
+        index, req_index, node, batch.masked[entry], states.seeds[req_index], positions[index] + 1};
     for (int field = 0; field < 6; ++field) out.by_node[field * out.count + place] = fields[field];
     std::copy_n(states.settings + 4 * req_index, 4, out.settings + 4 * place);
   });

@@ -1,7 +1,7 @@
 // The index arithmetic of a target's step. pdspec/kernels/indexing.py defines it, and names each array's shape.
 //
-// A step's weights push the interpreter out of every cache, so these few dozen numbers took a twelfth of a small
-// model's step as PyTorch operations.
+// A step's weights push the interpreter out of every cache, so that even a few PyTorch operations on a few dozen
+// numbers show in a small model's step.
 #pragma once
 
 #include <cstdint>

@@ -167,8 +167,12 @@ void Cpu::run_on_integers(const Linear& op, int64_t num_tokens) {
   if (tiles == 0) return;
   const int64_t code_floats = round_up(num_tokens * blocks * block_size / 4, 16);
   float* space = scratch(code_floats + num_tokens * blocks * sizeof(BlockScale) / 4);
-  const IntegerActivations x{reinterpret_cast<int8_t*>(space), reinterpret_cast<BlockScale*>(space + code_floats),
-                             num_tokens / tiles, num_tokens % tiles, block_size, blocks};
+  const IntegerActivations x{reinterpret_cast<int8_t*>(space),
+                             reinterpret_cast<BlockScale*>(space + code_floats),
+                             num_tokens / tiles,
+                             num_tokens % tiles,
+                             block_size,
+                             blocks};
   pool_.run(tiles, [&](int64_t tile) { isa_.round_activations(op, x, tile); });
 
   const int64_t block_tiles = ceil_div(kActivationBlockBytes, isa_.integer_tile_rows * op.weight.inputs);

@@ -13,7 +13,7 @@ constexpr int kTurn = 2;
 constexpr int kRound = kStreams * kTurn;
 constexpr int64_t kPrefetchBytes = 768;  // ahead, in each stream
 
-constexpr int64_t kStep = 16;           // inputs: the least that integer products take at once
+constexpr int64_t kStep = 16;          // inputs: the least that integer products take at once
 constexpr int64_t kLargestBlock = 64;  // of int8 activations
 
 constexpr bool in_words(Codes codes) { return codes == Codes::int4 || codes == Codes::int8 || codes == Codes::fp4; }
@@ -38,7 +38,9 @@ struct PanelLayout {
   PDSPEC_INLINE PanelLayout(const Packed& weight, int64_t lanes, bool multiplies_pairs)
       : words(in_words(weight.quant.codes)),
         paired(!words && multiplies_pairs && weight.dtype == DType::bf16),
-        inputs_per_row(words ? inputs_per_word(weight.quant.codes) : paired ? 2 : 1),
+        inputs_per_row(words    ? inputs_per_word(weight.quant.codes)
+                       : paired ? 2
+                                : 1),
         lanes(lanes),
         width(2 * lanes),
         panels(ceil_div(weight.outputs, weight.gated() ? lanes : width)),

@@ -57,7 +57,9 @@ PDSPEC_INLINE float to_float(F16 x) {
   return bits_as<float>(sign | bits_as<uint32_t>(bits_as<float>(magnitude) * 0x1p112f));
 }
 // Its bits, moved up, are an fp16 of a 256th of its value. That holds for subnormals too.
-PDSPEC_INLINE float to_float(F8 x) { return to_float(F16{uint16_t((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7)}) * 256.f; }
+PDSPEC_INLINE float to_float(F8 x) {
+  return to_float(F16{uint16_t((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7)}) * 256.f;
+}
 
 // Rounds to nearest, ties to even.
 PDSPEC_INLINE void assign(float& to, float x) { to = x; }

@@ -203,7 +203,7 @@ class EngineConfig:
     chat_template: str | None = None  # a file
     served_name: str | None = None
     dtype: str = "auto"
-    kv_cache_dtype: str = "auto"  # or fp8_e4m3
+    kv_cache_dtype: str = "auto"  # fp8_e4m3, or the name of the model's dtype
     context_length: int | None = None
     threads: int = 1
     device: DeviceConfig = DeviceConfig()

@@ -63,7 +63,12 @@ def rough_costs(device: str) -> CostModel:
 
 
 def _cache_key(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int]]) -> str:
-    networks = loaded.target.config, loaded.draft and loaded.draft.identity, loaded.dtype, loaded.sizes.draft_quantization
+    networks = (
+        loaded.target.config,
+        loaded.draft and loaded.draft.identity,
+        loaded.dtype,
+        loaded.sizes.draft_quantization,
+    )
     settings = config.role == COLOCATED, config.threads, config.device.tp_size, config.scheduler, graphs
     trees = config.speculation.max_nodes, config.speculation.draft and config.speculation.draft.tree
     return hashlib.sha256(repr((networks, loaded.machine, settings, trees)).encode()).hexdigest()

@@ -14,6 +14,7 @@ from pathlib import Path
 from pdspec.core import tracing
 from pdspec.core.config import EngineConfig, ModelSource, SpeculationConfig
 from pdspec.core.errors import ConfigError
+from pdspec.core.layout import Rank
 from pdspec.core.worker import DECODE
 from pdspec.launch import settings
 from pdspec.launch.machine import visible_gpus
@@ -142,7 +143,6 @@ def _check_local_files(config: EngineConfig, findings: _Findings) -> None:
         return
     with findings.check():
         _check_networks(config)
-        _check_checkpoint(config.model)
     if config.chat_template and hub.is_local(tokenizer.path) and not findings.refusals:
         from pdspec.launch.serve import load_text
 
@@ -159,11 +159,13 @@ def _check_checkpoint(source: ModelSource) -> None:
 
 
 def _check_networks(config: EngineConfig) -> None:
-    """Builds them as a worker does, without their weights."""
+    """Builds them as a worker does, and reads only the headers of their weights."""
     hub.read_config(config.model)  # first, as torch is slow to import
 
     from pdspec.kernels.reference import ReferenceKernels
     from pdspec.layers.attention import require_heads
+    from pdspec.loader.checkpoint import open_weights
+    from pdspec.runner.footprint import read_footprint
     from pdspec.runner.sizes import Sizes
 
     draft = config.speculation.draft
@@ -176,3 +178,7 @@ def _check_networks(config: EngineConfig) -> None:
     require_heads(sizes.target, config.device.tp_size)
     if sizes.draft:
         require_heads(sizes.draft.config, config.device.tp_size)
+    for number in range(config.device.tp_size):
+        read_footprint(local, Rank(number, config.device.tp_size))  # refuses a group of weights that this rank cuts
+    _check_checkpoint(config.model)
+    sizes.checked(open_weights(config.model, sizes.dtype)).matrices()

@@ -15,12 +15,13 @@ from pdspec.text.tools.registry import FORMATS
 
 DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
 
-# The first three quantise a 16-bit checkpoint. The rest are SGLang's names, which must agree with the checkpoint.
+UNQUANTIZED = "unquant"  # SGLang's way to leave the flag out
 QUANTIZATIONS = (
-    *("int8", "int4", "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"),
+    *("int8", "int4", "fp8", UNQUANTIZED),
+    # SGLang's names for the formats of checkpoints, which must agree with the checkpoint.
+    *("w8a8_fp8", "w8a8_int8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"),
     *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
 )
-UNQUANTIZED = "unquant"
 
 DEFAULT_HELP = "(default: %(default)s)"
 
@@ -147,8 +148,13 @@ def add_model(parser: Parser, model: str | None) -> None:
     add("--download-dir")
     add("--trust-remote-code", action="store_true", help="no effect: a model's own code is never run")
     add("--dtype", choices=["auto", "bfloat16", "float16", "float32", *DTYPE_ALIASES], default="auto")
-    add("--quantization", choices=QUANTIZATIONS, metavar="NAME", help="int8, int4 or fp8, for a 16-bit checkpoint; a quantised one needs no flag")
-    add("--kv-cache-dtype", choices=["auto", "fp8_e4m3"], default="auto", help="(default: that of --dtype)")
+    add(
+        "--quantization",
+        choices=QUANTIZATIONS,
+        metavar="NAME",
+        help="int8, int4 or fp8, for a 16-bit checkpoint; a quantised one needs no flag",
+    )
+    add("--kv-cache-dtype", choices=["auto", "fp8_e4m3", "bfloat16", "bf16"], default="auto", help="(default: --dtype)")
     add("--context-length", type=_tokens, help="(default: the model's)")
     add("--json-model-override-args", type=_json_object, default="", metavar="JSON", help="merged into config.json")
     add("--served-model-name")
@@ -202,7 +208,12 @@ def add_speculation(parser: Parser) -> None:
     )
     add("draft-model-path", "draft-model", metavar="PATH")
     add("draft-model-revision", metavar="REVISION")
-    add("draft-model-quantization", choices=[*QUANTIZATIONS, UNQUANTIZED], metavar="NAME", help="as --quantization; with no draft path, the target's checkpoint is the draft")
+    add(
+        "draft-model-quantization",
+        choices=QUANTIZATIONS,
+        metavar="NAME",
+        help="as --quantization; with no draft path, the target's checkpoint is the draft",
+    )
     add("num-steps", type=count, help="the depth of a draft model's tree")
     add("eagle-topk", type=count, help="the nodes that it follows at each depth")
     add("num-draft-tokens", type=_count_or_table, help="a tree's nodes, with the root; for NGRAM, also as 0-1|10,2-3|6")

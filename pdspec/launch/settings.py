@@ -65,7 +65,7 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
         download_dir=args.download_dir,
         dummy=args.load_format == "dummy",
         overrides=args.json_model_override_args,
-        quantization=args.quantization,
+        quantization=_quantization(args.quantization),
     )
     tokenizer = None
     if args.tokenizer_path:
@@ -82,7 +82,7 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
         chat_template=_chat_template(args.chat_template),
         served_name=args.served_model_name,
         dtype=DTYPE_ALIASES.get(args.dtype, args.dtype),
-        kv_cache_dtype=args.kv_cache_dtype,
+        kv_cache_dtype=DTYPE_ALIASES.get(args.kv_cache_dtype, args.kv_cache_dtype),
         context_length=args.context_length,
         threads=args.threads or usable_cores(),
         device=device,
@@ -261,11 +261,13 @@ def _speculation(args: Namespace, target: ModelSource) -> SpeculationConfig:
     return SpeculationConfig(draft, ngram, args.speculative_adaptive)
 
 
+def _quantization(name: str | None) -> str | None:
+    return None if name == UNQUANTIZED else name
+
+
 def _draft_source(args: Namespace, target: ModelSource) -> ModelSource | None:
     """With a quantisation and no path, the draft is a quantised copy of the target."""
-    quantization = args.speculative_draft_model_quantization
-    if quantization == UNQUANTIZED:
-        quantization = None
+    quantization = _quantization(args.speculative_draft_model_quantization)
     revision = args.speculative_draft_model_revision
     if path := args.speculative_draft_model_path:
         return ModelSource(path, revision, target.download_dir, target.dummy, quantization=quantization)

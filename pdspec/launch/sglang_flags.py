@@ -52,6 +52,8 @@ OTHER_ADDRESSES = Absent(
     "worker addresses other than http:// and https:// URLs",
     advice="write one as in http://127.0.0.1:30000",
 )
+_OTHER_SCHEMES = """mxfp8 mxfp4 bitsandbytes gguf nvfp4_online petit_nvfp4 moe_wna16 w4afp8 auto-round auto-round-int8
+    modelslim mxfp_w4a8 quark quark_int4fp8_moe quark_mxfp4 mlx_q4 mlx_q8 humming"""
 
 SERVER = SglangFlags(
     idle={
@@ -98,12 +100,17 @@ SERVER = SglangFlags(
         model-impl=auto model-config-parser=auto model-loader-extra-config={} sampling-defaults=model""",
     absent=(
         Absent(
-            "quantisation",
-            """quantization quantization-param-path quantize-and-serve speculative-draft-model-quantization modelopt-*
-            rl-quant-profile enable-quant-communications fp8-gemm-backend fp4-gemm-backend torchao-config""",
-            advice="use a 16-bit or 32-bit checkpoint",
+            "other schemes of quantisation",
+            """quantize-and-serve modelopt-* rl-quant-profile enable-quant-communications torchao-config""",
+            {"quantization": _OTHER_SCHEMES, "speculative-draft-model-quantization": _OTHER_SCHEMES},
+            "give --quantization int8, int4 or fp8 with a 16-bit checkpoint",
         ),
-        Absent("a separate dtype for KV", "kv-cache-dtype *-kv-cache-dtype prefill-kv-cache-dequant-dtype"),
+        Absent(
+            "other formats or scales for KV",
+            "*-kv-cache-dtype prefill-kv-cache-dequant-dtype quantization-param-path",
+            {"kv-cache-dtype": "fp8_e5m2 mxfp8 int8 nvfp4 fp4_e2m1 fp4_mx_block16"},
+            "the target and its draft share --kv-cache-dtype, and its scales come from the checkpoint",
+        ),
         MTP,
         Absent(
             "the DFLASH, DSPARK, UNO and CLOVER drafters",

@@ -69,7 +69,10 @@ class LmHead(MatrixLayer):
     def weights_of(self, tokens: Tensor) -> Tensor:
         """[tokens, hidden_size], from whichever rank holds each. All ranks call this together."""
         if self._is_reordered:
-            raise ConfigError("the target's lm_head is in activation order, and its rows cannot be copied; use a checkpoint that leaves it unquantised")
+            raise ConfigError(
+                "the target's lm_head is in activation order, and its rows cannot be copied; "
+                "use a checkpoint that leaves it unquantised"
+            )
         group = self.kernels.group
         local = tokens - self.matrix.outputs * group.rank.number
         clamped = local.clamp(0, self.matrix.outputs - 1)
@@ -93,7 +96,9 @@ class LmHead(MatrixLayer):
 class TiedLmHead(LmHead):
     """It has the embedding's weights. A lone rank shares them, and one of several copies its run."""
 
-    def __init__(self, embedding: Embedding, embedding_path: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
+    def __init__(
+        self, embedding: Embedding, embedding_path: str, vocab_size: int, hidden_size: int, scale: float = 1.0
+    ) -> None:
         super().__init__(vocab_size, hidden_size, scale)
         self._embedding = Borrowed(embedding)
         self._embedding_path = embedding_path

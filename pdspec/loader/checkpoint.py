@@ -209,7 +209,9 @@ class Checkpoint(Weights):
     def _require_unquantised(self, name: str) -> None:
         dtype = self._find(name).spec.dtype
         if not dtype.is_floating_point or dtype.itemsize < 2:
-            raise ConfigError(f"{self._folder}: {name} is {dtype}, and config.json does not say how it is quantised. {_MISMATCH}")
+            raise ConfigError(
+                f"{self._folder}: {name} is {dtype}, and config.json does not say how it is quantised. {_MISMATCH}"
+            )
 
     def _refuse_unknown(self, explained: set[str]) -> None:
         if unknown := sorted(self.names - explained):

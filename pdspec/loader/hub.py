@@ -36,7 +36,9 @@ def read_config(source: ModelSource) -> dict[str, Any]:
     if "architectures" not in config:  # a GGUF repository often has a stub of a config
         refuse_other_formats(source)
     config = config or read_json(path)
-    if not config.get("quantization_config") and (modelopt := read_json(path.with_name(_MODELOPT_FILE), required=False)):
+    if not config.get("quantization_config") and (
+        modelopt := read_json(path.with_name(_MODELOPT_FILE), required=False)
+    ):
         config["quantization_config"] = modelopt | {"quant_method": "modelopt"}
     return override_config(config, json.loads(source.overrides or "{}"))
 

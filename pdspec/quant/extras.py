@@ -37,7 +37,9 @@ def kv_scale_tensors(path: str, specs: Mapping[str, TensorSpec]) -> dict[str, St
         shapes = {name: specs[name].shape if name in specs else () for name in names}
         for name, shape in shapes.items():
             if math.prod(shape) != 1:
-                raise ConfigError(f"{name} is {list(shape)}, and FP8 KV has one scale for a layer; use --kv-cache-dtype auto")
+                raise ConfigError(
+                    f"{name} is {list(shape)}, and FP8 KV has one scale for a layer; use --kv-cache-dtype auto"
+                )
         return {name: StoredTensor(shape) for name, shape in shapes.items()}
     return {}
 
@@ -48,7 +50,9 @@ def read_kv_scales(path: str, specs: Mapping[str, TensorSpec], checkpoint: Check
     for name, tensor in kv_scale_tensors(path, specs).items():
         scale = checkpoint.take(name, *tensor.shape, dtype=torch.float32).item()
         if not 0 < scale < math.inf:
-            raise ConfigError(f"{name} is {scale}, but must be positive and finite. {DAMAGED}; or use --kv-cache-dtype auto")
+            raise ConfigError(
+                f"{name} is {scale}, but must be positive and finite. {DAMAGED}; or use --kv-cache-dtype auto"
+            )
         scales.append(scale)
     if not scales:
         return 1.0, 1.0

@@ -28,7 +28,9 @@ class Fp4Weights:
 
     def form(self, shard: Shard) -> Form:
         has_global_scale = self.global_scale is not None
-        return Form("fp4", self.scales.width, self.scales.dtype, row_scales=has_global_scale, activations=self.activations)
+        return Form(
+            "fp4", self.scales.width, self.scales.dtype, row_scales=has_global_scale, activations=self.activations
+        )
 
     def load(self, checkpoint: Checkpoint, shard: Shard) -> Quantized:
         codes = self._codes(shard).read(checkpoint, shard.own_outputs, shard.own_inputs)

@@ -1,4 +1,4 @@
-"""GPTQ: 4-bit or 8-bit integers, [inputs or groups, outputs]. Its weights pack the inputs, and its zeros the outputs."""
+"""GPTQ: 4-bit or 8-bit integers, [inputs or groups, outputs]. Weights pack the inputs, and zeros the outputs."""
 
 from dataclasses import dataclass
 

@@ -109,7 +109,7 @@ class Scales:
         """[own outputs, groups]. Bytes are exponents, as in MXFP4."""
         stored = self.read_raw(checkpoint, shard, groups)
         if stored.dtype == torch.uint8:
-            powers = torch.ldexp(torch.tensor(1.0, dtype=torch.float64), stored.int() - 127)
+            powers = torch.ldexp(torch.ones_like(stored, dtype=torch.float64), stored.int() - 127)
             stored = powers.masked_fill(stored == _NAN_EXPONENT, torch.nan)
         scales = stored.to(self.dtype)
         require_finite(self._name, scales)

@@ -29,9 +29,7 @@ def read_footprint(config: EngineConfig, rank: Rank) -> Footprint:
     return Footprint(weights, token_bytes, config.context_length or target.config.max_positions)
 
 
-def _draft_network(
-    settings: DraftConfig, target: CausalLM, placement: Placement
-) -> list[tuple[Network, Placement]]:
+def _draft_network(settings: DraftConfig, target: CausalLM, placement: Placement) -> list[tuple[Network, Placement]]:
     raw = hub.read_config(settings.source)
     try:
         draft = build_draft(DraftFiles(settings, raw, set(), target))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pdspec.core.config import EngineConfig, ModelSource
+from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
 from pdspec.core.model_config import resolve_dtype
 from pdspec.kernels.quantized import FP8
@@ -15,9 +16,14 @@ from pdspec.quant.registry import read_format
 
 
 def target_placement(config: EngineConfig, raw: Mapping[str, Any], rank: Rank) -> Placement:
-    dtype = getattr(torch, resolve_dtype(raw, config.dtype))
+    name = resolve_dtype(raw, config.dtype)
+    if config.kv_cache_dtype not in ("auto", "fp8_e4m3", name):
+        raise ConfigError(
+            f"--kv-cache-dtype is {config.kv_cache_dtype}, but the model runs in {name}; "
+            f"give --dtype {config.kv_cache_dtype} too, or leave the flag out"
+        )
     weight_format = read_format(raw, config.model.quantization)
-    return Placement(rank, dtype, weight_format, scales_kv=config.kv_cache_dtype == "fp8_e4m3")
+    return Placement(rank, getattr(torch, name), weight_format, scales_kv=config.kv_cache_dtype == "fp8_e4m3")
 
 
 def draft_placement(target: Placement, raw: Mapping[str, Any], source: ModelSource) -> Placement:

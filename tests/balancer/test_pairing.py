@@ -12,6 +12,8 @@ from tests.support.cluster import PLAIN, Cluster, colocated, make_config, split
     ("decode", "named"),
     [
         ("--dtype float16", "dtype is 'bfloat16' against 'float16'"),
+        ("--quantization int4", "dtype is 'bfloat16' against 'bfloat16, weights int4 v1'"),
+        ("--kv-cache-dtype fp8_e4m3", "dtype is 'bfloat16' against 'bfloat16, KV float8_e4m3fn'"),
         ("--page-size 8", "page_size is 16 against 8"),
         (PLAIN, "drafter is 'NGRAM' against 'NONE'"),
         ("--model {other}", "weights is '"),
@@ -24,6 +26,12 @@ def test_workers_that_differ_are_never_paired(tiny, tiny_draft, decode, named):
             assert status == 503
             assert named in response["error"]["message"]
         assert cluster.call("/health")[0] == 200
+
+
+def test_workers_whose_drafts_differ_in_format_are_never_paired(tiny):
+    flag = "--speculative-draft-model-quantization"
+    with split(tiny, prefill=f"{flag} int4", decode=f"{flag} int8", balancer="--no-prefill-fallback") as cluster:
+        assert "draft_weights is '" in cluster.call("/ready")[1]["error"]["message"]
 
 
 def test_two_models_behind_one_balancer_are_never_spliced(tiny, tiny_draft):

@@ -18,7 +18,7 @@ from pdspec.core.config import (
     TreeShape,
 )
 from pdspec.core.request import Request, Sampling
-from tests.support import heads
+from tests.support import formats, heads, networks
 from tests.support.checkpoints import random_model, save
 from tests.support.client import random_prompt
 
@@ -69,6 +69,17 @@ class Case:
     options: dict = field(default_factory=dict)  # for transformers' config
     write_draft: Callable = standalone
     write_target: Callable = save  # a weight format's writer also rounds the model's weights to what it stored
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+
+    @property
+    def has_quantised_weights(self):
+        return self.write_target is not save or bool(self.quantization)
+
+    @property
+    def rounds(self):
+        """Whether activations or KV are rounded to eight bits. Engines then run in bf16, as float32 rounds fewer."""
+        return self.has_quantised_weights or self.kv_cache_dtype != "auto"
 
     def oracle(self, noise=0.0):
         return random_model(self.model_type, noise, **SIZES | self.options)
@@ -90,6 +101,13 @@ MOSTLY_SLIDING = {
     "layer_types": ["sliding_attention"] * 2 + ["full_attention", "sliding_attention"],
 }
 GEMMA = MOSTLY_SLIDING | {"query_pre_attn_scalar": 40, "tie_word_embeddings": False}
+# Each of two or three ranks has whole groups of 64, while the last group of the hidden size is partial.
+WHOLE_GROUPS = {"intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 2}
+KV_SCALES = {
+    f"model.layers.{layer}.self_attn.{name}": torch.tensor(scale + layer / 100)
+    for layer in range(2)
+    for name, scale in (("k_proj.k_scale", 0.03), ("v_proj.v_scale", 0.07))
+}
 
 CASES = {
     "llama": Case("llama", BIASES | {"rope_parameters": LLAMA3}),
@@ -102,6 +120,16 @@ CASES = {
     "ministral": Case("ministral", MOSTLY_SLIDING, first_layer),
     "eagle": Case("granite", GRANITE | {"tie_word_embeddings": True}, eagle),
     "eagle3": Case("gemma3_text", GEMMA | {"tie_word_embeddings": True}, eagle3),
+    "int4": Case("llama", WHOLE_GROUPS | {"num_hidden_layers": 4}, eagle3, quantization="int4"),
+    "int8": Case("llama", WHOLE_GROUPS | BIASES | {"tie_word_embeddings": True}, eagle, quantization="int8"),
+    "awq": Case("qwen2", formats.SIZES, write_target=formats.writer("awq")),
+    "gptq": Case("llama", formats.SIZES, write_target=formats.writer("gptq")),
+    "fp8": Case("qwen3", formats.SIZES, write_target=formats.writer("fp8-blocks")),
+    "compressed-tensors": Case("llama", formats.SIZES, write_target=formats.writer("w8a8-mxfp4")),
+    "modelopt": Case(
+        "llama", formats.SIZES, write_target=formats.writer("nvfp4", KV_SCALES), kv_cache_dtype="fp8_e4m3"
+    ),
+    "fp8-kv": Case("ministral", MOSTLY_SLIDING, first_layer, kv_cache_dtype="fp8_e4m3"),
 }
 
 
@@ -123,15 +151,27 @@ REQUESTS = _requests()
 class Written:
     """A case's checkpoints."""
 
+    case: Case
     oracle: torch.nn.Module
     target: str
     draft: str
 
+    @property
+    def flags(self):
+        """Those that `config` stands for, apart from the scheduler's and the draft's."""
+        config = self.config()
+        flags = f"--dtype {config.dtype} --kv-cache-dtype {config.kv_cache_dtype}"
+        return f"{flags} --quantization {self.case.quantization or 'unquant'}"
+
+    def load(self, kernels, dtype=torch.float32):
+        return networks.load(self.target, kernels, dtype, quantization=self.case.quantization).model
+
     def config(self, tree=False, pool_tokens=1024, **scheduler):
         draft = DraftConfig(None, ModelSource(self.draft), TREE) if tree else None
         return EngineConfig(
-            ModelSource(self.target),
-            dtype="float32",
+            ModelSource(self.target, quantization=self.case.quantization),
+            dtype="bfloat16" if self.case.rounds else "float32",
+            kv_cache_dtype=self.case.kv_cache_dtype,
             speculation=SpeculationConfig(draft, adaptive=False),
             scheduler=dataclasses.replace(SchedulerConfig(PAGE_SIZE, max_running=8), **scheduler),
             memory=MemoryConfig(max_tokens=pool_tokens),
@@ -145,5 +185,10 @@ def write(name, root: Path):
 
 def write_case(case, folder: Path):
     oracle = case.oracle()
+    if case.quantization:
+        for parameter in oracle.parameters():
+            parameter.copy_(parameter.half().bfloat16())  # so that every --dtype quantises the same numbers
     target = case.write_target(folder / "target", oracle, torch.float32)
-    return Written(oracle, target, case.write_draft(case, folder / "draft"))
+    if case.quantization:
+        networks.round_as_at_load(oracle, case.quantization)
+    return Written(case, oracle, target, case.write_draft(case, folder / "draft"))

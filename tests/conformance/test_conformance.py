@@ -6,6 +6,7 @@ tests/cuda/test_conformance.py takes the same cases through the Triton kernels a
 import copy
 import dataclasses
 import threading
+import typing
 
 import pytest
 import torch
@@ -14,8 +15,10 @@ from torch.testing import assert_close
 from pdspec.core import identity
 from pdspec.core.config import ModelSource
 from pdspec.kernels.native import NativeKernels
+from pdspec.kernels.quantized import Codes
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.loader import hub
+from pdspec.loader.checkpoint import open_weights
 from pdspec.models.registry import families, parse_config
 from pdspec.quant.registry import formats
 from pdspec.runner.sizes import Sizes
@@ -24,12 +27,13 @@ from tests.conformance import cases
 from tests.conformance.cases import CASES, PAGE_SIZE, REQUESTS, TREE
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import fixed_tree, split
-from tests.support.networks import load, logits_in_chunks
+from tests.support.networks import logits_in_chunks
 from tests.support.offline import joined, longest_step, start, steps_of
 from tests.support.ranks import on_ranks, sharded_engine
 
 TOKENS = random_prompt(100)
 FLOAT32_TOLERANCE = 2e-5  # of the largest logit
+INT8_TOLERANCE = 5e-2  # where products round their activations
 
 
 def assert_near(logits, expected, tolerance=FLOAT32_TOLERANCE):
@@ -64,12 +68,17 @@ def test_all_that_is_registered_has_a_case(tmp_path_factory):
         return {each for each in classes if each.__module__.startswith("pdspec.")}
 
     covered = set()
+    forms = set()
     for name in CASES:
         written = cases.write(name, tmp_path_factory.getbasetemp())
         sizes = Sizes.read(written.config(tree=True), ReferenceKernels())
         covered |= {type(sizes.model), type(sizes.placements[sizes.model].weight_format), sizes.draft.algorithm}
+        checked = sizes.checked(open_weights(sizes.config.model, sizes.dtype))
+        forms |= {shape.form for shape in checked.matrices() if shape.form}
     algorithms = {algorithm for draft in ours(drafts()) for algorithm in draft.algorithms}
     assert ours(families().values()) | ours(formats().values()) | algorithms <= covered
+    assert {form.codes for form in forms} == set(typing.get_args(Codes))
+    assert all(any(getattr(form, part) for form in forms) for part in ("zeros", "row_scales", "reordered"))
 
 
 @pytest.mark.parametrize(
@@ -77,15 +86,20 @@ def test_all_that_is_registered_has_a_case(tmp_path_factory):
 )
 def test_logits_match_transformers_on_the_fast_path(written, dtype, tolerance, caplog):
     oracle = copy.deepcopy(written.oracle)
+    if written.case.has_quantised_weights and dtype != torch.float32:
+        tolerance = INT8_TOLERANCE
     for parameter in oracle.parameters():
         parameter.copy_(parameter.to(dtype))
     expected = oracle(torch.tensor([TOKENS])).logits[0]
     for kernels in (NativeKernels(2), ReferenceKernels()):
-        assert_near(logits_in_chunks(load(written.target, kernels, dtype).model, TOKENS, dtype), expected, tolerance)
+        assert_near(logits_in_chunks(written.load(kernels, dtype), TOKENS, dtype), expected, tolerance)
     assert "fast path" not in caplog.text
 
 
 def test_greedy_tokens_are_transformers(written, expected):
+    if written.case.rounds:
+        exact = dataclasses.replace(written.config(), dtype="float32", kv_cache_dtype="auto")
+        expected = joined(steps_of(engine_of(exact), REQUESTS))
     for request, tokens in zip(REQUESTS, expected, strict=True):
         if not request.sampling.temperature:
             logits = written.oracle(torch.tensor([request.tokens + tokens[:-1]])).logits[0]
@@ -131,7 +145,7 @@ def test_split_and_failed_over(written, expected, expected_steps):
         for seed, (request, tokens) in enumerate(zip(REQUESTS, expected, strict=True))
     ]
     flags = f"{fixed_tree(written.draft, *dataclasses.astuple(TREE))} --page-size {PAGE_SIZE} --chunked-prefill-size 11"
-    with split(written.target, f"{flags} --max-total-tokens 1024", counts=(1, 2)) as cluster:
+    with split(written.target, f"{flags} {written.flags} --max-total-tokens 1024", counts=(1, 2)) as cluster:
         for _ in ("cold", "cached"):
             responses = cluster.all_at_once(bodies)
             assert [tuple(response["output_ids"]) for response in responses] == expected
@@ -170,12 +184,16 @@ def ids_after_losing_decode(cluster, body):
 def test_on_several_ranks(written, expected_steps, size, monkeypatch):
     """Logits are near one rank's. Within a layout, batching and speculation change no token."""
     oracle = written.oracle(torch.tensor([TOKENS])).logits[0]
-    for logits in on_ranks(
-        size, lambda g: logits_in_chunks(load(written.target, NativeKernels(1, group=g)).model, TOKENS)
-    ):
+    for logits in on_ranks(size, lambda group: logits_in_chunks(written.load(NativeKernels(1, group=group)), TOKENS)):
         assert_near(logits, oracle)
+    expected_steps = expected_steps[2:5]
+    if written.case.rounds:  # a last bit may then change a code, and so a token, between layouts
+        with sharded_engine(written.config(tree=True), size, monkeypatch) as engine:
+            expected_steps = [steps_of(engine, [request])[0] for request in REQUESTS[2:5]]
+        with sharded_engine(written.config(), size, monkeypatch) as engine:
+            assert joined(steps_of(engine, REQUESTS[2:5])) == joined(expected_steps)
     with sharded_engine(written.config(tree=True, chunk_size=23), size, monkeypatch) as engine:
-        assert steps_of(engine, REQUESTS[2:5]) == expected_steps[2:5]
+        assert steps_of(engine, REQUESTS[2:5]) == expected_steps
 
 
 def test_every_field_of_the_config_is_in_its_identity(written):

@@ -54,6 +54,62 @@ static void check_linear(Cpu& cpu, DType dtype, Gate gate, int64_t num_tokens) {
   }
 }
 
+static double value_of(Codes kind, uint8_t code) {
+  constexpr double kFp4[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  if (kind == Codes::fp4) return code < 8 ? kFp4[code] : -kFp4[code - 8];
+  if (kind == Codes::fp8) return to_float(F8{code});
+  return code - (kind == Codes::int4 ? 8 : 128);
+}
+
+// The activations are ones that int8 holds exactly. Integer codes have zero points, and a group may be partial.
+static void check_quantized(Cpu& cpu, Codes kind, int64_t group_size, bool integer_dots, int64_t num_tokens) {
+  const int64_t outputs = 37, inputs = 150, width = 2 * cpu.lanes();
+  const int64_t groups = ceil_div(inputs, group_size);
+  const bool has_zeros = kind == Codes::int4 || kind == Codes::int8;
+  std::vector<uint8_t> codes(outputs * inputs);
+  for (uint8_t& code : codes) code = generator() & (kind == Codes::int8 ? 255 : kind == Codes::fp8 ? 0xbf : 15);
+  Floats scales = noise(round_up(outputs, width) * groups);
+  for (float& scale : scales) scale /= 64;
+  std::vector<int8_t> zeros(scales.size());
+  for (int8_t& zero : zeros) zero = has_zeros ? int(generator() % 16) - 8 : 0;
+  const auto weight_at = [&](int64_t output, int64_t input) {
+    const int64_t at = (output / width * groups + input / group_size) * width + output % width;
+    return (value_of(kind, codes[output * inputs + input]) - zeros[at]) * scales[at];
+  };
+
+  Packed weight{nullptr, nullptr, outputs, inputs, DType::f8, Gate::none};
+  weight.quant = {kind,    group_size,  scales.data(), DType::f32, has_zeros ? zeros.data() : nullptr,
+                  nullptr, integer_dots};
+  std::vector<uint8_t> packed(cpu.packed_size(weight) * (kind == Codes::fp8 ? 1 : 4));
+  weight.data = packed.data();
+  cpu.pack({codes.data(), nullptr, weight});
+  Floats x(num_tokens * inputs), out(num_tokens * outputs), last_row(inputs);
+  for (float& value : x) value = float(generator() % 3) - 1;
+  cpu.run(Linear{x.data(), weight, out.data()}, num_tokens);
+  for (int64_t i = 0; i < num_tokens * outputs; ++i) {
+    double sum = 0;
+    for (int64_t k = 0; k < inputs; ++k) sum += x[i / outputs * inputs + k] * weight_at(i % outputs, k);
+    expect_near("quantised linear", out[i], sum);
+  }
+  const int64_t last = outputs - 1;
+  cpu.run(Embed{weight, &last, last_row.data()}, 1);
+  for (int64_t k = 0; k < inputs; ++k) expect_near("quantised embedding", last_row[k], weight_at(last, k));
+}
+
+// Every instruction set must choose the portable one's codes and scales.
+static void check_search(Cpu& cpu, Codes kind, const Floats& peaks) {
+  const int64_t outputs = 37, inputs = 75, group_size = 32;
+  const Floats matrix = noise(outputs * inputs);
+  const auto search = [&](Cpu& searcher) {
+    std::pair found{std::vector<uint8_t>(matrix.size()), std::vector<uint16_t>(outputs * ceil_div(inputs, group_size))};
+    searcher.search_scales({matrix.data(), DType::f32, outputs, inputs, group_size, kind, peaks.data(),
+                            int64_t(peaks.size()), found.first.data(), found.second.data()});
+    return found;
+  };
+  Cpu portable("portable", 1);
+  expect_near("searched codes and scales", search(cpu) == search(portable), true);
+}
+
 // Tokens 0 to 39 are a prompt; the rest are siblings that each see the prompt and themselves. The angles are all zero.
 template <class T>
 static void check_attention(Cpu& cpu, DType dtype, int64_t dim) {
@@ -164,6 +220,16 @@ int main() {
             check_linear<decltype(type)>(cpu, dtype, gate, num_tokens);
         for (int64_t dim : {6, 64}) check_attention<decltype(type)>(cpu, dtype, dim);
       });
+    for (int64_t dim : {6, 64}) check_attention<F8>(cpu, DType::f8, dim);
+    for (int64_t group_size : {16, 32, 128})
+      for (int64_t num_tokens : {1, 2, 3, 4, 5, 13}) {
+        for (Codes kind : {Codes::int4, Codes::int8, Codes::fp4})
+          for (bool integer_dots : {false, true}) check_quantized(cpu, kind, group_size, integer_dots, num_tokens);
+        check_quantized(cpu, Codes::fp8, group_size, false, num_tokens);
+      }
+    check_search(cpu, Codes::int4, {-8, -8.5, -7});
+    check_search(cpu, Codes::int8, {-127, -125});
+    check_search(cpu, Codes::fp8, {448, 384});
     for (int64_t window : {0, 20, 100}) check_long_attention(name, window);
     for (int repeat = 0; repeat < 300; ++repeat) check_norm(cpu);  // many short jobs, to race the thread pool
     std::printf("%s", name.c_str());

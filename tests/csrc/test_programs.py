@@ -50,7 +50,7 @@ def test_the_trie_under_sanitizers(tmp_path, sanitizer):
 
 @sanitizers
 def test_kernels_at_the_widest_vectors_under_sanitizers(tmp_path, sanitizer):
-    sources = [CSRC / "kernels" / name for name in ("cpu.cpp", "thread_pool.cpp", "isa/isa.cpp")]
+    sources = [CSRC / "kernels" / name for name in ("cpu.cpp", "matrices.cpp", "thread_pool.cpp", "isa/isa.cpp")]
     flags = ["-O0", "-DPDSPEC_ISA=portable", "-DPDSPEC_WIDE", "-DPDSPEC_PORTABLE_ONLY"]
     check_sampling(run_sanitized(tmp_path, sanitizer, *flags, HERE / "kernels_check.cpp", *sources), ["portable"])
 
@@ -67,4 +67,4 @@ def test_kernels_built_for_arm(tmp_path):
     program = tmp_path / "program"
     library = tmp_path / "libkernels.a"
     run(compiler, "-std=c++17", "-static", "-pthread", f"-I{CSRC}", HERE / "kernels_check.cpp", library, "-o", program)
-    check_sampling(run("qemu-aarch64", program), ["neon", "portable"])
+    check_sampling(run("qemu-aarch64", "-cpu", "max", program), ["neon_dot", "neon", "portable"])

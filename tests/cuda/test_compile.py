@@ -22,6 +22,9 @@ def test_each_launch_of_llama_8b_compiles_at_start_up_and_fits_without_spills(ca
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     assert {kernel["name"] for kernel in kernels} >= KERNELS
     assert {kernel["name"] for kernel in kernels if kernel["model"] == "gemma"} >= {"_attend", "_gate"}
+    quantized = {kernel["name"] for kernel in kernels if kernel["model"] == "quantized"}
+    assert quantized >= {"_attend", "_multiply", "_add_splits"}
+    assert any(kernel["fp8_products"] for kernel in kernels) == (capability >= 89)
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
         assert kernel["stack"] == kernel["local"] == 0, kernel

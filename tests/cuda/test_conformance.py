@@ -11,7 +11,7 @@ from tests.conformance import cases
 from tests.plugins.plain_family import PlainArcee
 from tests.support import tape
 from tests.support.client import random_prompt
-from tests.support.networks import load, logits_in_chunks
+from tests.support.networks import logits_in_chunks
 from tests.support.offline import longest_step, start, steps_of, with_device
 
 
@@ -26,7 +26,7 @@ def written(request, tmp_path_factory, tmp_path, monkeypatch):
 def test_logits_on_the_triton_kernels(written, triton_kernels):
     tokens = random_prompt(16)
     expected = written.oracle(torch.tensor([tokens])).logits[0]
-    logits = logits_in_chunks(load(written.target, triton_kernels).model, tokens, ends=[15])
+    logits = logits_in_chunks(written.load(triton_kernels), tokens, ends=[15])
     # On a GPU, float32 attention multiplies in TF32.
     tolerance = 2e-5 if triton_kernels.device.type == "cpu" else 1e-2
     assert_close(logits.cpu(), expected, atol=tolerance * expected.abs().max().item(), rtol=0)

@@ -21,6 +21,7 @@ DATA = "data parallelism inside a worker"
 EXPERTS = "mixtures of experts or expert parallelism"
 KERNELS = "a choice of kernels or of grammar backend"
 DRAFTERS = "the DFLASH, DSPARK, UNO and CLOVER drafters"
+SCHEMES = "other schemes of quantisation"
 MTP = "drafting with a model's MTP layer"
 ASCEND = {KERNELS, EXPERTS, "devices other than CPUs and NVIDIA GPUs", "the Ascend, MoRI and test transports"}
 
@@ -64,9 +65,9 @@ LINES = {
     f"{DECODE} {NPU} {spec('EAGLE', 3, 1, 4, '')} --cuda-graph-bs-decode 1 2 4 --enable-multi-layer-eagle "
     "--speculative-draft-model-quantization unquant": {*ASCEND, MTP},
     f"{PREFILL} {NPU} {NPU_MTP} {spec('NEXTN', 1, 1, 2, '')} --chunked-prefill-size -1 --max-prefill-tokens 10240 "
-    "--dtype bfloat16": {*ASCEND, MTP, DATA, "quantisation"},
+    "--dtype bfloat16": {*ASCEND, MTP, DATA, SCHEMES},
     f"{DECODE} {NPU} {NPU_MTP} {spec('NEXTN', 3, 1, 4, '')} --enable-dp-lm-head --watchdog-timeout 9000 "
-    "--tokenizer-worker-num 4 --load-balance-method round_robin": {*ASCEND, MTP, DATA, "quantisation"},
+    "--tokenizer-worker-num 4 --load-balance-method round_robin": {*ASCEND, MTP, DATA, SCHEMES},
     ROUTER: set(),
     f"{ROUTER} --health-check-interval-secs 3600 --mini-lb": set(),
     "lb --pd-disaggregation --prefill 127.0.0.1:1 --decode 127.0.0.1:2 --health-check-interval-secs 3600": {
@@ -121,7 +122,7 @@ def test_each_example_in_the_manual_is_refused_for_its_feature(capsys):
 
 
 HARMLESS = (
-    "--dp-size 1 --pp-size=1 --nnodes 1 --node-rank 0 --ep-size 1 --kv-cache-dtype auto --log-requests "
+    "--dp-size 1 --pp-size=1 --nnodes 1 --node-rank 0 --ep-size 1 --fp8-gemm-backend auto --log-requests "
     "--skip-server-warmup --enable-cache-report --no-enable-tf32-matmul"
 )
 

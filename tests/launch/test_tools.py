@@ -95,7 +95,7 @@ def test_doctor_measures_each_transport():
 def test_a_dry_run_lists_every_refusal_and_starts_nothing(tmp_path, capsys):
     (tmp_path / "flags.yaml").write_text("page_size: 8\nenable-lora: true\n")
     line = (
-        "serve --dry-run --model nowhere --tp 2 --quantization fp8 --dtype int4 --enable-dp-attention --config "
+        "serve --dry-run --model nowhere --tp 2 --quantization gguf --dtype int4 --enable-dp-attention --config "
         f"{tmp_path}/flags.yaml"
     )
     assert main(f"{line} --speculative-algorithm EAGLE".split()) == 2

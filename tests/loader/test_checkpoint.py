@@ -11,9 +11,11 @@ from safetensors.torch import save_file
 from pdspec.core.errors import ConfigError
 from pdspec.loader import checkpoint, files
 from pdspec.loader.checkpoint import Checkpoint, Weights
+from pdspec.quant.interface import StoredTensor
 from tests.support.ranks import on_ranks
 
 SHAPES = {"up.weight": (13, 10), "down.weight": (10, 13), "experts.weight": (3, 5, 7), "norm.weight": (10,)}
+STORED = {name: StoredTensor(shape) for name, shape in SHAPES.items()}
 FORMS = ["safetensors", "sharded safetensors", "bin", "sharded bin", "old bin"]
 GOLDEN = "0ac775b81da88da0"
 
@@ -152,7 +154,7 @@ def test_the_digest_follows_a_weight_on_the_last_rank_and_the_served_dtype(tmp_p
 def test_made_up_weights_keep_their_values_and_digest():
     def load(group):
         weights = Weights(torch.float32)
-        weights.check({"anything": (1,)})
+        weights.check({"anything": StoredTensor((1,))})
         taken = weights.take("up.weight", 13, 10, own=(share(group.rank, 13),))
         return taken[0, 0].item(), weights.finish(group), weights.bytes_read
 
@@ -165,8 +167,11 @@ def test_made_up_weights_keep_their_values_and_digest():
     [
         ({"norm.weight": None}, "lacks the tensor norm.weight"),
         ({"norm.weight": torch.ones(3)}, r"norm.weight is \[3\], but must be \[10\]"),
-        ({"norm.weight": torch.ones(10, dtype=torch.int8)}, "norm.weight is torch.int8, and quantised"),
-        ({"norm.weight": torch.ones(10).to(torch.float8_e4m3fn)}, "norm.weight is torch.float8_e4m3fn, and quantised"),
+        ({"norm.weight": torch.ones(10, dtype=torch.int8)}, "norm.weight is torch.int8, and config.json does not say"),
+        (
+            {"norm.weight": torch.ones(10).to(torch.float8_e4m3fn)},
+            "norm.weight is torch.float8_e4m3fn, and config.json",
+        ),
         ({"up.bias": torch.ones(13)}, "does not explain: up.bias"),
     ],
 )
@@ -174,7 +179,7 @@ def test_a_wrong_tensor_is_refused_by_name_before_any_is_read(tmp_path, form, ch
     content = {name: tensor for name, tensor in (tensors() | change).items() if tensor is not None}
     weights = Checkpoint(write(tmp_path, content, form), torch.bfloat16)
     with pytest.raises(ConfigError, match=message):
-        weights.check(SHAPES)
+        weights.check(STORED)
     assert weights.bytes_read == 0
 
 
@@ -182,7 +187,7 @@ def test_the_check_allows_ignored_tensors_and_integer_tables(tmp_path):
     extra = {"t2d": torch.ones(4, dtype=torch.bool), "d2t": torch.arange(4), "a.rotary_emb.inv_freq": torch.ones(2)}
     weights = Checkpoint(write(tmp_path, tensors() | extra), torch.bfloat16)
     weights.ignore("t2d")
-    weights.check(SHAPES | {"d2t": (4,)}, raw=["d2t"])
+    weights.check(STORED | {"d2t": StoredTensor((4,), raw=True)})
     assert weights.take("d2t", 4, dtype=torch.int64).tolist() == [0, 1, 2, 3]
 
 

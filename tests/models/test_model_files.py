@@ -159,7 +159,6 @@ def test_keys_that_do_not_change_the_arithmetic_are_let_through(tiny):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": 3}, "architectures must be a list"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config .*awq"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ({"rope_scaling": {"rope_type": "linear", "factor": "2"}}, "factor must be a positive number"),

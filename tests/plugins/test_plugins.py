@@ -85,8 +85,9 @@ def test_a_weight_format_is_read_in_slices_on_each_rank(tmp_path):
         if name.endswith("_proj"):
             weight = tensors.pop(f"{name}.weight")
             scales = tensors[f"{name}.scales"] = weight.abs().amax(1, keepdim=True) / 127
-            codes = tensors[f"{name}.codes"] = (weight / scales).round().to(torch.int8)
-            module.weight.copy_(codes * scales)
+            values = (weight / scales).round()
+            tensors[f"{name}.codes"] = (values + 128).to(torch.uint8)
+            module.weight.copy_(values * scales)
     save_file(tensors, tmp_path / "model.safetensors")
     raw = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(raw | {"quantization_config": {"quant_method": "toy-int8"}}))

@@ -3,6 +3,7 @@
 import torch
 
 from pdspec.core.model_config import ModelConfig
+from pdspec.kernels.quantized import Form, Quantized
 from pdspec.layers.attention import Attention
 from pdspec.layers.base import Layer
 from pdspec.layers.causal_lm import CausalLM, DecoderLayer
@@ -10,6 +11,7 @@ from pdspec.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
 from pdspec.models.registry import register_model
 from pdspec.quant.interface import StoredTensor, as_slice
 from pdspec.quant.registry import register_format
+from pdspec.quant.unquantized import Plain
 
 
 class SquaredReluMLP(Layer):
@@ -38,22 +40,27 @@ class Arcee(CausalLM):
 
 @register_format("toy-int8")
 class Int8:
-    """8-bit codes, with a scale for each output."""
+    """Unsigned 8-bit codes, with a scale for each output."""
+
+    names = ()
 
     def __init__(self, config):
         config.require("bits", 8)
 
+    def scheme(self, module):
+        return Plain() if module.is_plain else self
+
     def tensors(self, shard):
         return {
-            f"{shard.name}.codes": StoredTensor((shard.outputs, shard.inputs), raw=True),
+            f"{shard.name}.codes": StoredTensor((shard.outputs, shard.inputs), dtype=torch.uint8),
             f"{shard.name}.scales": StoredTensor((shard.outputs, 1)),
         }
 
-    def loaded_bytes(self, shard, dtype):
-        return len(shard.own_outputs) * len(shard.own_inputs) * dtype.itemsize
+    def form(self, shard):
+        return Form("int8", group_size=0, scale_dtype=torch.float32)
 
     def load(self, checkpoint, shard):
         own = (as_slice(shard.own_outputs), as_slice(shard.own_inputs))
-        codes = checkpoint.take(f"{shard.name}.codes", shard.outputs, shard.inputs, dtype=torch.int8, own=own)
-        scales = checkpoint.take(f"{shard.name}.scales", shard.outputs, 1, own=own[:1])
-        return codes * scales
+        codes = checkpoint.take(f"{shard.name}.codes", shard.outputs, shard.inputs, dtype=torch.uint8, own=own)
+        scales = checkpoint.take(f"{shard.name}.scales", shard.outputs, 1, dtype=torch.float32, own=own[:1])
+        return Quantized(self.form(shard), checkpoint.dtype, codes, scales)

@@ -10,6 +10,7 @@ from pdspec.core.config import ModelSource
 from pdspec.device.batch import ForwardBatch
 from pdspec.kernels.interface import KvCache
 from pdspec.kernels.native import NativeKernels
+from pdspec.kernels.reference.search import search_scales
 from pdspec.layers.base import Placement
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.loader import hub
@@ -17,6 +18,7 @@ from pdspec.loader.checkpoint import open_weights
 from pdspec.loader.modules import check_network, load_network
 from pdspec.models.registry import build_model, parse_config
 from pdspec.quant.registry import read_format
+from pdspec.quant.unquantized import FORMS
 from tests.support.tensors import make_forward_batch, make_kv
 
 
@@ -48,3 +50,12 @@ def logits_in_chunks(model, tokens, dtype=torch.float32, ends=(5, 90, 91)):
         (hidden,) = forward(ForwardBatch(*(tensor.to(device) for tensor in batch.tensors)))
         logits.append(model.logits(hidden))
     return torch.cat(logits)
+
+
+def round_as_at_load(model, quantization):
+    """Gives transformers' `model` the weights that --quantization makes of its own."""
+    projections, vocabulary = FORMS[quantization]
+    for name, parameter in model.named_parameters():
+        form = projections if name.endswith("_proj.weight") else vocabulary
+        if parameter.ndim == 2 and form:
+            parameter.copy_(search_scales(parameter, form).dequantize())

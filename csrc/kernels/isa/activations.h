@@ -17,7 +17,8 @@ inline int64_t block_size(const Quantization& quant) {
 PDSPEC_INLINE void store_bytes(int8_t* to, Vec integers) {
   const Ints wide = __builtin_convertvector(integers, Ints);
 #if defined(PDSPEC_avx2)
-  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(wide)), _mm256_extracti128_si256(__m256i(wide), 1));
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(wide)), _mm256_extracti128_si256(__m256i(wide), 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(halves, halves));
 #else
   const Bytes bytes = __builtin_convertvector(wide, Bytes);

@@ -19,6 +19,8 @@ struct IntegerTile {
   int64_t stream_stride;
   int64_t first_group, blocks_per_group;
   float* out;
+  const uint32_t* ahead;  // what to prefetch meanwhile, moving on by `ahead_step` each round
+  int64_t ahead_step;
 };
 
 // Walks the blocks of a panel, and knows the group of each.
@@ -34,10 +36,10 @@ struct GroupWalk {
 
 // Each quad of levels is unpacked once, and serves all the rows.
 template <Codes C, int Rows>
-PDSPEC_INLINE void add_turn(Ints (&sums)[Rows][2], const int8_t* x, const uint32_t* words) {
+PDSPEC_INLINE void add_turn(Ints (&sums)[Rows][2], const int8_t* x, const uint32_t* words, const uint32_t* ahead) {
   constexpr int kQuads = inputs_per_word(C) / 4;
 #pragma GCC unroll 4
-  for (int i = 0; i < kTurn * kPanel; i += 16) __builtin_prefetch(words + i + kPrefetchBytes / 4, 0, 2);
+  for (int i = 0; i < kTurn * kPanel; i += 16) __builtin_prefetch(ahead + i, 0, 2);
 #pragma GCC unroll 4
   for (int quad = 0; quad < kTurn * kQuads; ++quad) {
     const uint32_t* row = words + quad / kQuads * kPanel;
@@ -73,7 +75,9 @@ __attribute__((noinline)) void multiply_integer_tile(const IntegerTile& tile, co
       const uint64_t turn = block * kTurns + i;
       const int input = i * kTurnInputs;
       const int8_t* x = tile.x + (block * Block + input / kStep * kStep) * Rows + input % kStep;
-      add_turn<C>(sums, x, tile.panel + turn % kStreams * tile.stream_stride + turn / kStreams * kTurn * kPanel);
+      const int64_t stream = turn % kStreams * tile.stream_stride;
+      const int64_t round = turn / kStreams;
+      add_turn<C>(sums, x, tile.panel + stream + round * kTurn * kPanel, tile.ahead + stream + round * tile.ahead_step);
     }
 
 #pragma GCC unroll 32
@@ -123,22 +127,32 @@ void multiply_integers(const Linear& op, const IntegerActivations& x, Range tile
   alignas(64) float sums[kIntegerRows * kPanel];
   const Quantization& quant = op.weight.quant;
   const PanelLayout layout(op.weight, kLanes, false);
-  IntegerTile tile{nullptr, nullptr, x.blocks, nullptr, layout.stream_stride, 0, quant.group_size / Block, sums};
+  IntegerTile tile{};
+  tile.blocks = x.blocks;
+  tile.stream_stride = layout.stream_stride;
+  tile.blocks_per_group = quant.group_size / Block;
+  tile.out = sums;
+  tile.ahead_step = ceil_div(kTurn * kPanel, tiles.size());
+  const int64_t ahead_share = tile.ahead_step * (layout.panel_stride / (kTurn * kPanel));
   for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
     tile.panel = static_cast<const uint32_t*>(op.weight.data) + panel * layout.panel_stride;
     tile.first_group = panel * layout.groups;
+    // A lone tile streams its panel. Several tiles reuse it from cache, and each fetches a share of the next one.
+    tile.ahead = tile.panel + (tiles.size() == 1 ? kPrefetchBytes / 4 : layout.panel_stride);
     for (int64_t number = tiles.begin; number < tiles.end; ++number) {
       const Range tokens = x.tokens(number);
       tile.x = x.codes + tokens.begin * x.blocks * Block;
       tile.x_scales = x.scales + tokens.begin * x.blocks;
       multiply_integer_rows<C, Block>(tokens.size(), tile, quant);
       write_panel(op, tokens, panel, sums);
+      tile.ahead += ahead_share;
     }
   }
 }
 
 inline void integer_linear(const Linear& op, const IntegerActivations& x, Range tiles, Range panels) {
-  with_codes(op.weight.quant.codes, [&](auto codes) { multiply_integers<decltype(codes)::value>(op, x, tiles, panels); });
+  with_codes(op.weight.quant.codes,
+             [&](auto codes) { multiply_integers<decltype(codes)::value>(op, x, tiles, panels); });
 }
 
 }  // namespace

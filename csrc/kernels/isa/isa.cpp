@@ -11,5 +11,19 @@
 
 namespace pdspec::isa {
 extern const Isa PDSPEC_ISA;
-const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA), kLanes, pair_up, linear, kIntegerRows, block_size, round_activations, integer_linear, search_scales, norm, rope, attend, merge, normalize, sample};
+const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA),
+                     kLanes,
+                     pair_up,
+                     linear,
+                     kIntegerRows,
+                     block_size,
+                     round_activations,
+                     integer_linear,
+                     search_scales,
+                     norm,
+                     rope,
+                     attend,
+                     merge,
+                     normalize,
+                     sample};
 }  // namespace pdspec::isa

@@ -1,8 +1,8 @@
 // Attention's two products: queries by keys, and weights by values.
 //
 // Each result is one chain of multiply-adds, over a head's dimensions or over the slots, in rising order. That holds on
-// every path here, so the path changes no bit. With few queries the time goes to reading KV, so each load is paired with
-// a prefetch, and memory is busy while the arithmetic runs.
+// every path here, so the path changes no bit. With few queries the time goes to reading KV, so each load is paired
+// with a prefetch, and memory is busy while the arithmetic runs.
 #pragma once
 
 #include "../parts.h"
@@ -105,7 +105,8 @@ PDSPEC_INLINE void score_vector(const float* q, int64_t dim, const Bf16* const* 
       const Words pairs = Words(square[i / 2]);
       const Vec key = Vec(i % 2 ? pairs & 0xffff0000u : pairs << 16);
 #pragma GCC unroll 8
-      for (int query = 0; query < Queries; ++query) sums[query] = mul_add(splat(q[query * dim + d + i]), key, sums[query]);
+      for (int query = 0; query < Queries; ++query)
+        sums[query] = mul_add(splat(q[query * dim + d + i]), key, sums[query]);
     }
   }
 #pragma GCC unroll 8
@@ -199,7 +200,8 @@ void mix_values(const float* weights, int64_t queries, int64_t dim, const T* con
         for (int half = 0; half < kPanel; half += kLanes)
           store(panel + i * kPanel + half, load(values[slot + i] + d + half, dim - d - half));
       const int64_t depth = least(kPanel, slots - slot);
-      multiply(queries, Tile<float>{weights + slot, kSlotsPerPart, panel, depth, result.out + d, result.stride, slot > 0});
+      multiply(queries,
+               Tile<float>{weights + slot, kSlotsPerPart, panel, depth, result.out + d, result.stride, slot > 0});
     }
 }
 

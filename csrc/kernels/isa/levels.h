@@ -74,7 +74,8 @@ void dequantize_step(const Packed& weight, const PanelLayout& layout, int64_t pa
   const PanelRow scales = load_scales(quant, group);
   const PanelRow zeros = quant.zeros ? load_row<int8_t>(quant.zeros, group) : PanelRow{};
   for (int input = 0; input < kStep; input += 4) {
-    const uint32_t* row = static_cast<const uint32_t*>(weight.data) + layout.row(panel, (first_input + input) / kPerWord);
+    const uint32_t* row =
+        static_cast<const uint32_t*>(weight.data) + layout.row(panel, (first_input + input) / kPerWord);
     for (int half = 0; half < 2; ++half) {
       const Words levels = levels_of<C>(load_as<Words>(row + half * kLanes), input % kPerWord / 4);
       for (int i = 0; i < 4; ++i) {

@@ -71,7 +71,8 @@ inline void linear(const Linear& op, Range tokens, Range panels) {
   for (int64_t token = tokens.begin; token < tokens.end; token += kTokensAtOnce) {
     const Range block{token, least(token + kTokensAtOnce, tokens.end)};
     if (in_words(op.weight.quant.codes)) {
-      with_codes(op.weight.quant.codes, [&](auto codes) { dequantized_block<decltype(codes)::value>(op, block, panels); });
+      with_codes(op.weight.quant.codes,
+                 [&](auto codes) { dequantized_block<decltype(codes)::value>(op, block, panels); });
       continue;
     }
     with_type(op.weight.dtype, [&](auto type) {

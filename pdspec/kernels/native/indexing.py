@@ -1,4 +1,4 @@
-"""The target's share of kernels/indexing.py, in one C++ call for each method. A drafter's share stays the reference's."""
+"""The target's share of kernels/indexing.py, with one C++ call for each method. A drafter's stays the reference's."""
 
 import torch
 from torch import Tensor

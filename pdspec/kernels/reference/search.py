@@ -1,7 +1,7 @@
 """Rounds a matrix to codes, with the best of several scales for each group.
 
-Plain rounding maps a group's largest weight to the largest code. Here several values near that one are tried. Each gives
-codes, and the codes give their least-squares scale. The try with the least squared error wins.
+Plain rounding maps a group's largest weight to the largest code. Here several values near that one are tried. Each
+gives codes, and the codes give their least-squares scale. The try with the least squared error wins.
 
 Every worker must get the same bits. So each step is one IEEE operation on each element, and sums run in input order.
 csrc/kernels/isa/search.h does the same.

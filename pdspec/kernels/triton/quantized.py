@@ -2,7 +2,7 @@
 
 A program multiplies a block of outputs by a block of tokens, one chunk of inputs at a time. The weights are the left
 operand, so a few tokens waste little of a tensor core. They are widened in registers, and serve all the block's tokens.
-With few tokens there are too few blocks to fill a GPU. The inputs are then split too, and a second kernel adds the parts.
+Few tokens make too few blocks to fill a GPU. The inputs are then split too, and a second kernel adds the parts.
 """
 
 from typing import NamedTuple
@@ -79,14 +79,16 @@ class QuantizedProduct:
         out = x.new_empty(num_tokens, rows)
         parts = out if splits == 1 else x.new_empty(splits, num_tokens, rows, dtype=torch.float32)
         x_scales = None
+        stages = tiling.stages
         if multiplies_fp8(form, matrix.dtype):
             x, x_scales = _round_activations(x, chunks)
+            stages += 1  # each is smaller
         _multiply[(triton.cdiv(num_tokens, tiling.tokens) * row_blocks, splits)](
             *(x, x_scales, matrix.data, as_bytes(matrix.scales), matrix.zeros, matrix.row_scales, matrix.bias, parts),
             *(num_tokens, rows, x.shape[1], form.codes, form.group_size or chunks * CHUNK, len(matrix.scales)),
             *(chunks, chunks_each, tiling.tokens, tiling.outputs),
             num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            num_stages=stages,
         )
         if splits > 1:
             _add_splits[(num_tokens, triton.cdiv(rows, _ADDED_AT_ONCE))](parts, out, splits, rows, _ADDED_AT_ONCE)
@@ -121,15 +123,13 @@ def _multiply(
 ):  # fmt: skip
     # Neighbouring programs share their weights, which so come from the L2 cache.
     token_blocks = tl.cdiv(num_tokens, TOKENS)
-    token = tl.program_id(0) % token_blocks * TOKENS + tl.arange(0, TOKENS)
-    row = tl.program_id(0) // token_blocks * OUTPUTS + tl.arange(0, OUTPUTS)
-    live = (row[:, None] < ROWS) & (token[None, :] < num_tokens)
-    out += (tl.program_id(1).to(tl.int64) * num_tokens + token[None, :]) * ROWS + row[:, None]
+    first_token = tl.program_id(0) % token_blocks * TOKENS
+    first_row = tl.program_id(0) // token_blocks * OUTPUTS
     # Spare rows and tokens wrap around, and store nothing.
-    row %= ROWS
-    token = (token % num_tokens).to(tl.int64)
+    token = ((first_token + tl.arange(0, TOKENS)) % num_tokens).to(tl.int64)
+    row = (first_row + tl.arange(0, OUTPUTS)) % ROWS
 
-    FOUR_BITS: tl.constexpr = CODES == "int4" or CODES == "fp4"  # noqa: PLR1714
+    FOUR_BITS: tl.constexpr = CODES == "int4" or CODES == "fp4"
     CHUNK_BYTES: tl.constexpr = _HALF if FOUR_BITS else _CHUNK
     codes += row[:, None].to(tl.int64) * (CHUNKS * CHUNK_BYTES)
     x += token[None, :] * INPUTS
@@ -157,7 +157,10 @@ def _multiply(
         total *= tl.load(row_scales + row)[:, None]
     if bias is not None:
         total += tl.where(tl.program_id(1) == 0, tl.load(bias + row).to(tl.float32), 0.0)[:, None]
-    tl.store(out, total, live)
+    out_token = first_token + tl.arange(0, TOKENS)[None, :]
+    out_row = first_row + tl.arange(0, OUTPUTS)[:, None]
+    out += (tl.program_id(1).to(tl.int64) * num_tokens + out_token) * ROWS + out_row
+    tl.store(out, total, (out_row < ROWS) & (out_token < num_tokens))
 
 
 @triton.jit
@@ -167,7 +170,7 @@ def _add_half(
 ):  # fmt: skip
     """Adds the product of half a chunk. `codes` is [OUTPUTS, _HALF]."""
     # A piece is a run of inputs that lies within one group.
-    PIECE: tl.constexpr = _HALF if GROUP % _HALF == 0 else 32 if GROUP % 32 == 0 else 16
+    PIECE: tl.constexpr = 64 if GROUP % 64 == 0 else 32 if GROUP % 32 == 0 else 16
     PIECES: tl.constexpr = _HALF // PIECE
     group = tl.minimum((start + tl.arange(0, PIECES) * PIECE) // GROUP, GROUPS - 1)
     at = group[None, :, None] * ROWS + row[:, None, None]
