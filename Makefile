@@ -4,18 +4,20 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEV := .venv/.dev
 SOURCES := pyproject.toml constraints.txt scripts/setup.sh $(shell find csrc -type f)
-BUILDS := tests/csrc/test_programs.py $(addprefix tests/cuda/,test_compile.py test_kernels.py test_conformance.py)
+BUILDS := tests/csrc/test_programs.py $(addprefix tests/cuda/,test_compile.py test_kernels.py test_quantized.py test_conformance.py)
 DEPLOY := tests/deploy tests/release/test_chart.py
 CLIENTS := .venv-clients
+FORMATS := .venv-formats
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 export PYTHON
 
-.PHONY: run test test-builds test-deploy test-clients test-models check-cuda rehearse-cuda lint proto setup
+.PHONY: run test test-builds test-deploy test-clients test-formats test-models check-cuda rehearse-cuda lint proto setup
 
 run: $(READY)
 	@exec $(BIN)/pdspec up $(ARGS)
 
 test: $(DEV)
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/real_models tests/clients $(DEPLOY) $(BUILDS)) $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/real_models tests/clients tests/formats $(DEPLOY) $(BUILDS)) $(ARGS)
 
 # The C++ under sanitizers and for Arm, and the Triton kernels interpreted and compiled for GPUs.
 test-builds: $(DEV)
@@ -32,6 +34,16 @@ test-clients: $(READY) $(CLIENTS)/.ready
 $(CLIENTS)/.ready: tests/clients/requirements.txt
 	$(or $(PYTHON),python3) -m venv --clear $(CLIENTS)
 	$(CLIENTS)/bin/pip install --disable-pip-version-check --quiet --requirement $<
+	@touch $@
+
+# Checkpoints written by the quantisation formats' own libraries. Their environment sees the packages of .venv too.
+test-formats: $(DEV) $(FORMATS)/.ready
+	$(FORMATS)/bin/python -m pytest --confcutdir tests/formats tests/formats $(ARGS)
+
+$(FORMATS)/.ready: tests/formats/requirements.txt | $(DEV)
+	$(BIN)/python -m venv --clear $(FORMATS)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(FORMATS)/bin/python $(SITE))/pdspec.pth"
+	$(FORMATS)/bin/pip install --disable-pip-version-check --quiet --no-deps --no-build-isolation --requirement $<
 	@touch $@
 
 # Real models, and an upgrade from the last release. One at a time, as they need 14 GB.

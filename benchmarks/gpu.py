@@ -9,4 +9,4 @@ import sys
 from checks.__main__ import main
 
 if __name__ == "__main__":
-    sys.exit(main(["speed", "speed-graphs", "speed-attention", *sys.argv[1:]]))
+    sys.exit(main(["speed", "speed-graphs", "speed-attention", "speed-quantized", *sys.argv[1:]]))

@@ -49,7 +49,7 @@ def main() -> None:
     limits = []
     figures = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        program = _build_limits(Path(folder))
+        program = build_limits(Path(folder))
         for _ in range(7):
             output = subprocess.check_output([program, str(config.threads)])
             bandwidth, arithmetic = map(float, output.split())
@@ -72,7 +72,7 @@ def main() -> None:
         print("| {} | {:.0f} | {:.0%} | {:.0%} |".format(name, *_medians(rounds)))
 
 
-def _build_limits(folder: Path) -> Path:
+def build_limits(folder: Path) -> Path:
     program = folder / "limits"
     flags = ["-O3", "-march=native", "-std=c++17", "-ffp-contract=fast", "-pthread"]
     source = Path(__file__).with_name("limits.cpp")

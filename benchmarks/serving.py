@@ -53,9 +53,10 @@ def contenders(ggufs: Path) -> dict[str, Contender]:
     }
 
 
-def measure(name: str, contender: Contender, args: argparse.Namespace) -> dict[str, float]:
-    if "llama" in name:
-        program = [args.llama_server]
+def measure(contender: Contender, peer: str | None, args: argparse.Namespace) -> dict[str, float]:
+    """`peer` is the path of a llama-server, or None for pdspec."""
+    if peer:
+        program = [peer]
         probe = "/health"
     else:
         program = servers.PDSPEC
@@ -99,7 +100,8 @@ def main() -> None:
     results = defaultdict(list)
     for _ in range(args.runs):
         for name in args.names:
-            figures = measure(name, contenders(args.ggufs)[name], args)
+            peer = args.llama_server if "llama" in name else None
+            figures = measure(contenders(args.ggufs)[name], peer, args)
             results[name].append([figures[column] for column in COLUMNS])
             print(name, *(f"{figures[column]:.2f}" for column in COLUMNS), file=sys.stderr, flush=True)
     print("| Server |", " | ".join(COLUMNS), "|\n|" + " --- |" * (1 + len(COLUMNS)))

@@ -72,7 +72,9 @@ class Scheme(Protocol):
 
 
 class WeightFormat(Protocol):
-    names: Collection[str]  # the values of --quantization that agree with it
+    @property
+    def names(self) -> Collection[str]:
+        """The values of --quantization that agree with it."""
 
     def scheme(self, module: Module) -> Scheme: ...
 

@@ -17,7 +17,11 @@ _FP8 = Form("fp8", 128, SCALE_DTYPE, activations="fp8")
 
 # For each value of the flag: the form of projections, and that of the embedding and the LM head. An error in the head
 # goes straight into the logits, so it keeps at least eight bits.
-FORMS = {"int8": (_INT8, _INT8), "int4": (_INT4, _INT8), "fp8": (_FP8, None)}
+FORMS: dict[str, tuple[Form | None, Form | None]] = {
+    "int8": (_INT8, _INT8),
+    "int4": (_INT4, _INT8),
+    "fp8": (_FP8, None),
+}
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,9 @@ class Packer:
         outputs, inputs = weight.shape
         codes = torch.empty(outputs, inputs, dtype=torch.uint8)
         scales = torch.empty(outputs, form.groups(inputs), dtype=SCALE_DTYPE)
-        self._cpu.search_scales(
-            *(weight.data_ptr(), DTYPES[weight.dtype], outputs, inputs),
-            *(form.group_size, _kernels.Codes[form.codes], PEAKS[form.codes], codes.data_ptr(), scales.data_ptr()),
-        )
+        matrix = (weight.data_ptr(), DTYPES[weight.dtype], outputs, inputs)
+        kind = _kernels.Codes[form.codes]
+        self._cpu.search_scales(*matrix, form.group_size, kind, PEAKS[form.codes], codes.data_ptr(), scales.data_ptr())
         return Quantized(form, weight.dtype, codes, scales)
 
     def pack(self, weight: Weight, bias: Tensor | None, gate: Gate | None) -> PackedMatrix:

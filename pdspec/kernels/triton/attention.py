@@ -17,7 +17,7 @@ from pdspec.kernels.interface import KvCache
 from pdspec.kernels.triton.bits import bit_length, count_bits, nth_highest_bit
 from pdspec.kernels.triton.dots import dot
 from pdspec.kernels.triton.fp8 import INTERPRETED, as_bytes, load_widened
-from pdspec.kernels.triton.tiles import AttentionShape, TileTable, Tiling
+from pdspec.kernels.triton.tiles import AttentionShape, TileTable, Tiling, for_fp8_pages
 from pdspec.kernels.triton.worklist import WorkList, share_out
 
 _SHARES_EACH = 4  # for a multiprocessor. It runs two programs at once, and an item is less than two shares
@@ -46,6 +46,8 @@ class Attention:
         _, kv_heads, _, page_size, dim = pages.shape
         group = q.shape[1] // (kv_heads * dim)
         tilings = self._tiles.tilings(AttentionShape(group, dim, page_size, q.dtype))
+        if pages.dtype == torch.uint8:
+            tilings = for_fp8_pages(tilings)
         network = (q.dtype, pages.dtype, group, window, pages.shape, pages.stride())
         if network not in self._compiled and not INTERPRETED:
             self._compiled.add(network)

@@ -36,7 +36,9 @@ class _Tiling(NamedTuple):
 
 # Chosen from the compiler's output: none spills, and each fits the smallest GPUs' 99 KB of shared memory.
 _TILINGS = (_Tiling(16, 64, 4, 4, True), _Tiling(64, 64, 4, 3, True), _Tiling(128, 128, 8, 2, False))
-_FLOAT32_TILING = _Tiling(16, 32, 4, 1, True)  # its products do not use tensor cores
+# FP8 operands take half the shared memory, but each chunk's product needs registers of its own.
+_FP8_TILINGS = (_Tiling(16, 64, 4, 5, True), _Tiling(64, 64, 4, 4, True), _Tiling(64, 128, 8, 4, False))
+_FLOAT32_TILINGS = (_Tiling(16, 32, 4, 1, True),)  # its products do not use tensor cores
 
 
 def multiplies_fp8(form: Form, dtype: torch.dtype) -> bool:
@@ -55,7 +57,7 @@ class QuantizedProduct:
         if x.shape[1] != matrix.inputs:
             raise ValueError(f"rows of {x.shape[1]} cannot multiply a matrix of {matrix.inputs} inputs")
         x = matrix.in_order(x).contiguous()
-        tilings = (_FLOAT32_TILING,) if x.dtype == torch.float32 else _TILINGS
+        tilings = _tilings_for(matrix.form, x.dtype)
         kind = (matrix.form, x.dtype, matrix.data.shape, matrix.columns, matrix.bias is None)
         if kind not in self._compiled and not INTERPRETED:
             self._compiled.add(kind)
@@ -79,20 +81,24 @@ class QuantizedProduct:
         out = x.new_empty(num_tokens, rows)
         parts = out if splits == 1 else x.new_empty(splits, num_tokens, rows, dtype=torch.float32)
         x_scales = None
-        stages = tiling.stages
         if multiplies_fp8(form, matrix.dtype):
             x, x_scales = _round_activations(x, chunks)
-            stages += 1  # each is smaller
         _multiply[(triton.cdiv(num_tokens, tiling.tokens) * row_blocks, splits)](
             *(x, x_scales, matrix.data, as_bytes(matrix.scales), matrix.zeros, matrix.row_scales, matrix.bias, parts),
             *(num_tokens, rows, x.shape[1], form.codes, form.group_size or chunks * CHUNK, len(matrix.scales)),
             *(chunks, chunks_each, tiling.tokens, tiling.outputs),
             num_warps=tiling.warps,
-            num_stages=stages,
+            num_stages=tiling.stages,
         )
         if splits > 1:
             _add_splits[(num_tokens, triton.cdiv(rows, _ADDED_AT_ONCE))](parts, out, splits, rows, _ADDED_AT_ONCE)
         return out
+
+
+def _tilings_for(form: Form, dtype: torch.dtype) -> tuple[_Tiling, ...]:
+    if dtype == torch.float32:
+        return _FLOAT32_TILINGS
+    return _FP8_TILINGS if multiplies_fp8(form, dtype) else _TILINGS
 
 
 def _round_activations(x: Tensor, chunks: int) -> tuple[Tensor, Tensor]:

@@ -105,6 +105,13 @@ def defaults(shape: AttentionShape) -> list[Tiling]:
     return [Tiling(least, 64, 4, _STAGES), *(tiling for tiling in larger if tiling.queries > least)]
 
 
+def for_fp8_pages(tilings: list[Tiling]) -> list[Tiling]:
+    """Except on Hopper, the middle tile has no registers to spare for widening keys and values."""
+    if _capability() == _HOPPER or len(tilings) < 3:
+        return tilings
+    return [tilings[0], tilings[-1]]
+
+
 def candidates(shape: AttentionShape) -> list[Tiling]:
     """What a sweep should try, the defaults first. Some may need more shared memory than a GPU has."""
     found = defaults(shape)
