@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kActivationBlockBytes = 256 << 10;  // activations that stay in L2 while the weights stream past
 constexpr int64_t kWeightTaskBytes = 128 << 10;
-constexpr int64_t kCodeTaskBytes = 32 << 10;
+constexpr int64_t kCodeTaskBytes = 64 << 10;
 constexpr int64_t kBlockStep = 24;            // tokens: a multiple of every instruction set's tile height
 constexpr int64_t kInputsPerPackBlock = 256;  // so that the part of a panel being written stays in the L1 cache
 

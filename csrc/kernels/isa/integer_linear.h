@@ -19,8 +19,8 @@ struct IntegerTile {
   int64_t stream_stride;
   int64_t first_group, blocks_per_group;
   float* out;
-  const uint32_t* ahead;  // what to prefetch meanwhile, moving on by `ahead_step` each round
-  int64_t ahead_step;
+  int64_t ahead;        // how far ahead to prefetch, in words
+  int64_t ahead_drift;  // added to that in each round
 };
 
 // Walks the blocks of a panel, and knows the group of each.
@@ -39,7 +39,7 @@ template <Codes C, int Rows>
 PDSPEC_INLINE void add_turn(Ints (&sums)[Rows][2], const int8_t* x, const uint32_t* words, const uint32_t* ahead) {
   constexpr int kQuads = inputs_per_word(C) / 4;
 #pragma GCC unroll 4
-  for (int i = 0; i < kTurn * kPanel; i += 16) __builtin_prefetch(ahead + i, 0, 2);
+  for (int i = 0; i < kTurn * kPanel; i += 16) __builtin_prefetch(ahead + i, 0, 3);
 #pragma GCC unroll 4
   for (int quad = 0; quad < kTurn * kQuads; ++quad) {
     const uint32_t* row = words + quad / kQuads * kPanel;
@@ -63,6 +63,9 @@ __attribute__((noinline)) void multiply_integer_tile(const IntegerTile& tile, co
   for (int i = 0; i < 2 * Rows; ++i) totals[i / 2][i % 2] = Vec{};
 
   GroupWalk walk{tile.first_group, tile.blocks_per_group};
+  const uint32_t* words = tile.panel;
+  const int64_t next_round = kTurn * kPanel - kStreams * tile.stream_stride;
+  int64_t ahead = tile.ahead;
   for (uint64_t block = 0; block < uint64_t(tile.blocks); ++block, walk.next_block()) {
     const PanelRow scales = load_scales(quant, walk.group);
     const BlockScale* x_scales = tile.x_scales + block * Rows;
@@ -72,12 +75,14 @@ __attribute__((noinline)) void multiply_integer_tile(const IntegerTile& tile, co
 
 #pragma GCC unroll 8
     for (int i = 0; i < kTurns; ++i) {
-      const uint64_t turn = block * kTurns + i;
       const int input = i * kTurnInputs;
       const int8_t* x = tile.x + (block * Block + input / kStep * kStep) * Rows + input % kStep;
-      const int64_t stream = turn % kStreams * tile.stream_stride;
-      const int64_t round = turn / kStreams;
-      add_turn<C>(sums, x, tile.panel + stream + round * kTurn * kPanel, tile.ahead + stream + round * tile.ahead_step);
+      add_turn<C>(sums, x, words, words + ahead);
+      words += tile.stream_stride;
+      if ((block * kTurns + i + 1) % kStreams == 0) {
+        words += next_round;
+        ahead += tile.ahead_drift;
+      }
     }
 
 #pragma GCC unroll 32
@@ -132,20 +137,22 @@ void multiply_integers(const Linear& op, const IntegerActivations& x, Range tile
   tile.stream_stride = layout.stream_stride;
   tile.blocks_per_group = quant.group_size / Block;
   tile.out = sums;
-  tile.ahead_step = ceil_div(kTurn * kPanel, tiles.size());
-  const int64_t ahead_share = tile.ahead_step * (layout.panel_stride / (kTurn * kPanel));
+  // A lone tile streams its panel. Several tiles reuse it from cache, and each fetches a share of the next one.
+  const int64_t first_ahead = tiles.size() == 1 ? kPrefetchBytes / 4 : layout.panel_stride;
+  const int64_t share_of_turn = ceil_div(kTurn * kPanel, tiles.size());
+  const int64_t share_of_panel = share_of_turn * (layout.panel_stride / (kTurn * kPanel));
+  tile.ahead_drift = share_of_turn - kTurn * kPanel;
   for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
     tile.panel = static_cast<const uint32_t*>(op.weight.data) + panel * layout.panel_stride;
     tile.first_group = panel * layout.groups;
-    // A lone tile streams its panel. Several tiles reuse it from cache, and each fetches a share of the next one.
-    tile.ahead = tile.panel + (tiles.size() == 1 ? kPrefetchBytes / 4 : layout.panel_stride);
+    tile.ahead = first_ahead;
     for (int64_t number = tiles.begin; number < tiles.end; ++number) {
       const Range tokens = x.tokens(number);
       tile.x = x.codes + tokens.begin * x.blocks * Block;
       tile.x_scales = x.scales + tokens.begin * x.blocks;
       multiply_integer_rows<C, Block>(tokens.size(), tile, quant);
       write_panel(op, tokens, panel, sums);
-      tile.ahead += ahead_share;
+      tile.ahead += share_of_panel;
     }
   }
 }

@@ -35,7 +35,7 @@ PDSPEC_INLINE PanelRow load_row(const void* rows, int64_t row) {
 
 // `group` counts on through all the panels.
 PDSPEC_INLINE PanelRow load_scales(const Quantization& quant, int64_t group) {
-  if (quant.scale_dtype == DType::bf16) return load_row<Bf16>(quant.scales, group);
+  if (__builtin_expect(quant.scale_dtype == DType::bf16, 1)) return load_row<Bf16>(quant.scales, group);
   if (quant.scale_dtype == DType::f16) return load_row<F16>(quant.scales, group);
   if (quant.scale_dtype == DType::f8) return load_row<F8>(quant.scales, group);
   return load_row<float>(quant.scales, group);

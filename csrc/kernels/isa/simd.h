@@ -46,7 +46,9 @@ PDSPEC_INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v);
 PDSPEC_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 
 PDSPEC_INLINE Vec load(const Bf16* from) {
-#if defined(PDSPEC_avx2)
+#if defined(PDSPEC_avx512)
+  return Vec(Words(_mm512_cvtepu16_epi32(load_as<__m256i>(from))) << 16);
+#elif defined(PDSPEC_avx2)
   return Vec(Words(_mm256_cvtepu16_epi32(load_as<__m128i>(from))) << 16);
 #else
   return Vec(__builtin_convertvector(load_as<Halves>(from), Words) << 16);
