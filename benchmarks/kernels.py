@@ -52,7 +52,7 @@ def main() -> None:
         program = build_limits(Path(folder))
         for _ in range(7):
             output = subprocess.check_output([program, str(config.threads)])
-            bandwidth, arithmetic = map(float, output.split())
+            bandwidth, arithmetic, _ = map(float, output.split())
             limits.append((bandwidth / 1e9, arithmetic / 1e9))
             cases = [("A decode step", decode_step(), model_bytes, 1)]
             for num_tokens in (1, 4, 8, 16, 128):

@@ -1,4 +1,5 @@
-// This machine's limits: prints bytes read a second, and floating-point operations a second, on the given threads.
+// This machine's limits on the given threads. Prints bytes read a second and floating-point operations a second, each
+// at its best, and then the bytes of a median run, which is less where other machines share the memory.
 #include <sched.h>
 #include <sys/mman.h>
 
@@ -36,10 +37,14 @@ void take_core([[maybe_unused]] int index) {
 #endif
 }
 
+struct Seconds {
+  double best, median;
+};
+
 template <class Task>
-double best_seconds(int threads, Task task) {
-  double best = 1e9;
-  for (int run = 0; run < 15; ++run) {
+Seconds time_runs(int threads, Task task) {
+  std::vector<double> times(15);
+  for (double& time : times) {
     const auto began = std::chrono::steady_clock::now();
     std::vector<std::thread> team;
     for (int thread = 0; thread < threads; ++thread)
@@ -48,15 +53,16 @@ double best_seconds(int threads, Task task) {
         task(thread);
       });
     for (auto& member : team) member.join();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+    time = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
   }
-  return best;
+  std::sort(times.begin(), times.end());
+  return {times[0], times[times.size() / 2]};
 }
 
 // One core reads faster from several places at once.
 template <int kStreams>
-double read_seconds(int threads, const Vector* data, size_t count) {
-  return best_seconds(threads, [=](int thread) {
+Seconds read_seconds(int threads, const Vector* data, size_t count) {
+  return time_runs(threads, [=](int thread) {
     const size_t each = count / threads / kStreams - 72;  // so that the streams fall in different cache sets
     Vector sums[kStreams] = {};
     for (size_t i = 0; i < each; ++i)
@@ -69,7 +75,7 @@ double read_seconds(int threads, const Vector* data, size_t count) {
 template <class MultiplyAdd>
 double rate(int threads, MultiplyAdd multiply_add) {
   const size_t rounds = 30'000'000;
-  const double seconds = best_seconds(threads, [=](int) {
+  const Seconds seconds = time_runs(threads, [=](int) {
     const Vector a = Vector{} + opaque * 0, b = Vector{} + opaque;
     Vector x[12];
     for (Vector& each : x) each = Vector{} + opaque;
@@ -78,7 +84,7 @@ double rate(int threads, MultiplyAdd multiply_add) {
       for (Vector& each : x) each = multiply_add(each, a, b);
     for (Vector each : x) opaque = each[0];
   });
-  return 12.0 * sizeof(Vector) / sizeof(float) * rounds * threads / seconds;
+  return 12.0 * sizeof(Vector) / sizeof(float) * rounds * threads / seconds.best;
 }
 
 int main(int, char** argv) {
@@ -89,12 +95,15 @@ int main(int, char** argv) {
   madvise(data, bytes, MADV_HUGEPAGE);
 #endif
   memset(data, 63, bytes);
-  const double read = std::min({read_seconds<1>(threads, data, count), read_seconds<2>(threads, data, count),
-                                read_seconds<4>(threads, data, count), read_seconds<8>(threads, data, count)});
+  Seconds read{1e9, 1e9};
+  for (auto reader : {read_seconds<1>, read_seconds<2>, read_seconds<4>, read_seconds<8>}) {
+    const Seconds seconds = reader(threads, data, count);
+    read = {std::min(read.best, seconds.best), std::min(read.median, seconds.median)};
+  }
   double products = rate(threads, [](Vector x, Vector a, Vector b) { return x * a + b; });
 #ifdef __AVX512BF16__
   const auto pairs = [](Vector x, Vector a, Vector b) { return _mm512_dpbf16_ps(x, __m512bh(a), __m512bh(b)); };
   products = std::max(products, 2 * rate(threads, pairs));
 #endif
-  printf("%g %g\n", bytes / read, 2 * products);
+  printf("%g %g %g\n", bytes / read.best, 2 * products, bytes / read.median);
 }

@@ -15,9 +15,11 @@ from pdspec.launch.flags import serve_parser
 from pdspec.launch.settings import engine_config
 from pdspec.runner.footprint import read_footprint
 
-COLUMNS = ["decode_tok_s_per_request", "prompt_tok_s_per_request", "output_tok_s", "of_bandwidth", "start_s"]
+SHARES = ["of_best_bandwidth", "of_median_bandwidth"]
+COLUMNS = ["decode_tok_s_per_request", "prompt_tok_s_per_request", "output_tok_s", *SHARES, "start_s"]
 GGUF_NAMES = {"int4": "Q4_0", "int8": "Q8_0"}
 IK_NGRAM = "--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3"
+IK_DRAFT = "--spec-type draft:n_max=3"
 LLAMA_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 
 
@@ -39,6 +41,7 @@ def contenders(size: str, ggufs: Path) -> dict[str, Contender]:
         alone[f"{name}-split"] = f"up {ours} {plain} --quantization {name}"
         alone[f"ik-{gguf}"] = f"{theirs} -c 4096 -np 1 -rtr"
         alone[f"ik-{gguf}-ngram"] = f"{theirs} -c 4096 -np 1 -rtr {IK_NGRAM}"
+        alone[f"ik-{gguf}-draft"] = f"{theirs} -c 4096 -np 1 -rtr -md {ggufs}/135M-{gguf}.gguf {IK_DRAFT}"
         alone[f"llama-{gguf}"] = f"{theirs} -c 4096 -np 1"
         alone[f"llama-{gguf}-ngram"] = f"{theirs} -c 4096 -np 1 {LLAMA_NGRAM}"
         eight[f"eight-ik-{gguf}"] = f"{theirs} -c 16384 -np 8 -rtr"
@@ -78,10 +81,11 @@ def main() -> None:
                     if not peer:
                         parser.error(f"{name} needs the path of its server")
                 figures = measure(contender, peer, args)
-                figures["of_bandwidth"] = float("nan")
+                figures |= dict.fromkeys(SHARES, float("nan"))
                 if name in ("bf16", *GGUF_NAMES):  # each token reads the weights once
-                    bandwidth = float(subprocess.check_output([limits, "2"]).split()[0])
-                    figures["of_bandwidth"] = figures[COLUMNS[0]] * weight_bytes(contender.command) / bandwidth
+                    best, _, median = map(float, subprocess.check_output([limits, "2"]).split())
+                    read = figures["decode_tok_s_per_request"] * weight_bytes(contender.command)
+                    figures |= dict(zip(SHARES, (read / best, read / median), strict=True))
                 results[name].append([figures[column] for column in COLUMNS])
                 print(name, *(f"{figures[column]:.2f}" for column in COLUMNS), file=sys.stderr, flush=True)
 

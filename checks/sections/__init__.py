@@ -37,7 +37,7 @@ SECTIONS = (
     _section("speed-quantized", "quantized:check_speed", "Step times with quantised weights and KV"),
     _section("kernel-tests", "suites:check_kernels", "tests/cuda: each kernel against the reference"),
     _section("step-tests", "suites:check_steps", "tests/cuda: equal steps in float32"),
-    _section("conformance", "suites:check_conformance", "tests/cuda: every family and drafter"),
+    _section("conformance", "suites:check_conformance", "tests/cuda: every family, format and drafter"),
     _section(
         "tiles",
         "attention:sweep_tiles",

@@ -42,9 +42,9 @@ def check_speed(run: Run) -> None:
     """A rehearsal's figures mean nothing."""
     model = full_size(run)
     bandwidth = timing.bandwidth(device_of(run))
-    context = model.sizes.long_prompt // 64
-    batch_sizes = (1,) if run.rehearsal else (1, 8, 32, 128)
-    common = f"{PLAIN} --load-format dummy --context-length {context + _OUTPUT_TOKENS} --cuda-graph-bs 1 8 32 128"
+    context = model.sizes.long_prompt // 256
+    batch_sizes = (1,) if run.rehearsal else (1, 8, 32, 64)
+    common = f"{PLAIN} --load-format dummy --context-length {context + _OUTPUT_TOKENS} --cuda-graph-bs 1 8 32 64"
     common += f" --max-total-tokens {max(batch_sizes) * (context + 2 * _OUTPUT_TOKENS)}"
     alone = {}
     for setting in (_UNQUANTIZED, *_SETTINGS):

@@ -27,6 +27,7 @@ from pdspec.layers.vocabulary import TiedLmHead
 from pdspec.loader import hub
 from pdspec.loader.checkpoint import open_weights
 from pdspec.models.registry import build_model, parse_config
+from pdspec.quant.interface import Module
 from pdspec.spec.drafters.eagle.config import default_aux_layers
 from pdspec.text.tokenizer import Tokenizer
 from pdspec.training.export import export_head
@@ -68,6 +69,7 @@ def train_head(job: TrainingJob, config: EngineConfig, text: TextAssets) -> list
     context = min(context, config.memory.max_tokens or context)
     config = _for_generation(config, context)
     aux_layers = _choose_aux_layers(target.layers)
+    _require_plain_vocabulary(config, target)
 
     count, store = _gather_responses(job, config, text, aux_layers, scratch)
     torch.set_num_threads(config.threads)
@@ -119,6 +121,18 @@ def _choose_aux_layers(layers: int) -> tuple[int, ...]:
     return default_aux_layers(layers)
 
 
+def _require_plain_vocabulary(config: EngineConfig, target: ModelConfig) -> None:
+    weights = open_weights(config.model, torch.float32)
+    build_model(target).adapt(weights)
+    for tensor in (EMBEDDING, LM_HEAD):
+        module = Module(tensor.removesuffix(".weight"), weights.specs, is_vocabulary=True)
+        if any(name.startswith(f"{module.name}.") for name in weights.names) and not module.is_plain:
+            raise ConfigError(
+                f"{module.name} is quantised, and a head is trained on a copy of it; "
+                "train on the 16-bit checkpoint, whose head drafts for this one too"
+            )
+
+
 def _gather_responses(
     job: TrainingJob, config: EngineConfig, text: TextAssets, aux_layers: tuple[int, ...], scratch: Path
 ) -> tuple[int, ResponseStore]:
@@ -147,6 +161,8 @@ def _gather_responses(
         "--context-length": context,
         "--temperature": job.temperature,
         "--json-model-override-args": config.model.overrides,
+        "--quantization": config.model.quantization,
+        "--kv-cache-dtype": config.kv_cache_dtype,
     }
     _check_origin(scratch, origin)
 
@@ -164,7 +180,8 @@ def _gather_responses(
 def _check_origin(scratch: Path, origin: dict[str, Any]) -> None:
     """Responses made one way are never mixed with responses made another."""
     file = scratch / "origin.json"
-    before = hub.read_json(file, required=False)
+    if before := hub.read_json(file, required=False):
+        before = {"--quantization": None, "--kv-cache-dtype": "auto"} | before  # an older file has neither
     if changed := [flag for flag in before if before[flag] != origin.get(flag)]:
         raise ConfigError(f"{scratch} was begun with another {changed[0]}; go back to that, or choose a new --output")
     try:

@@ -236,3 +236,15 @@ def test_the_log_says_where_activations_differ_from_the_formats(tmp_path, name, 
     with caplog.at_level(logging.INFO, "pdspec"):
         launch(tmp_path, f"--dtype {dtype}")
     assert said in caplog.text
+
+
+def test_modelopt_may_mix_its_algorithms(tmp_path):
+    def pack(name, weight):
+        return formats.pack_nvfp4(name, weight) if "mlp" in name else formats.pack_fp8_tensor(name, weight)
+
+    oracle = random_model(**formats.SIZES)
+    names = [name for name, _ in oracle.named_modules() if name.endswith("_proj")]
+    layers = {name: {"quant_algo": "W4A16_NVFP4" if "mlp" in name else "FP8"} for name in names}
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    formats.write(tmp_path, oracle, torch.float32, settings, pack)
+    assert_loads_as(tmp_path, oracle)

@@ -117,6 +117,12 @@ def pack_fp8_tensor(name, weight):
     return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}, codes.float() * scale
 
 
+def pack_fp8_channels(name, weight):
+    scales = weight.abs().amax(1) / 448
+    codes = (weight / scales[:, None]).to(FP8)
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales[:, None]
+
+
 def pack_w8a8(name, weight):
     scales = weight.abs().amax(1, keepdim=True) / 127
     codes = (weight / scales).round()
@@ -162,6 +168,7 @@ FORMATS = {
     "gptq-symmetric": (GPTQ | {"bits": 4}, functools.partial(pack_gptq, bits=4, order=in_order, symmetric=True)),
     "fp8-blocks": ({"quant_method": "fp8", "weight_block_size": [40, GROUP]}, pack_fp8_blocks),
     "fp8-tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, pack_fp8_tensor),
+    "fp8-channels": ({"quant_method": "fp8"}, pack_fp8_channels),
     "w8a8-mxfp4": (compressed("mixed-precision", W8A8, MXFP4), pack_by_layer_kind),
     "w4a16-ordered": (compressed("pack-quantized", ORDERED_W4A16), pack_ordered_w4a16),
     "nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, pack_nvfp4),

@@ -17,8 +17,8 @@ from pdspec.training.head import TrainableHead
 from pdspec.training.pipeline import _new_head
 from pdspec.training.responses import ResponseStore
 from tests.conformance import cases
-from tests.support import language
-from tests.support.checkpoints import VOCAB
+from tests.support import formats, language
+from tests.support.checkpoints import VOCAB, random_model
 from tests.support.heads import LAYER, save_head
 from tests.support.naive_eagle import NaiveHead, target_hidden_states
 
@@ -101,6 +101,20 @@ def test_nothing_is_overwritten_or_begun_on_bad_input(train, tmp_path, capsys):
     assert train("head") == 2
     assert "line 25" in capsys.readouterr().err
     assert not (tmp_path / "head").exists()
+
+
+def test_a_quantised_target_trains_unless_its_lm_head_is_quantised_too(train, tmp_path, capsys):
+    model = random_model(**formats.SIZES | {"num_hidden_layers": 3})
+    target = formats.writer("fp8-tensor")(tmp_path / "target", model)
+    assert train("head", f"--model {target} --kv-cache-dtype fp8_e4m3 --keep-answers") == 0
+    assert train("head", f"--model {target}") == 2
+    assert "was begun with another --kv-cache-dtype" in capsys.readouterr().err
+
+    tensors, _ = formats.pack_fp8_tensor("lm_head", model.lm_head.weight)
+    formats.change_tensors(target, {f"lm_head.{name}": tensor for name, tensor in tensors.items()})
+    assert train("other", f"--model {target}") == 2
+    assert "lm_head is quantised" in capsys.readouterr().err
+    assert not (tmp_path / "other").exists()
 
 
 def test_check_draft_passes_a_good_head_and_fails_a_misread_one(learned, learned_head, tmp_path, capsys):
