@@ -1,6 +1,7 @@
 import pytest
 import torch
 from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+from transformers import AutoModelForCausalLM
 
 from tests.formats.compare import assert_loads_as, projections
 from tests.support.checkpoints import save
@@ -20,6 +21,7 @@ from tests.support.client import random_prompt
 def test_gptqmodel(model, tmp_path, monkeypatch, settings):
     monkeypatch.chdir(tmp_path)  # it writes logs there
     source = save(tmp_path / "source", model, torch.float16)
+    oracle = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
     folder = str(tmp_path / "quantised")
     config = QuantizeConfig(**settings, act_group_aware=False, device="cpu", offload_to_disk=False)
     writer = GPTQModel.load(source, config, dtype=torch.float16)
@@ -28,8 +30,8 @@ def test_gptqmodel(model, tmp_path, monkeypatch, settings):
     writer.save(folder)
 
     reader = GPTQModel.load(folder, device="cpu", backend=BACKEND.GPTQ_TORCH, dtype=torch.float16)
-    for name, module in projections(model.float()).items():
+    for name, module in projections(oracle).items():
         packed = reader.model.get_submodule(name)
         packed.scales = packed.scales.float()  # or it rounds the weights to fp16
         module.weight.copy_(packed.dequantize_weight().T)
-    assert_loads_as(folder, model)
+    assert_loads_as(folder, oracle)
