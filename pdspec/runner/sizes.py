@@ -183,10 +183,11 @@ class Sizes:
     def embeddings(self) -> list[MatrixShape]:
         """Each different table, the LM head included, as a drafter may copy its rows."""
         shapes = []
-        for (network, placement), config in zip(self.placements.items(), self.networks, strict=True):
+        for network, placement in self.placements.items():
             for path, module in network.named_modules():
                 if isinstance(module, MatrixLayer) and module.is_vocabulary:
-                    shapes.append(MatrixShape(config.vocab_size, config.hidden_size, form=module.form(path, placement)))
+                    (table,) = module.shards(path, self.rank)
+                    shapes.append(MatrixShape(table.outputs, table.inputs, form=module.form(path, placement)))
         return list(dict.fromkeys(shapes))
 
     def _layers(self) -> list[Layer]:

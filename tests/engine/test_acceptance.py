@@ -3,7 +3,7 @@
 import pytest
 
 from pdspec.engine.costs import rough_costs
-from pdspec.kernels.reference.trees import TreeOps
+from pdspec.kernels.native import NativeKernels
 from tests.support.checkpoints import SMOL, random_model, save
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import PLAIN, colocated, fixed_tree, split
@@ -70,7 +70,7 @@ def test_a_target_drafting_for_itself_accepts_all_of_each_chain(tiny, start, sam
 @pytest.mark.parametrize("source", ["standalone", "ngram"])
 def test_some_accepted_path_leaves_the_first_branch(tiny, tiny_draft, monkeypatch, source):
     later_siblings = []
-    accept = TreeOps.accept
+    accept = NativeKernels.accept
 
     def watched(self, trees, num_draft_tokens, samples):
         accepted = accept(self, trees, num_draft_tokens, samples)
@@ -79,7 +79,7 @@ def test_some_accepted_path_leaves_the_first_branch(tiny, tiny_draft, monkeypatc
         later_siblings.extend(node for node in path if parents[node] in parents[1:node])
         return accepted
 
-    monkeypatch.setattr(TreeOps, "accept", watched)
+    monkeypatch.setattr(NativeKernels, "accept", watched)
     with colocated(tiny, PLAIN) as plain:
         expected = plain.ids(PROMPTS[2], 60)
     with colocated(tiny, fixed_tree(tiny_draft) if source == "standalone" else "--no-speculative-adaptive") as cluster:

@@ -104,8 +104,22 @@ def failed(config, kernels, thorough=False):
 def test_every_operation_has_cases(config):
     operations = {name for name in vars(Kernels) if not name.startswith("_")}
     kernels = NativeKernels(1)
-    checked = {result.kernel for result in check_kernels(Sizes.read(config, kernels), kernels)}
-    assert checked == set(CASES) == set(FAULTS) == operations - {"activation_dtype", "pack", "record"}
+    checked = {result.kernel for result in check_kernels(Sizes.read(in_four_bits(config), kernels), kernels)}
+    not_compared = {"activation_dtype", "activation_format", "pack", "record"}
+    assert checked == set(CASES) == {*FAULTS, "quantize"} == operations - not_compared
+
+
+def in_four_bits(config):
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, quantization="int4"))
+
+
+def test_a_search_for_scales_that_is_slightly_off_is_named_and_replaced(config, monkeypatch):
+    config = in_four_bits(config)
+    expected = responses(start(config, NativeKernels(1))[0])
+    break_kernel(monkeypatch, NativeKernels, "quantize", lambda right, weight, form: right(weight * 1.01, form))
+    engine, loaded = start(config, NativeKernels(1), check=True)
+    assert loaded.fallbacks == ("quantize",)
+    assert responses(engine) == expected
 
 
 @pytest.mark.parametrize("instruction_set", _kernels.Cpu.instruction_sets())
