@@ -4,7 +4,6 @@ import dataclasses
 
 import pytest
 import torch
-from torch.nn import functional
 from torch.testing import assert_close
 
 from pdspec import _kernels
@@ -116,7 +115,7 @@ def test_every_kernel_set_searches_out_the_same_codes(native, form, dtype):
 
 
 @pytest.mark.parametrize(("name", "most"), [("int4", 0.93), ("int8", 0.97), ("fp8", 0.93)])
-def test_the_search_has_less_error_than_plain_rounding(name, most):
+def test_the_search_has_less_error_than_plain_rounding_where_large_weights_count_more(name, most):
     form = AT_LOAD[name]
     groups = torch.randn(2000, form.group_size, generator=torch.Generator().manual_seed(0))
     largest = groups.gather(1, groups.abs().argmax(1, keepdim=True))
@@ -127,7 +126,11 @@ def test_the_search_has_less_error_than_plain_rounding(name, most):
         scales = largest / -form.middle
         rounded = (groups / scales).round().clamp(max=form.middle - 1) * scales
     searched = reference.quantize(groups, form).dequantize()
-    assert functional.mse_loss(searched, groups) < most * functional.mse_loss(rounded, groups)
+
+    def error(weights):
+        return (groups.abs() * (weights - groups) ** 2).sum()
+
+    assert error(searched) < most * error(rounded)
 
 
 def test_fp8_kv_rounds_as_torch_does_and_saturates(native):

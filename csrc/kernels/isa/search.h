@@ -48,8 +48,9 @@ PDSPEC_INLINE Vec best_scale(const ScaleSearch& op, const Vec* group) {
     Vec products{}, squares{};
     for (int64_t i = 0; i < op.group_size; ++i) {
       const Vec value = nearest_value<C>(group[i] * factor);
-      products += group[i] * value;
-      squares += value * value;
+      const Vec weighted = value * magnitude(group[i] * inverse);
+      products += group[i] * weighted;
+      squares += value * weighted;
     }
     const Vec scale = products / larger(squares, splat(1.f));
     const Vec gain = scale * products;

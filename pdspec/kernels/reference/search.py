@@ -3,6 +3,9 @@
 Plain rounding maps a group's largest weight to the largest code. Here several values near that one are tried. Each
 gives codes, and the codes give their least-squares scale. The try with the least squared error wins.
 
+Each weight's error counts in proportion to its size. With equal shares the search clips the largest weights, and
+four-bit models then lose more than they do to plain rounding.
+
 Every worker must get the same bits. So each step is one IEEE operation on each element, and sums run in input order.
 csrc/kernels/isa/search.h does the same.
 """
@@ -42,10 +45,11 @@ def _search(weight: Tensor, form: Form) -> tuple[Tensor, Tensor]:
     highest = x.amax(0)
     lowest = x.amin(0)
     inverse = _inverse_or_zero(torch.where(highest > -lowest, highest, lowest))
+    importance = (x * inverse).abs()
     first_peak, *other_peaks = PEAKS[form.codes]
-    best, best_gain = _fit(x, inverse * first_peak, form)
+    best, best_gain = _fit(x, importance, inverse * first_peak, form)
     for peak in other_peaks:
-        scale, gain = _fit(x, inverse * peak, form)
+        scale, gain = _fit(x, importance, inverse * peak, form)
         better = gain > best_gain
         best = torch.where(better, scale, best)
         best_gain = torch.where(better, gain, best_gain)
@@ -58,11 +62,12 @@ def _search(weight: Tensor, form: Form) -> tuple[Tensor, Tensor]:
     return (values + form.middle).to(torch.uint8), scales
 
 
-def _fit(x: Tensor, factor: Tensor, form: Form) -> tuple[Tensor, Tensor]:
+def _fit(x: Tensor, importance: Tensor, factor: Tensor, form: Form) -> tuple[Tensor, Tensor]:
     """The best scale for the codes of x * factor, and how much it takes off the squared error."""
     values = _nearest_value(x * factor, form)
-    products = _sum_in_order(x * values)
-    scale = products / _sum_in_order(values * values).clamp(min=1)
+    weighted = values * importance
+    products = _sum_in_order(x * weighted)
+    scale = products / _sum_in_order(values * weighted).clamp(min=1)
     return scale, scale * products
 
 
