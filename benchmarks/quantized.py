@@ -1,7 +1,6 @@
 """Quantised pdspec beside ik_llama.cpp and llama.cpp: they take turns, with a fresh server for each run."""
 
 import argparse
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.kernels import build_limits
-from benchmarks.serving import SMOL, Contender, measure
+from benchmarks.serving import SMOL, Contender, measure, print_medians
 from pdspec.core.layout import Rank
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.settings import engine_config
@@ -89,10 +88,7 @@ def main() -> None:
                 results[name].append([figures[column] for column in COLUMNS])
                 print(name, *(f"{figures[column]:.2f}" for column in COLUMNS), file=sys.stderr, flush=True)
 
-    print("| Server |", " | ".join(COLUMNS), "|\n|" + " --- |" * (1 + len(COLUMNS)))
-    for name, runs in results.items():
-        medians = [statistics.median(column) for column in zip(*runs, strict=True)]
-        print(f"| {name} |", " | ".join(f"{median:.4g}" for median in medians), "|")
+    print_medians(results, COLUMNS)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +76,13 @@ def measure(contender: Contender, peer: str | None, args: argparse.Namespace) ->
         return figures
 
 
+def print_medians(results: Mapping[str, list[list[float]]], columns: list[str]) -> None:
+    print("| Server |", " | ".join(columns), "|\n|" + " --- |" * (1 + len(columns)))
+    for name, runs in results.items():
+        medians = [statistics.median(column) for column in zip(*runs, strict=True)]
+        print(f"| {name} |", " | ".join(f"{median:.4g}" for median in medians), "|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=list(contenders(Path())))
@@ -104,10 +112,7 @@ def main() -> None:
             figures = measure(contenders(args.ggufs)[name], peer, args)
             results[name].append([figures[column] for column in COLUMNS])
             print(name, *(f"{figures[column]:.2f}" for column in COLUMNS), file=sys.stderr, flush=True)
-    print("| Server |", " | ".join(COLUMNS), "|\n|" + " --- |" * (1 + len(COLUMNS)))
-    for name, runs in results.items():
-        medians = [statistics.median(column) for column in zip(*runs, strict=True)]
-        print(f"| {name} |", " | ".join(f"{median:.4g}" for median in medians), "|")
+    print_medians(results, COLUMNS)
 
 
 if __name__ == "__main__":
