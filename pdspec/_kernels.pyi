@@ -2,6 +2,8 @@ import enum
 from collections.abc import Sequence
 from typing import overload
 
+STREAMS: int
+
 class DType(enum.Enum):
     f32 = 0
     bf16 = 1
@@ -42,7 +44,16 @@ class Quantization:
 
 class Packed:
     def __init__(
-        self, data: int, bias: int, outputs: int, inputs: int, dtype: DType, gate: Gate, quant: Quantization, /
+        self,
+        data: int,
+        bias: int,
+        outputs: int,
+        inputs: int,
+        dtype: DType,
+        gate: Gate,
+        quant: Quantization,
+        stream_distance: int,
+        /,
     ) -> None: ...
 
 class LayerKv:
@@ -58,7 +69,7 @@ class Cpu:
     def lanes(self) -> int: ...
     @property
     def tasks_run(self) -> int: ...
-    def packed_size(self, weight: Packed, /) -> int: ...
+    def stream_bytes(self, weight: Packed, /) -> int: ...
     def search_scales(
         self,
         matrix: int,

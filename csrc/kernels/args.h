@@ -31,6 +31,10 @@ struct Quantization {
   bool integer_dots = false;          // whether a product rounds its activations to int8
 };
 
+// Pairs of panel rows are dealt in turn to four streams, each of which runs on through all the panels. A product so
+// reads four long sequences side by side, which a core's prefetchers fetch about a third faster than one.
+constexpr int kStreams = 4;
+
 // A matrix [outputs, inputs], stored as panels [inputs, 2 * lanes]. A plain panel holds 2 * lanes neighbouring outputs.
 // A gated one holds `lanes` gate outputs, then their up outputs. In bf16 the two halves of a panel row are interleaved,
 // so that a shift and a mask widen them; but an instruction set that multiplies bf16 as it is has a panel row for each
@@ -43,6 +47,7 @@ struct Packed {
   DType dtype;  // of the elements, unless they are words
   Gate gate;
   Quantization quant = {};
+  int64_t stream_distance = 0;  // bytes from the start of one stream to the start of the next
 
   __attribute__((always_inline)) bool gated() const { return gate != Gate::none; }
 };

@@ -80,6 +80,7 @@ void bind_indexing(nb::module_& m) {
 NB_MODULE(_kernels, m) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   bind_indexing(m);
+  m.attr("STREAMS") = kStreams;
 
   nb::enum_<DType>(m, "DType")
       .value("f32", DType::f32)
@@ -102,9 +103,10 @@ NB_MODULE(_kernels, m) {
         *self = {codes, group_size, P{scales}, scale_dtype, P{zeros}, P{row_scales}, integer_dots};
       });
   nb::class_<Packed>(m, "Packed")
-      .def("__init__",
-           [](Packed* self, Address data, Address bias, int64_t outputs, int64_t inputs, DType dtype, Gate gate,
-              const Quantization& quant) { *self = {P{data}, P{bias}, outputs, inputs, dtype, gate, quant}; });
+      .def("__init__", [](Packed* self, Address data, Address bias, int64_t outputs, int64_t inputs, DType dtype,
+                          Gate gate, const Quantization& quant, int64_t stream_distance) {
+        *self = {P{data}, P{bias}, outputs, inputs, dtype, gate, quant, stream_distance};
+      });
   nb::class_<LayerKv>(m, "LayerKv")
       .def("__init__", [](LayerKv* self, Address data, DType dtype, int64_t page_stride, int64_t head_stride,
                           int64_t heads, int64_t page_size, int64_t head_dim) {
@@ -116,7 +118,7 @@ NB_MODULE(_kernels, m) {
       .def_static("instruction_sets", &Cpu::instruction_sets)
       .def_prop_ro("lanes", &Cpu::lanes)
       .def_prop_ro("tasks_run", &Cpu::tasks_run)
-      .def("packed_size", &Cpu::packed_size)
+      .def("stream_bytes", &Cpu::stream_bytes)
       .def(
           "search_scales",
           [](Cpu& cpu, Address matrix, DType dtype, int64_t outputs, int64_t inputs, int64_t group_size, Codes kind,

@@ -64,7 +64,7 @@ class Cpu {
   int64_t lanes() const { return isa_.lanes; }
   int64_t tasks_run() const { return pool_.tasks_run(); }
 
-  int64_t packed_size(const Packed& weight) const;  // in elements, or in words
+  int64_t stream_bytes(const Packed& weight) const;  // of each of its streams
   void pack(const Pack& op);
   void search_scales(const ScaleSearch& op);
   void run(const Embed& op, int64_t num_tokens);

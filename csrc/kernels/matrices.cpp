@@ -70,7 +70,7 @@ void share_product(ThreadPool& pool, int64_t count, int64_t block, int64_t panel
 
 }  // namespace
 
-int64_t Cpu::packed_size(const Packed& weight) const { return layout_of(weight, isa_).elements(); }
+int64_t Cpu::stream_bytes(const Packed& weight) const { return layout_of(weight, isa_).stream_bytes(); }
 
 void Cpu::pack(const Pack& op) {
   const Packed& weight = op.weight;

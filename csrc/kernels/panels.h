@@ -6,16 +6,16 @@
 namespace pdspec {
 namespace {
 
-// Pairs of panel rows are dealt in turn to four streams, each of which runs on through all the panels. A product so
-// reads four long sequences side by side, which a core's prefetchers fetch about a third faster than one.
-constexpr int kStreams = 4;
-constexpr int kTurn = 2;
+constexpr int kTurn = 2;  // neighbouring panel rows in one stream
 constexpr int kRound = kStreams * kTurn;
-constexpr int64_t kPrefetchBytes = 768;  // ahead, in each stream
+
+// How far ahead to fetch in each stream. The more arithmetic a weight has, the less far a core looks ahead by itself.
+constexpr int64_t prefetch_bytes(int64_t num_tokens) { return num_tokens == 1 ? 768 : 1536; }
 
 constexpr int64_t kStep = 16;          // inputs: the least that integer products take at once
 constexpr int64_t kLargestBlock = 64;  // of int8 activations
 
+constexpr int64_t bytes_of(DType dtype) { return dtype == DType::f32 ? 4 : dtype == DType::f8 ? 1 : 2; }
 constexpr bool in_words(Codes codes) { return codes == Codes::int4 || codes == Codes::int8 || codes == Codes::fp4; }
 constexpr int inputs_per_word(Codes codes) { return codes == Codes::int8 ? 4 : 8; }
 
@@ -32,7 +32,8 @@ struct PanelLayout {
   bool words, paired;
   int64_t inputs_per_row;  // of a panel
   int64_t lanes, width, panels, depth;
-  int64_t panel_stride, stream_stride;  // in elements, pairs or words
+  int64_t unit_bytes;                   // of an element, a pair or a word
+  int64_t panel_stride, stream_stride;  // in those units
   int64_t groups;                       // of a quantised matrix
 
   PDSPEC_INLINE PanelLayout(const Packed& weight, int64_t lanes, bool multiplies_pairs)
@@ -45,11 +46,12 @@ struct PanelLayout {
         width(2 * lanes),
         panels(ceil_div(weight.outputs, weight.gated() ? lanes : width)),
         depth(ceil_div(words ? round_up(weight.inputs, kLargestBlock) : weight.inputs, inputs_per_row)),
+        unit_bytes(words || paired ? 4 : bytes_of(weight.dtype)),
         panel_stride(ceil_div(depth, kRound) * kTurn * width),
-        stream_stride(round_up(panels * panel_stride, 2048) + 544),  // skewed, to use different cache sets
+        stream_stride(weight.stream_distance / unit_bytes),
         groups(weight.quant.group_size ? ceil_div(weight.inputs, weight.quant.group_size) : 0) {}
 
-  PDSPEC_INLINE int64_t elements() const { return kStreams * stream_stride * (paired ? 2 : 1); }
+  PDSPEC_INLINE int64_t stream_bytes() const { return panels * panel_stride * unit_bytes; }
 
   template <class T>
   PDSPEC_INLINE int64_t element(int64_t panel, int64_t input, int64_t column) const {

@@ -12,6 +12,7 @@ from torch import Tensor
 _HUGE_PAGE = 2 << 20
 _CHUNK = 256 << 20
 _CACHE_LINE = 64
+_SKEW = 34 * _CACHE_LINE  # puts the streams of a buffer in different cache sets
 
 
 def map_bytes(size: int) -> Tensor:
@@ -54,15 +55,22 @@ def release_freed_memory() -> None:
 
 
 class Arena:
-    """Lays long-lived buffers end to end, so that small ones get huge pages too."""
+    """Lays long-lived buffers end to end, so that small ones get huge pages too.
 
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+    A buffer may have several `streams`, which are read side by side. They lie far apart, each in a region of its own:
+    a Zen 5 core reads streams that are within 4 MiB of each other about a quarter slower.
+    """
+
+    def __init__(self, streams: int = 1) -> None:
+        self._rest = torch.empty(streams, 0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
-        padded = -(-size // _CACHE_LINE) * _CACHE_LINE
-        if padded > len(self._rest):
-            self._rest = map_bytes(max(padded, _CHUNK))
-        taken = self._rest[:size]
-        self._rest = self._rest[padded:]
+        """uint8 [streams, size]"""
+        streams, room = self._rest.shape
+        padded = size + -size % _CACHE_LINE
+        if padded > room:
+            region = max(size + -size % _HUGE_PAGE, _CHUNK) + _SKEW
+            self._rest = map_bytes(streams * region).view(streams, region)
+        taken = self._rest[:, :size]
+        self._rest = self._rest[:, padded:]
         return taken

@@ -34,13 +34,20 @@ static double activation(Gate gate, double x) {
   return 0.5 * x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }
 
+// With no room to spare, so that the sanitizer sees a read past the end.
+static std::vector<uint8_t> allocate(const Cpu& cpu, Packed& weight) {
+  weight.stream_distance = cpu.stream_bytes(weight);
+  std::vector<uint8_t> bytes(kStreams * weight.stream_distance);
+  weight.data = bytes.data();
+  return bytes;
+}
+
 template <class T>
 static void check_linear(Cpu& cpu, DType dtype, Gate gate, int64_t num_tokens) {
   const int64_t outputs = 75, inputs = 53;
   const auto matrix = noise<T>(outputs * inputs), up = noise<T>(outputs * inputs);
   Packed weight{nullptr, nullptr, outputs, inputs, dtype, gate};
-  std::vector<T> packed(cpu.packed_size(weight));
-  weight.data = packed.data();
+  const auto packed = allocate(cpu, weight);
   Floats x = noise(num_tokens * inputs), out(num_tokens * outputs);
   cpu.pack({matrix.data(), up.data(), weight});
   cpu.run(Linear{x.data(), weight, out.data()}, num_tokens);
@@ -80,8 +87,7 @@ static void check_quantized(Cpu& cpu, Codes kind, int64_t group_size, bool integ
   Packed weight{nullptr, nullptr, outputs, inputs, DType::f8, Gate::none};
   weight.quant = {kind,    group_size,  scales.data(), DType::f32, has_zeros ? zeros.data() : nullptr,
                   nullptr, integer_dots};
-  std::vector<uint8_t> packed(cpu.packed_size(weight) * (kind == Codes::fp8 ? 1 : 4));
-  weight.data = packed.data();
+  const auto packed = allocate(cpu, weight);
   cpu.pack({codes.data(), nullptr, weight});
   Floats x(num_tokens * inputs), out(num_tokens * outputs), last_row(inputs);
   for (float& value : x) value = float(generator() % 3) - 1;

@@ -138,7 +138,8 @@ void multiply_integers(const Linear& op, const IntegerActivations& x, Range tile
   tile.blocks_per_group = quant.group_size / Block;
   tile.out = sums;
   // A lone tile streams its panel. Several tiles reuse it from cache, and each fetches a share of the next one.
-  const int64_t first_ahead = tiles.size() == 1 ? kPrefetchBytes / 4 : layout.panel_stride;
+  const int64_t height = x.tokens(tiles.begin).size();
+  const int64_t first_ahead = tiles.size() == 1 ? prefetch_bytes(height) / 4 : layout.panel_stride;
   const int64_t share_of_turn = ceil_div(kTurn * kPanel, tiles.size());
   const int64_t share_of_panel = share_of_turn * (layout.panel_stride / (kTurn * kPanel));
   tile.ahead_drift = share_of_turn - kTurn * kPanel;

@@ -27,9 +27,12 @@ struct PanelRow {
   PDSPEC_INLINE Vec operator[](int64_t half) const { return halves[half]; }
 };
 
+constexpr int64_t kRowsAhead = 8;
+
 template <class T>
 PDSPEC_INLINE PanelRow load_row(const void* rows, int64_t row) {
   const T* from = static_cast<const T*>(rows) + row * kPanel;
+  __builtin_prefetch(from + kRowsAhead * kPanel, 0, 3);
   return {load(from), load(from + kLanes)};
 }
 

@@ -41,7 +41,7 @@ void linear_block(const Linear& op, Range tokens, Range panels) {
   for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
     tile.panel = static_cast<const T*>(op.weight.data) + panel * layout.panel_stride;
     // A lone tile streams its panel. Several tiles reuse it from cache, and fetch the next one as they go.
-    tile.ahead = tile.panel + (count <= kTileRows ? int64_t(kPrefetchBytes / sizeof(T)) : layout.panel_stride);
+    tile.ahead = tile.panel + (count <= kTileRows ? prefetch_bytes(count) / layout.unit_bytes : layout.panel_stride);
     if constexpr (sizeof(T) == sizeof(F8))
       multiply_groups(op.weight, panel * layout.groups, count, tile);
     else

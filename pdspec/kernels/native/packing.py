@@ -18,7 +18,6 @@ DTYPES = {
     FP8: _kernels.DType.f8,
 }
 _GATES = {None: _kernels.Gate.none, "silu": _kernels.Gate.silu, "gelu_tanh": _kernels.Gate.gelu_tanh}
-_WORD_BYTES = 4
 _LARGEST_BLOCK = 64  # of int8 activations
 
 
@@ -36,7 +35,8 @@ def has_integer_dots(form: Form, dtype: torch.dtype) -> bool:
 class Packer:
     def __init__(self, cpu: _kernels.Cpu) -> None:
         self._cpu = cpu
-        self._arena = Arena()
+        self._data_arena = Arena(_kernels.STREAMS)
+        self._scale_arena = Arena()
 
     def quantize(self, weight: Tensor, form: Form) -> Quantized:
         weight = weight.contiguous()
@@ -52,7 +52,7 @@ class Packer:
         if bias is not None:
             bias = self._by_panel(bias.float()[:, None], gate)
         if isinstance(weight, Tensor):
-            data, native = self._pack_data(weight, weight.itemsize, bias, gate, _kernels.Quantization())
+            data, native = self._pack_data(weight, bias, gate, _kernels.Quantization())
             return PackedMatrix(data, bias, _outputs(weight, gate), weight.shape[1], gate, native)
 
         form = weight.form
@@ -73,24 +73,18 @@ class Packer:
             _address(row_scales),
             has_integer_dots(form, weight.dtype),
         )
-        element_bytes = FP8.itemsize if form.codes == "fp8" else _WORD_BYTES
-        data, native = self._pack_data(weight.codes.view(FP8), element_bytes, bias, gate, quantization)
+        data, native = self._pack_data(weight.codes.view(FP8), bias, gate, quantization)
         outputs = _outputs(weight.codes, gate)
         return PackedMatrix(data, bias, outputs, weight.inputs, gate, native, (scales, zeros, row_scales), weight.order)
 
     def _pack_data(
-        self,
-        rows: Tensor,
-        element_bytes: int,
-        bias: Tensor | None,
-        gate: Gate | None,
-        quantization: _kernels.Quantization,
+        self, rows: Tensor, bias: Tensor | None, gate: Gate | None, quantization: _kernels.Quantization
     ) -> tuple[Tensor, _kernels.Packed]:
         rows = rows.contiguous()
         outputs = _outputs(rows, gate)
         described = (_address(bias), outputs, rows.shape[1], DTYPES[rows.dtype], _GATES[gate], quantization)
-        data = self._arena.take(self._cpu.packed_size(_kernels.Packed(0, *described)) * element_bytes)
-        native = _kernels.Packed(data.data_ptr(), *described)
+        data = self._data_arena.take(self._cpu.stream_bytes(_kernels.Packed(0, *described, 0)))
+        native = _kernels.Packed(data.data_ptr(), *described, data.stride(0))
         self._cpu.pack(rows.data_ptr(), rows[outputs:].data_ptr(), native)
         return data, native
 
@@ -104,7 +98,7 @@ class Packer:
         padded = values.new_zeros(halves, panels * per_panel, groups)
         padded[:, :outputs] = values.reshape(halves, outputs, groups)
         laid_out = padded.view(halves, panels, per_panel, groups).permute(1, 3, 0, 2)
-        return self._arena.take(padded.nbytes).view(values.dtype).view(laid_out.shape).copy_(laid_out)
+        return self._scale_arena.take(padded.nbytes)[0].view(values.dtype).view(laid_out.shape).copy_(laid_out)
 
 
 def _outputs(rows: Tensor, gate: Gate | None) -> int:
