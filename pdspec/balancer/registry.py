@@ -12,7 +12,7 @@ import aiohttp
 import grpc
 
 from pdspec.balancer.pairs import Pairs
-from pdspec.balancer.worker_client import WorkerClient
+from pdspec.balancer.worker_client import Session, WorkerClient
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError, UnavailableError
 from pdspec.core.worker import COLOCATED, PREFILL, PROTOCOL_VERSION, TextAssets, WorkerInfo
@@ -49,6 +49,7 @@ class Member:
     role: str  # empty for any
     own_port: int | None = None  # a worker reaches its own engine at this loopback gRPC port
     tls_name: str | None = None  # on its certificate, if that is not the host in the URL
+    own_session: Session | None = None  # with `own_port`, which is then left only the other calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,7 +237,8 @@ class Registry:
         while True:
             try:
                 port = member.own_port or await self._fetch_grpc_port(member.url, tls_name)
-                async with WorkerClient.connect(member.url, host, port, self._security, tls_name) as client:
+                connection = WorkerClient.connect(member.url, host, port, self._security, tls_name, member.own_session)
+                async with connection as client:
                     await self._use(member, client)
                 problem = _ENDED
             except grpc.aio.AioRpcError as error:

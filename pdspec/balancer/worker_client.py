@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,9 +17,10 @@ from pdspec.core.errors import RequestError, UnavailableError
 from pdspec.core.request import Sampling
 from pdspec.core.worker import SERVING, Change, TextAssets, WorkerInfo, WorkerStats
 from pdspec.rpc import convert, worker_pb2, worker_pb2_grpc
-from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address, batches
+from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address, batches, taking_turns
 
 Inbox = Callable[["WorkerClient", m.Event | None], None]  # None: the worker is lost
+Session = Callable[[AsyncIterator[Any]], AsyncGenerator[Any, None]]  # from messages of Commands to those of Events
 
 _CALL_SECONDS = 10
 _STATS_SECONDS = 2
@@ -30,6 +31,7 @@ _LARGE_BATCH_BYTES = 192 << 10
 class WorkerClient:
     info: WorkerInfo
     prefixes: PrefixIndex
+    _events: AsyncGenerator[Any, None]
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -51,13 +53,21 @@ class WorkerClient:
         port: int,
         security: Security,
         tls_name: str | None,
+        own_session: Session | None = None,
     ) -> AsyncIterator["WorkerClient"]:
-        """With a `tls_name`, the worker must show a certificate for it."""
+        """With a `tls_name`, the worker must show a certificate for it.
+
+        A worker in this process gives its `own_session`, so that its tokens need not pass through gRPC.
+        """
         async with _open_channel(address(host, port), security, tls_name) as channel:
             client = cls(url)
             try:
                 await client._open(channel, security.token, urlsplit(url).hostname or host)
-                yield client
+                async with contextlib.aclosing(client._open_session(own_session)) as client._events:
+                    # A session opens with the worker's state.
+                    if first := await asyncio.wait_for(anext(client._events, None), _CALL_SECONDS):
+                        client._deliver(convert.events.unpack(first))
+                    yield client
             finally:
                 client.close()
                 # Closing the channel cancels its calls.
@@ -76,7 +86,7 @@ class WorkerClient:
 
     async def relay(self) -> None:
         """Delivers the worker's events until the session ends."""
-        while (batch := await self._session.read()) is not grpc.aio.EOF:
+        async for batch in self._events:
             if batch.ByteSize() > _LARGE_BATCH_BYTES:
                 self._deliver(await asyncio.to_thread(convert.events.unpack, batch))
             else:
@@ -155,13 +165,17 @@ class WorkerClient:
             info = dataclasses.replace(info, endpoint=endpoint)
         self._describe(info)
 
+    def _open_session(self, own_session: Session | None) -> AsyncGenerator[Any, None]:
         commands = (convert.commands.pack(batch) async for batch in batches(self._outbox))
-        headers = [*self._headers, (BOOT_ID_HEADER, info.endpoint.boot_id)]
-        self._session = self._stub.Session(commands, metadata=headers)
-        # A session opens with the worker's state.
-        first = await asyncio.wait_for(self._session.read(), _CALL_SECONDS)
-        if first is not grpc.aio.EOF:
-            self._deliver(convert.events.unpack(first))
+        if own_session:
+            return taking_turns(own_session(taking_turns(commands)))
+        return self._grpc_session(commands)
+
+    async def _grpc_session(self, commands: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
+        headers = [*self._headers, (BOOT_ID_HEADER, self.info.endpoint.boot_id)]
+        call = self._stub.Session(commands, metadata=headers)
+        while (batch := await call.read()) is not grpc.aio.EOF:
+            yield batch
 
 
 def _open_channel(target: str, security: Security, tls_name: str | None) -> grpc.aio.Channel:

@@ -1,7 +1,9 @@
 """What both ends of a session share."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
 
 from pdspec.core.messages import Command, Generate, Prefill, Reserve
 
@@ -39,6 +41,14 @@ async def batches(queue: asyncio.Queue[Command | None]) -> AsyncIterator[list[Co
             batch.append(command)
             size += _size(command)
         yield batch
+
+
+async def taking_turns(messages: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    """Lets other tasks run after each message, as a socket would. Otherwise a backlog holds up the event loop."""
+    async with contextlib.aclosing(messages):
+        async for message in messages:
+            yield message
+            await asyncio.sleep(0)
 
 
 def _size(command: Command) -> int:

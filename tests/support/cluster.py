@@ -83,18 +83,20 @@ class Cluster(Client):
         async with contextlib.AsyncExitStack() as stack:
             members = []
             security = Security(cluster_token=TOKEN)
+            is_one_server = [engine.info.role for engine in self.engines] == ["null"]
             self._grpc = []
             self._loop = asyncio.get_running_loop()
             for engine, text in zip(self.engines, self.texts, strict=True):
-                server, port, own_port = await WorkerService(engine, text, security).start("127.0.0.1", 0)
+                service = WorkerService(engine, text, security)
+                server, port, own_port = await service.start("127.0.0.1", 0)
                 self._grpc.append(server)
                 stack.push_async_callback(server.stop, None)
                 await stack.enter_async_context(running(engine, 300))
-                members.append(Member(f"http://127.0.0.1:{port}", engine.info.role, own_port))
+                own_session = service.run_session if is_one_server else None
+                members.append(Member(f"http://127.0.0.1:{port}", engine.info.role, own_port, own_session=own_session))
             self.urls = [member.url for member in members]
             registry = Registry(members, security, self._balancing.prefill_fallback)
             self.frontend = Frontend(Dispatcher(registry, self._balancing), None)
-            is_one_server = [member.role for member in members] == ["null"]
             app = create_app(self.frontend, security, grpc_port=port if is_one_server else None)
             self._server = http_server(app, security, self._balancing)
             self.registry = registry
