@@ -17,7 +17,7 @@ from pdspec.runner.footprint import read_footprint
 SHARES = ["of_best_bandwidth", "of_median_bandwidth"]
 COLUMNS = ["decode_tok_s_per_request", "prompt_tok_s_per_request", "output_tok_s", *SHARES, "start_s"]
 GGUF_NAMES = {"int4": "Q4_0", "int8": "Q8_0"}
-IK_NGRAM = "--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3"
+IK_NGRAM = "--spec-type ngram-simple:n_max=4,ngram_size_n=2,ngram_size_m=4"
 IK_DRAFT = "--spec-type draft:n_max=3"
 LLAMA_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 
