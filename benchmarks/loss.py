@@ -66,8 +66,11 @@ def measure_peer(program: str, gguf: Path, text: str, windows: int) -> tuple[flo
 
 
 def read_text(prompts: Path) -> str:
-    """The long prompts of Spec-Bench, which are news articles and passages of Wikipedia."""
-    turns = (json.loads(line)["turns"][0] for line in prompts.read_text(encoding="utf-8").splitlines())
+    """The long prompts of Spec-Bench, which are news articles and passages of Wikipedia.
+
+    The last comes first, since the first few served to choose how the search for scales weighs its errors.
+    """
+    turns = (json.loads(line)["turns"][0] for line in reversed(prompts.read_text(encoding="utf-8").splitlines()))
     return "\n\n".join(turn for turn in turns if len(turn) > 1500)
 
 
