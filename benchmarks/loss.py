@@ -7,7 +7,6 @@ import argparse
 import json
 import math
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -56,11 +55,18 @@ def measure(model: str, flags: str, windows: torch.Tensor) -> tuple[float, int]:
 
 
 def measure_peer(program: str, gguf: Path, text: str, windows: int) -> tuple[float, int]:
-    with tempfile.TemporaryDirectory() as folder:  # it leaves a log where it runs
-        Path(folder, "text").write_text(text, encoding="utf-8")
-        command = [str(Path(shutil.which(program) or program).resolve()), "-m", str(gguf.resolve())]
-        command += f"-f text -c {WINDOW} -b {WINDOW} --chunks {windows} -t 2".split()
-        output = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=True)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        command = [
+            program,
+            "-m",
+            str(gguf),
+            "-f",
+            file.name,
+            *f"-c {WINDOW} -b {WINDOW} --chunks {windows} -t 2".split(),
+        ]
+        output = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
     perplexity = re.findall(r"Final estimate: PPL.*? = ([\d.]+)", output.stdout + output.stderr)[0]
     return math.log(float(perplexity)), gguf.stat().st_size
 
