@@ -37,10 +37,10 @@ $(CLIENTS)/.ready: tests/clients/requirements.txt
 	@touch $@
 
 # Checkpoints written by the quantisation formats' own libraries. Their environment sees the packages of .venv too.
-# Some come only as source, and a new environment's setuptools may be too old to build them.
 test-formats: $(DEV) $(FORMATS)/.ready
 	$(FORMATS)/bin/python -m pytest --confcutdir tests/formats tests/formats $(ARGS)
 
+# Some of the libraries come only as source, and a new environment's setuptools may be too old to build them.
 $(FORMATS)/.ready: tests/formats/requirements.txt | $(DEV)
 	$(BIN)/python -m venv --clear $(FORMATS)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(FORMATS)/bin/python $(SITE))/pdspec.pth"

@@ -49,7 +49,7 @@ class Member:
     role: str  # empty for any
     own_port: int | None = None  # a worker reaches its own engine at this loopback gRPC port
     tls_name: str | None = None  # on its certificate, if that is not the host in the URL
-    own_session: Session | None = None  # with `own_port`, which is then left only the other calls
+    own_session: Session | None = None  # a worker's own, in this process; its other calls still use `own_port`
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,7 +100,7 @@ async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: 
     service = WorkerService(engine, text, security)
     url = url_of(sock, security)
     server, grpc_port, own_port = await service.start(sock.getsockname()[0], fixed_port or 0)
-    # Its HTTP routes reach the engine just as a balancer's do.
+    # Its HTTP routes send the engine the same messages as a balancer's do.
     registry = Registry([Member(url, role, own_port, own_session=service.run_session)], security)
     frontend = Frontend(Dispatcher(registry, balancer_config(args)), args.random_seed)
 
