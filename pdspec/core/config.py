@@ -178,6 +178,7 @@ class DeviceConfig:
     kind: str = "cpu"  # or cuda
     first_gpu: int = 0
     tp_size: int = 1
+    ep_size: int = 1  # the ranks form this many groups, each with its share of whole experts
     graph_sizes: tuple[int, ...] = ()  # the batch sizes to capture
     prompt_graphs: bool = True  # whether steps with prompt tokens are captured too
     overlap: bool = False  # whether a step is launched before the last one is read
