@@ -20,7 +20,7 @@ QUANTIZATIONS = (
     *("int8", "int4", "fp8", UNQUANTIZED),
     # SGLang's names for the formats of checkpoints, which must agree with the checkpoint.
     *("w8a8_fp8", "w8a8_int8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"),
-    *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
+    *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "mxfp4"),
 )
 
 DEFAULT_HELP = "(default: %(default)s)"
@@ -167,6 +167,14 @@ def add_model(parser: Parser, model: str | None) -> None:
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: cuda where there is a GPU)")
     add("--base-gpu-id", type=number(int, 0), default=0, help="the GPU of rank 0")
     add("--tp-size", "--tp", "--tensor-parallel-size", type=number(int, 1, 64), default=1, help="ranks in a worker")
+    add(
+        "--ep-size",
+        "--ep",
+        "--expert-parallel-size",
+        type=number(int, 1, 64),
+        default=1,
+        help="groups of those ranks, each with its share of whole experts",
+    )
     add("--threads", type=number(int, 1, 1024), help="of a CPU worker (default: one for each core)")
     add("--watchdog-timeout", type=seconds, default=300, help="seconds that one step may take")
 

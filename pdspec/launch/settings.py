@@ -204,18 +204,27 @@ def _chat_template(value: str | None) -> str | None:
 
 
 def _device(args: Namespace) -> DeviceConfig:
+    _require_divisor("--ep-size", args.ep_size, args.tp_size)
+    ranks = DeviceConfig(first_gpu=args.base_gpu_id, tp_size=args.tp_size, ep_size=args.ep_size)
     if args.device == "cpu" or (args.device == "auto" and not visible_gpus()):
-        # No overlap, as a CPU's step is over when its launch returns.
-        return DeviceConfig("cpu", args.base_gpu_id, args.tp_size)
-    return DeviceConfig(
+        return ranks  # with no overlap, as a CPU's step is over when its launch returns
+    return dataclasses.replace(
+        ranks,
         kind="cuda",
-        first_gpu=args.base_gpu_id,
-        tp_size=args.tp_size,
         graph_sizes=_graph_sizes(args),
         prompt_graphs=not args.disable_prefill_cuda_graph,
         overlap=not args.disable_overlap_schedule,
         custom_all_reduce=not args.disable_custom_all_reduce,
     )
+
+
+def _require_divisor(flag: str, value: int, tp_size: int) -> None:
+    if tp_size % value:
+        divisors = " or ".join(str(size) for size in range(1, tp_size + 1) if tp_size % size == 0)
+        raise ConfigError(
+            f"{flag} {value} does not divide --tp-size {tp_size}, which counts all of a worker's ranks; "
+            f"use {flag} {divisors}, or a --tp-size that is a multiple of {value}"
+        )
 
 
 def _graph_sizes(args: Namespace) -> tuple[int, ...]:

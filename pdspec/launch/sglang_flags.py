@@ -52,7 +52,7 @@ OTHER_ADDRESSES = Absent(
     "worker addresses other than http:// and https:// URLs",
     advice="write one as in http://127.0.0.1:30000",
 )
-_OTHER_SCHEMES = """mxfp8 mxfp4 bitsandbytes gguf nvfp4_online petit_nvfp4 moe_wna16 w4afp8 auto-round auto-round-int8
+_OTHER_SCHEMES = """mxfp8 bitsandbytes gguf nvfp4_online petit_nvfp4 moe_wna16 w4afp8 auto-round auto-round-int8
     modelslim mxfp_w4a8 quark quark_int4fp8_moe quark_mxfp4 mlx_q4 mlx_q8 humming"""
 
 SERVER = SglangFlags(
@@ -85,7 +85,7 @@ SERVER = SglangFlags(
             disable-priority-preemption disable-fast-image-processor disable-piecewise-cuda-graph""",
     },
     neutral="""dp-size=1 dp=1 data-parallel-size=1 attn-dp-size=1 attention-data-parallel-size=1
-        pp-size=1 pp=1 pipeline-parallel-size=1 ep-size=1 ep=1 expert-parallel-size=1
+        pp-size=1 pp=1 pipeline-parallel-size=1
         moe-dp-size=1 moe-data-parallel-size=1 dwdp-size=1 attn-cp-size=1 attention-context-parallel-size=1
         dcp-size=1 decode-context-parallel-size=1 nnodes=1 node-rank=0 gpu-id-step=1
         speculative-draft-kv-cache-dtype=auto fp8-gemm-backend=auto fp4-gemm-backend=auto

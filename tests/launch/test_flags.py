@@ -43,6 +43,15 @@ def test_sglang_names_and_aliases():
     assert config.speculation.ngram.nodes_by_batch == BatchTable(((0, 1, 10), (2, 3, 20)))
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("flag", ["--ep-size", "--ep", "--expert-parallel-size"])
+def test_the_expert_parallel_size_divides_the_ranks(flag, device):
+    line = f"--model m --device {device} --tp 6 {flag}"
+    assert engine_config(parse(f"{line} 3"), "decode").device.ep_size == 3
+    with pytest.raises(ConfigError, match=r"--ep-size 4 does not divide --tp-size 6.*use --ep-size 1 or 2 or 3 or 6"):
+        engine_config(parse(f"{line} 4"), "decode")
+
+
 def test_the_transfer_timeout(caplog):
     assert engine_config(parse("--model m"), "decode").transfer.timeout == 20
     args = parse("--model m --disaggregation-transfer-timeout 2.5")

@@ -122,7 +122,7 @@ def test_each_example_in_the_manual_is_refused_for_its_feature(capsys):
 
 
 HARMLESS = (
-    "--dp-size 1 --pp-size=1 --nnodes 1 --node-rank 0 --ep-size 1 --fp8-gemm-backend auto --log-requests "
+    "--dp-size 1 --pp-size=1 --nnodes 1 --node-rank 0 --fp8-gemm-backend auto --log-requests "
     "--skip-server-warmup --enable-cache-report --no-enable-tf32-matmul"
 )
 
