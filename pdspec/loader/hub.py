@@ -15,6 +15,7 @@ _MODELOPT_FILE = "hf_quant_config.json"
 CONFIG_FILES = ("config.json", "generation_config.json", _MODELOPT_FILE)
 TEXT_FILES = (
     "tokenizer*",
+    "tiktoken.model",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
