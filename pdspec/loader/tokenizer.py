@@ -13,7 +13,7 @@ from typing import Any
 from pdspec.core.config import ModelSource
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import TextAssets
-from pdspec.loader import hub
+from pdspec.loader import hub, tiktoken_model
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -49,7 +49,9 @@ def load_text_assets(model: ModelSource, tokenizer: ModelSource, template_file: 
 def check_text_files(tokenizer: ModelSource, template_file: str | None) -> Path:
     """Fetches the tokenizer's folder, and refuses what can be refused without importing transformers."""
     folder = hub.fetch(tokenizer, hub.TEXT_FILES)
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+    if _has_only_tiktoken(folder):
+        tiktoken_model.check_known(folder)
+    elif not _has_vocabulary(folder):
         hub.refuse_other_formats(tokenizer)
         raise ConfigError(f"{folder} has no tokenizer.json; name a model that has one with --tokenizer-path")
     for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
@@ -59,6 +61,14 @@ def check_text_files(tokenizer: ModelSource, template_file: str | None) -> Path:
     return folder
 
 
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARY_FILES)
+
+
+def _has_only_tiktoken(folder: Path) -> bool:
+    return (folder / tiktoken_model.FILE).exists() and not _has_vocabulary(folder)
+
+
 def _load_tokenizer(folder: Path) -> Any:
     import transformers  # takes about a second
 
@@ -66,7 +76,7 @@ def _load_tokenizer(folder: Path) -> Any:
     # change between its releases. TokenizersBackend takes the file as it is, and adds what the other files declare.
     reader: Any
     patterns: tuple[str, ...] = hub.TEXT_FILES
-    if (folder / "tokenizer.json").exists():
+    if (folder / "tokenizer.json").exists() or _has_only_tiktoken(folder):
         reader = transformers.TokenizersBackend
     else:
         reader = transformers.AutoTokenizer
@@ -76,6 +86,8 @@ def _load_tokenizer(folder: Path) -> Any:
     with tempfile.TemporaryDirectory() as copies:
         try:
             _copy_without_bom(folder, patterns, Path(copies))
+            if _has_only_tiktoken(folder):
+                Path(copies, "tokenizer.json").write_text(tiktoken_model.to_tokenizer_json(folder), encoding="utf-8")
             loaded = reader.from_pretrained(copies, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # transformers and tokenizers raise many unrelated types
             reason = " ".join(str(error).replace(copies, str(folder)).split())
