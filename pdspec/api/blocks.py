@@ -110,7 +110,7 @@ class BlockWriter(ABC):
         blocks = self._blocks
         for kind, text in self._detokenizer.take_parts():
             if kind is PartKind.CALL:
-                self._start_block(Block(kind, len(blocks), text, self._detokenizer.new_call_id()))
+                self._start_block(Block(kind, len(blocks), text, self._detokenizer.new_call_id(text)))
                 continue
             if kind is not PartKind.ARGUMENTS and not (blocks and blocks[-1].kind is kind):
                 self._start_block(Block(kind, len(blocks)))

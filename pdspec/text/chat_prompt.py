@@ -62,9 +62,10 @@ def _render_somehow(
         shown = history.fit(shown, traits, tool_format)
         if strict:
             shown = history.alternate(shown)
-        return tokenizer.render(list(map(_describe_turn, shown)), **own_variables)
+        messages = [_describe_turn(turn, tool_format.thought_key) for turn in shown]
+        return tokenizer.render(messages, **own_variables)
 
-    traits = traits_of(tokenizer)
+    traits = traits_of(tokenizer, tool_format.is_written_by(tokenizer.template_source))
     try:
         return attempt(traits, strict=False)
     except RequestError:
@@ -86,9 +87,9 @@ def _variables(conversation: Conversation) -> dict[str, Any]:
     return variables
 
 
-def _describe_turn(turn: Turn) -> dict[str, Any]:
+def _describe_turn(turn: Turn, thought_key: str) -> dict[str, Any]:
     message: dict[str, Any] = {"role": turn.role, "content": turn.content}
-    optional = {"name": turn.name, "reasoning_content": turn.reasoning, "tool_call_id": turn.call_id}
+    optional = {"name": turn.name, thought_key: turn.reasoning, "tool_call_id": turn.call_id}
     message |= {key: value for key, value in optional.items() if value is not None}
     if turn.calls:
         message["tool_calls"] = [

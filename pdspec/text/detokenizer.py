@@ -4,6 +4,7 @@ Parts, stops and usage advance one token at a time, so they cannot depend on how
 """
 
 import codecs
+import itertools
 from dataclasses import dataclass, field
 
 from pdspec.core.messages import Tokens
@@ -52,6 +53,7 @@ class Detokenizer:
         # These stay in the text even if they are special tokens, for the parser to find.
         self._markers = {tokenizer.added_tokens.get(marker) for marker in markers}
         self._opening = options.opens_text
+        self._call_indices = itertools.count(options.parser.first_call_index)
 
     @property
     def text(self) -> str:
@@ -88,9 +90,9 @@ class Detokenizer:
         self._pieces_taken = len(self._pieces)
         return list(map(Part, self._kinds[start:], self._pieces[start:]))
 
-    def new_call_id(self) -> str:
+    def new_call_id(self, name: str) -> str:
         assert self._options.parser.tool_format
-        return self._options.parser.tool_format.new_call_id()
+        return self._options.parser.tool_format.new_call_id(name, next(self._call_indices))
 
     def shows(self, token: int) -> bool:
         """Whether a generated token is part of the text."""

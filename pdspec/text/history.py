@@ -26,8 +26,10 @@ def fit(turns: list[Turn], traits: Traits, tool_format: ToolFormat) -> list[Turn
         turns = list(_one_call_to_a_turn(turns))
     if not traits.calls:
         turns = [_calls_as_text(turn, tool_format) if turn.calls else turn for turn in turns]
+    if traits.encoded_arguments:
+        turns = [replace(turn, calls=list(map(_encoded, turn.calls))) for turn in turns]
     if not traits.results:
-        turns = [_result_as_text(turn) if turn.role == "tool" else turn for turn in turns]
+        turns = [result_as_text(turn) if turn.role == "tool" else turn for turn in turns]
     if not (traits.system and traits.later_system):
         turns = _without_later_system(turns, keep_first=traits.system)
     return turns
@@ -75,6 +77,12 @@ def _parse(arguments: str | dict[str, Any], traits: Traits) -> str | dict[str, A
     return arguments if traits.text_arguments else {CUSTOM_INPUT: arguments}
 
 
+def _encoded(call: Call) -> Call:
+    if isinstance(call.arguments, str):
+        return call
+    return replace(call, arguments=json.dumps(call.arguments, ensure_ascii=False))
+
+
 def _with_short_ids(turns: list[Turn]) -> Iterator[Turn]:
     for turn in turns:
         if turn.role == "tool":
@@ -114,11 +122,11 @@ def _one_call_to_a_turn(turns: list[Turn]) -> Iterator[Turn]:
 
 
 def _calls_as_text(turn: Turn, tool_format: ToolFormat) -> Turn:
-    calls = [tool_format.write_call(call.name, call.arguments) for call in turn.calls]
-    return replace(turn, content="\n".join(filter(None, [turn.content, *calls])), calls=[])
+    calls = tool_format.write_calls(turn.calls)
+    return replace(turn, content="\n".join(filter(None, [turn.content, calls])), calls=[])
 
 
-def _result_as_text(turn: Turn) -> Turn:
+def result_as_text(turn: Turn) -> Turn:
     return Turn("user", f"<tool_response>\n{turn.content}\n</tool_response>")
 
 

@@ -69,24 +69,27 @@ class Scanner:
         self.emit(PartKind.CALL, name)
         return True
 
-    def read_until(self, markers: tuple[str, ...], on_text: Callable[[str], None]) -> Steps[bool]:
-        """Passes on the text up to the first of the markers, which it drops. False if the text ends first."""
+    def read_until(self, markers: tuple[str, ...], on_text: Callable[[str], None]) -> Steps[str]:
+        """Passes on the text up to the first of the markers, which it consumes and returns. Empty if none comes."""
         while True:
             text = self.unread
             if found := [(text.find(marker), marker) for marker in markers if marker in text]:
                 start, marker = min(found)
                 on_text(text[:start])
                 self.unread = text[start + len(marker) :]
-                return True
+                return marker
             safe = len(text) if self._ended else min([_safe_length(text, marker) for marker in markers])
             on_text(text[:safe])
             self.unread = text[safe:]
             if self._ended:
-                return False
+                return ""
             yield
 
-    def emit_until(self, marker: str, kind: PartKind) -> Steps[bool]:
-        return self.read_until((marker,), functools.partial(self.emit, kind))
+    def emit_until(self, markers: tuple[str, ...], kind: PartKind) -> Steps[str]:
+        return self.read_until(markers, functools.partial(self.emit, kind))
+
+    def put_back(self, text: str) -> None:
+        self.unread = text + self.unread
 
     def take_until(self, markers: tuple[str, ...]) -> Steps[str | None]:
         pieces: list[str] = []
@@ -111,6 +114,12 @@ class Scanner:
             if self._ended or not undecided:
                 return ahead.startswith(text)
             yield
+
+    def next_is_any(self, texts: tuple[str, ...]) -> Steps[bool]:
+        for text in texts:
+            if (yield from self.next_is(text)):
+                return True
+        return False
 
     def take(self, text: str) -> Steps[str]:
         """Consumes `text`, and the white space before it, if it comes next. Returns what it has consumed."""

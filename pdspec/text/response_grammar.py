@@ -1,9 +1,10 @@
 """The one grammar of a chat response: a thought, and then tool calls or content."""
 
 from pdspec.core.errors import RequestError
-from pdspec.text import grammars
+from pdspec.text import channels, grammars
+from pdspec.text.channel_grammar import channels_rule
 from pdspec.text.grammars import FieldGrammar
-from pdspec.text.parser import END_THINK, THINK, Calls, ParserOptions, Thought
+from pdspec.text.parser import Calls, ParserOptions, Thought
 from pdspec.text.tokenizer import Tokenizer
 from pdspec.text.tools.rules import Rules
 
@@ -19,37 +20,48 @@ def response_grammar(
     may_think = options.thought is not Thought.NONE
     if not may_think:
         max_thought_tokens = None
-    if max_thought_tokens is not None and not {THINK, END_THINK} <= tokenizer.added_tokens.keys():
-        problem = f"has a budget that cannot be enforced, as this model has no single token for {END_THINK}"
-        raise RequestError("thinking", f"{problem}; use the type adaptive")
+    if max_thought_tokens is not None:
+        _check_budget(options, tokenizer)
     if not options.constrained and max_thought_tokens is None:
         return None
-    if content and not may_think and not options.tools:
+    if content and not (may_think or options.tools or options.channels):
         return content
 
-    rules = Rules(tokenizer.added_tokens, tokenizer.eos_token_ids)
+    field = "thinking"
     if options.constrained:
         field = "tools" if options.tools or not content else content.field
-        start = _answer(rules, options, content)
+    rules = Rules(tokenizer.added_tokens, tokenizer.eos_token_ids)
+    if options.channels:
+        start = channels_rule(rules, options, content, max_thought_tokens)
     else:
-        field = "thinking"
-        start = f"({rules.token_except(THINK)} {rules.token_except()}*)?"
-    if may_think:
-        start = f"{_thought(rules, options.thought, max_thought_tokens)} ({start})"
+        start = _answer(rules, options, content)
+        if may_think:
+            start = f"{_thought(rules, options, max_thought_tokens)} ({start})"
     return FieldGrammar(field, grammars.from_lark(rules.source(start), field, rules.subgrammars))
 
 
-def _thought(rules: Rules, thought: Thought, max_tokens: int | None) -> str:
-    if max_tokens is None:
-        rest = rules.text_then(END_THINK)
-    else:
-        rest = f"{rules.token_except(END_THINK)}{{0,{max_tokens}}} {rules.marker(END_THINK)}"
-    if thought is Thought.OPEN:
-        return f"{rest} {_BREAK}"
-    return f"({rules.marker(THINK)} {rest} {_BREAK})?"
+def _check_budget(options: ParserOptions, tokenizer: Tokenizer) -> None:
+    opener = options.thought_format.opener
+    closer = options.thought_format.closer
+    if options.channels:
+        opener = channels.CHANNEL
+        closer = channels.END
+    if not {opener, closer} <= tokenizer.added_tokens.keys():
+        problem = f"has a budget that cannot be enforced, as this model has no single token for {closer}"
+        raise RequestError("thinking", f"{problem}; use the type adaptive")
+
+
+def _thought(rules: Rules, options: ParserOptions, max_tokens: int | None) -> str:
+    thought_format = options.thought_format
+    rest = f"{rules.tokens_then(thought_format.closer, max_tokens)} {_BREAK}"
+    if options.thought is Thought.OPEN:
+        return rest
+    return f"({rules.marker(thought_format.opener)} {rest})?"
 
 
 def _answer(rules: Rules, options: ParserOptions, content: FieldGrammar | None) -> str:
+    if not options.constrained:  # only the thought has a limit
+        return f"({rules.token_except(options.thought_format.opener)} {rules.token_except()}*)?"
     tool_format = options.tool_format
     if not tool_format:
         assert content
@@ -59,7 +71,7 @@ def _answer(rules: Rules, options: ParserOptions, content: FieldGrammar | None) 
         return rules.json_list(rules.json_call(tools), options.parallel_calls)
 
     calls = f"({tool_format.calls_rule(rules, tools, options.parallel_calls)})"
-    opener = rules.marker(tool_format.opener)
+    opener = f"({' | '.join(map(rules.marker, tool_format.openers))})"
     if tool_format.bare_calls:
         opener += "?"
     if content:
@@ -67,4 +79,5 @@ def _answer(rules: Rules, options: ParserOptions, content: FieldGrammar | None) 
     if tool_format.bare_calls:
         text_that_is_no_call = r"/[^{\s<](.|\n)*/"
         return f"{text_that_is_no_call} | {opener} {calls}"
-    return f"{rules.text} | {rules.text_then(tool_format.opener)} {calls}"
+    text_then_opener = " | ".join(map(rules.text_then, tool_format.openers))
+    return f"{rules.text} | ({text_then_opener}) {calls}"

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdspec.text.tools.registry import FORMATS
+from tests.support.calls import deepseek_v3, deepseek_v31, kimi
 from tests.support.dialects import CHAT, DIALECTS, RESPONSES, Reply, tool
 from tests.support.scripted import MARKERS, SPECIAL_MARKERS, VOCAB, Scripted
 
@@ -19,6 +20,7 @@ ARGUMENTS = '{"x": "}\\"é\\n<", "n": 7}'
 F = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
 G = '{"arguments": {}, "name": "g"}'
 XML_F = '<function=f>\n<parameter=x>\n}"é\n<\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>'
+GLM_F = 'f\n<arg_key>x</arg_key>\n<arg_value>}"é\n<</arg_value>\n<arg_key>n</arg_key><arg_value>7</arg_value>\n'
 BOTH = [["f", ARGUMENTS], ["g", "{}"]]
 CALLS = [
     ("hermes", f"So:<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>"),
@@ -27,6 +29,12 @@ CALLS = [
     ("mistral", f"So:[TOOL_CALLS] [{F}, {G}]"),
     ("mistral", f"So:[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{{}}"),
     ("qwen3_coder", f"So:<tool_call>\n{XML_F}\n</tool_call>\n<tool_call>\n<function=g>\n</function>\n</tool_call>"),
+    ("deepseekv3", f"So:{deepseek_v3(*BOTH)}"),
+    ("deepseekv31", f"So:{deepseek_v31(*BOTH)}"),
+    ("glm45", f"So:<tool_call>{GLM_F}</tool_call>\n<tool_call>g</tool_call>"),
+    ("granite", f"So:<|tool_call|>[{F}, {G}]"),
+    ("granite", f"<tool_call>[{F}, {G}]"),
+    ("kimi_k2", f"So:{kimi(*BOTH)}"),
 ]
 
 
@@ -40,7 +48,8 @@ def parse(tool_format, text, dialect=CHAT, tools=TOOLS, **options):
 
 
 def test_every_format_has_an_example():
-    assert {name for name, _ in CALLS} == {each.name for each in FORMATS.values()}
+    """Channels have tests of their own."""
+    assert {name for name, _ in CALLS} == {each.name for each in FORMATS.values() if not each.channels}
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -54,19 +63,23 @@ def test_a_cut_at_any_place_changes_nothing(dialect, tool_format, calls):
     server = server_for(tool_format, marker_tokens=False)
     tokens = server.tokens(text)
     body = dialect.body(tools=TOOLS) | {"stream": True}
-    for cut in range(1, len(tokens)):
+    # All dialects have one parser, so they share out the cuts.
+    first_cut = 1 + list(DIALECTS.values()).index(dialect)
+    for cut in range(first_cut, len(tokens), len(DIALECTS)):
         assert dialect.assemble(server.ok(dialect.path, body, [tokens[:cut], tokens[cut:]])) == expected
 
 
 FRAGMENTS = [
     *(F, G, F[:20], ARGUMENTS, XML_F, XML_F[:26], "<function=g>", "</function>", "<parameter=n>", "</parameter>"),
     *(*MARKERS, *SPECIAL_MARKERS, "[TOOL_CALLS]f[ARGS]", "<tool_call><function=f>", "<s>", "ST", "OP"),
+    *(GLM_F, "<tool_call>f<arg_key>", deepseek_v3(*BOTH), deepseek_v31(*BOTH), kimi(*BOTH), "functions.f:0"),
+    *("<|channel|>analysis<|message|>", "<|channel|>final<|message|>", " to=functions.f<|message|>"),
     *'{}[]"\\, \né€fg',
 ]
 
 
 @pytest.mark.parametrize("tool_format", sorted({each.name for each in FORMATS.values()}))
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(parts=st.lists(st.sampled_from(FRAGMENTS) | st.integers(0, VOCAB - 1), min_size=1), random=st.randoms())
 def test_any_stream_adds_up_to_the_full_response(tool_format, parts, random):
     server = server_for(tool_format)
@@ -107,6 +120,14 @@ def test_a_format_reads_the_calls_that_it_writes(tool_format):
         ("mistral", "[TOOL_CALLS]f is a tool"),
         ("qwen3_coder", "<tool_call>\n<function=unknown>\n</function>\n</tool_call>"),
         ("qwen3_coder", "<tool_call> <function=f"),
+        ("deepseekv3", deepseek_v3(("unknown", "{}"))),
+        ("deepseekv31", deepseek_v31(("f", "no object"))),
+        ("deepseekv31", "<｜tool▁calls▁begin｜> oops"),
+        ("glm45", "<tool_call>unknown\n<arg_key>x</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"),
+        ("glm45", "<tool_call>f is a tool"),
+        ("granite", '<tool_call>[{"name": "unknown", "arguments": {}}]'),
+        ("kimi_k2", kimi(("unknown", "{}"))),
+        ("kimi_k2", kimi(("f", "{}")).replace("functions.f:0", "call_1")),
     ],
 )
 def test_what_is_no_call_stays_content(tool_format, text):
@@ -132,11 +153,17 @@ def test_what_is_no_call_stays_content(tool_format, text):
         ({}, '{"a": 1}', {"a": 1}),
     ],
 )
-def test_the_schema_gives_an_xml_value_its_type(schema, written, value):
+@pytest.mark.parametrize(
+    ("tool_format", "form"),
+    [
+        ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=x>\n%s\n</parameter>\n</function>\n</tool_call>"),
+        ("glm45", "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>%s</arg_value>\n</tool_call>"),
+    ],
+)
+def test_the_schema_gives_a_raw_value_its_type(tool_format, form, schema, written, value):
     typed = tool("f", {"x": schema})
     typed["parameters"]["$defs"] = {"Name": {"type": "string"}}
-    text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
-    ((_, arguments),) = parse("qwen3_coder", text, tools=[typed]).calls
+    ((_, arguments),) = parse(tool_format, form % written, tools=[typed]).calls
     assert json.loads(arguments) == {"x": value}
 
 

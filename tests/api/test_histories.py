@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pdspec.text.tools.registry import FORMATS
 from tests.support import templates
 from tests.support.dialects import CHAT, DIALECTS, MESSAGES, RESPONSES, tool
 from tests.support.scripted import Scripted, marker_tokenizer
@@ -42,7 +43,7 @@ AWKWARD = [
 ]
 TEXTS = ["Règle 1", "Règle 2", "Bonjour 3", "Été 4", "Été 5", "東京 6", "晴れ 7", "Köln 8", "grün 9", "Été 10"]
 TEXTS += ["Règle 11", "Non 12", "Été 13", "cassé 14", "Été 15"]
-TEMPLATES = ["AGENT", "ALTERNATING", "STRICT", "ONE_CALL", "FORGETFUL"]
+TEMPLATES = ["AGENT", "ALTERNATING", "STRICT", "ONE_CALL", "FORGETFUL", "LAST_SYSTEM"]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -87,7 +88,7 @@ def test_a_history_that_the_template_takes_is_rendered_as_transformers_does():
         assert server.prompt(CHAT.path, {"messages": messages, "tools": TOOLS} | options) == expected
 
 
-@pytest.mark.parametrize("tool_format", ["hermes", "mistral", "qwen3_coder", "llama3"])
+@pytest.mark.parametrize("tool_format", sorted({each.name for each in FORMATS.values()}))
 def test_a_template_with_no_tools_is_shown_the_format_that_will_be_read(tool_format):
     server = Scripted(tool_format, templates.ALTERNATING)
     prompt = server.prompt(CHAT.path, CHAT.body(tools=[TOOL | {"name": "the_name"}]))

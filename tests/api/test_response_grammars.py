@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.calls import deepseek_v3, deepseek_v31, kimi
 from tests.support.dialects import CHAT, DIALECTS, MESSAGES, RESPONSES, tool
 from tests.support.scripted import Scripted
 
@@ -24,6 +25,13 @@ FORMS = [
     ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {"n": %s}}]'),
     ("mistral", '[TOOL_CALLS]f[ARGS]{"n": %s}'),
     ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=n>\n%s\n</parameter>\n</function>\n</tool_call>"),
+    ("deepseekv3", deepseek_v3(("f", '{"n": %s}'))),
+    ("deepseekv31", deepseek_v31(("f", '{"n": %s}'))),
+    ("glm45", "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>%s</arg_value>\n</tool_call>"),
+    ("glm45", "<tool_call>f<arg_key>n</arg_key><arg_value>%s</arg_value></tool_call>"),
+    ("granite", '<|tool_call|>[{"name": "f", "arguments": {"n": %s}}]'),
+    ("granite", '<tool_call>[{"name": "f", "arguments": {"n": %s}}]'),
+    ("kimi_k2", kimi(("f", '{"n": %s}'))),
 ]
 CALL = [["f", '{"n": 12}']]
 
@@ -60,10 +68,23 @@ class TestInEachFormat:
             assert ask(body, thought + form % "true") is None
 
 
+@pytest.mark.parametrize("marker_tokens", [True, False])
+@pytest.mark.parametrize(
+    ("tool_format", "write"), [("deepseekv3", deepseek_v3), ("deepseekv31", deepseek_v31), ("kimi_k2", kimi)]
+)
+def test_a_section_has_several_calls_only_where_they_may_be_parallel(tool_format, write, marker_tokens):
+    ask = functools.partial(reply, server_for(tool_format, marker_tokens=marker_tokens), CHAT)
+    body = CHAT.body(tools=[*STRICT, tool("ff")])
+    calls = [["ff", "{}"], *CALL]
+    assert ask(body, write(*calls)) == ("", "", calls)
+    assert ask(body | {"parallel_tool_calls": False}, write(*calls)) is None
+
+
+@pytest.mark.parametrize("tool_format", sorted({name for name, _ in FORMS}))
 @pytest.mark.parametrize("dialect", DIALECTS)
-def test_a_required_call_wins_over_a_schema(dialect):
+def test_a_required_call_wins_over_a_schema(dialect, tool_format):
     dialect = DIALECTS[dialect]
-    ask = functools.partial(reply, server_for(), dialect)
+    ask = functools.partial(reply, server_for(tool_format), dialect)
     body = dialect.body(tools=TOOLS, schema=SCHEMA, thinking=True, required=True)
     assert ask(body, THOUGHT + '[{"name": "f", "arguments": {"n": 12}}]') == ("So {it} is.\n", "", CALL)
     assert ask(body, ANSWER) is None
@@ -107,6 +128,11 @@ def test_a_budget_is_refused_where_no_token_ends_the_thought():
     assert status == 400 and "budget that cannot be enforced" in response["error"]["message"]
 
 
+def glm(**values):
+    arguments = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in values.items())
+    return f"<tool_call>f\n{arguments}</tool_call>"
+
+
 def xml(**values):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
@@ -115,21 +141,22 @@ def xml(**values):
 @pytest.mark.parametrize(
     ("schema", "written", "value", "forbidden"),
     [
-        ({"type": "string"}, 'a "b"\n</c>', 'a "b"\n</c>', "a</parameter>b"),
+        ({"type": "string"}, 'a "b"\n</c>', 'a "b"\n</c>', "a</parameter></arg_value>b"),
         ({"enum": ["a", "ab"]}, "ab", "ab", "b"),
         ({"type": ["string", "null"], "enum": ["a", None]}, "null", None, "b"),
         ({"type": "string", "pattern": "^[0-9]+$"}, '"12"', "12", '"x"'),
         ({"type": "array", "items": {"$ref": "#/$defs/Flag"}}, "[true]", [True], "[1]"),
     ],
 )
-def test_strict_xml_follows_each_parameters_schema(schema, written, value, forbidden):
+@pytest.mark.parametrize(("tool_format", "write"), [("qwen3_coder", xml), ("glm45", glm)])
+def test_strict_tags_follow_each_parameters_schema(tool_format, write, schema, written, value, forbidden):
     strict = tool("f", {"x": schema, "y": {"type": "integer"}}, strict=True)
     strict["parameters"] |= {"required": ["x"], "$defs": {"Flag": {"type": "boolean"}}}
-    ask = functools.partial(reply, server_for("qwen3_coder"), CHAT, CHAT.body(tools=[strict]))
-    assert json.loads(ask(xml(x=written))[2][0][1]) == {"x": value}
-    assert json.loads(ask(xml(x=written, y=1))[2][0][1]) == {"x": value, "y": 1}
-    assert ask(xml(x=forbidden)) is None
-    assert ask(xml(y=1)) is None
+    ask = functools.partial(reply, server_for(tool_format), CHAT, CHAT.body(tools=[strict]))
+    assert json.loads(ask(write(x=written))[2][0][1]) == {"x": value}
+    assert json.loads(ask(write(x=written, y=1))[2][0][1]) == {"x": value, "y": 1}
+    assert ask(write(x=forbidden)) is None
+    assert ask(write(y=1)) is None
 
 
 PATCH = r"""

@@ -13,12 +13,28 @@ from pdspec.core.messages import Tokens
 from pdspec.core.request import Logprob, Request, Sampling
 from pdspec.core.worker import TextAssets
 from pdspec.sampling.constraint import Grammars
+from pdspec.text.parser_flags import with_parsers
 from pdspec.text.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, byte_tokenizer
 from tests.support.templates import AGENT
 
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-SPECIAL_MARKERS = ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
+MARKERS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+]
+SPECIAL_MARKERS = [
+    *("<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>"),
+    *(
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁calls▁end｜>",
+        "<｜tool▁call▁begin｜>",
+        "<｜tool▁call▁end｜>",
+        "<｜tool▁sep｜>",
+    ),
+    *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
+]
 VOCAB = 259 + len(MARKERS) + len(SPECIAL_MARKERS)
 CONTEXT = 8192
 
@@ -36,7 +52,8 @@ class Scripted(Dispatcher):
     def __init__(self, tool_format="", template=AGENT, marker_tokens=True):
         super().__init__(Registry([], Security()), BalancerConfig())
         backend = (marker_tokenizer() if marker_tokens else byte_tokenizer()).backend_tokenizer
-        self.text = TextAssets(backend.to_str(), template, '{"eos_token": "</s>"}', (EOS,), "{}", tool_format)
+        text = TextAssets(backend.to_str(), template, '{"eos_token": "</s>"}', (EOS,), "{}")
+        self.text = with_parsers(text, tool_format, None)
         self.tokenizer = Tokenizer(self.text)
         self.request = None  # the last that a worker would have had
         info = SimpleNamespace(model_name="scripted", vocab_size=VOCAB)
@@ -93,6 +110,8 @@ class Scripted(Dispatcher):
             assert matcher.mask is not None, matcher.error
             if not matcher.mask[token // 8] >> token % 8 & 1:
                 return False
+            if token in self.text.eos_token_ids:
+                break
             matcher.advance(token)
         return True
 

@@ -106,7 +106,7 @@ class ChatWriter(Writer):
     def _begin_call(self, index: int, name: str) -> dict[str, Any]:
         self._num_calls[index] += 1
         return self._call_position(index) | {
-            "id": self.live.detokenizers[index].new_call_id(),
+            "id": self.live.detokenizers[index].new_call_id(name),
             "type": "function",
             "function": {"name": name, "arguments": ""},
         }

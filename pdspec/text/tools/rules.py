@@ -51,12 +51,26 @@ class Rules:
             return f"<[{self._added_tokens[text]}]>"
         return self.literal(text)
 
+    def literal_then(self, text: str, marker: str) -> str:
+        """A marker that is spelt out shares the text's lexeme, since the lexer never goes back."""
+        if marker not in self._added_tokens:
+            return self.literal(text + marker)
+        if not text:
+            return self.marker(marker)
+        return f"{self.literal(text)} {self.marker(marker)}"
+
     def text_then(self, marker: str) -> str:
         """Any text, up to and including the first marker."""
         expression = f"{self.text} {self.marker(marker)}"
         if marker in self._added_tokens:
             return expression
         return self.rule(expression, "[lazy]")
+
+    def tokens_then(self, marker: str, max_tokens: int | None) -> str:
+        """As `text_then`. To limit the text's tokens, the marker must be an added token."""
+        if max_tokens is None:
+            return self.text_then(marker)
+        return f"{self.token_except(marker)}{{0,{max_tokens}}} {self.marker(marker)}"
 
     def token_except(self, *markers: str) -> str:
         """Any one token but these added ones, and those that end the response."""

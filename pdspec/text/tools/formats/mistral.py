@@ -48,7 +48,7 @@ class Mistral(ToolFormat):
     def write_call(self, name: str, arguments: Any) -> str:
         return f"{self.opener}{name}{_ARGS}{json.dumps(arguments, ensure_ascii=False)}"
 
-    def new_call_id(self) -> str:
+    def new_call_id(self, name: str, index: int) -> str:
         return secrets.token_hex(SHORT_ID_LENGTH)[:SHORT_ID_LENGTH]
 
 
