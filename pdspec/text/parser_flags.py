@@ -19,12 +19,14 @@ def with_parsers(text: TextAssets, tool_call_parser: str | None, reasoning_parse
     name = ""
     if tool_call_parser and tool_call_parser != "auto":
         name = FORMATS[tool_call_parser].name
-    if reasoning_parser in _CHANNEL_PARSERS:
-        if name and not FORMATS[name].channels:
-            raise ConfigError(
-                f"--reasoning-parser {reasoning_parser} cannot be used with --tool-call-parser {tool_call_parser}, "
-                "as gpt-oss's channels hold both thoughts and calls"
-            )
+    asks_for_channels = reasoning_parser in _CHANNEL_PARSERS
+    has_channels = asks_for_channels or choose_format("", text.chat_template).channels
+    if has_channels and name and not FORMATS[name].channels:
+        raise ConfigError(
+            f"--tool-call-parser {tool_call_parser} cannot read gpt-oss's channels, "
+            "which hold both its thoughts and its calls; leave the flag out"
+        )
+    if asks_for_channels:
         name = "gpt-oss"
     if reasoning_parser == _GRANITE_PARSER:
         _check_granite(text.chat_template)

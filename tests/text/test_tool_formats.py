@@ -65,12 +65,16 @@ def test_parsers_are_named_as_in_sglang_and_vllm(tool_call_parser, reasoning_par
 
 
 @pytest.mark.parametrize(
-    ("tool_call_parser", "reasoning_parser", "problem"),
-    [("hermes", "gpt-oss", "cannot be used with --tool-call-parser hermes"), (None, "granite", "Granite 3.2 and 3.3")],
+    ("template", "tool_call_parser", "reasoning_parser", "problem"),
+    [
+        (templates.AGENT, "hermes", "gpt-oss", "hermes cannot read gpt-oss's channels"),
+        (templates.CHANNELS, "hermes", None, "hermes cannot read gpt-oss's channels"),
+        (templates.AGENT, None, "granite", "Granite 3.2 and 3.3"),
+    ],
 )
-def test_a_reasoning_parser_that_cannot_be_honoured_is_refused(tool_call_parser, reasoning_parser, problem):
+def test_a_parser_that_cannot_be_honoured_is_refused(template, tool_call_parser, reasoning_parser, problem):
     with pytest.raises(ConfigError, match=problem):
-        with_parsers(TextAssets("{}", templates.AGENT, "{}", (0,), "{}"), tool_call_parser, reasoning_parser)
+        with_parsers(TextAssets("{}", template, "{}", (0,), "{}"), tool_call_parser, reasoning_parser)
 
 
 def test_the_manuals_example_is_a_format_in_one_file(tmp_path, monkeypatch):
