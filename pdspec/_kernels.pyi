@@ -20,6 +20,7 @@ class Gate(enum.Enum):
     none = 0
     silu = 1
     gelu_tanh = 2
+    clamped_swiglu = 3
 
 class Op: ...
 
@@ -58,8 +59,23 @@ class Packed:
 
 class LayerKv:
     def __init__(
-        self, data: int, dtype: DType, page_stride: int, head_stride: int, heads: int, page_size: int, head_dim: int, /
+        self,
+        data: int,
+        dtype: DType,
+        page_stride: int,
+        head_stride: int,
+        heads: int,
+        page_size: int,
+        head_dim: int,
+        latent_dim: int,
+        /,
     ) -> None: ...
+
+class HeadMatrices:
+    def __init__(self, keys_up: Sequence[Packed], values_up: Sequence[Packed], /) -> None: ...
+
+class ExpertList:
+    def append(self, gate_up: Packed, gate_up_order: int, down: Packed, down_order: int, /) -> None: ...
 
 class Cpu:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
@@ -106,6 +122,7 @@ def rope(
     q: int,
     key_scale: float,
     value_scale: float,
+    rotated: int,
     /,
 ) -> Op: ...
 def attention(
@@ -119,6 +136,52 @@ def attention(
     q_heads: int,
     window: int,
     scale: float,
+    out: int,
+    sinks: int,
+    /,
+) -> Op: ...
+def store_latent(
+    compressed: int,
+    table: int,
+    norm: int,
+    eps: float,
+    interleaved: bool,
+    positions: int,
+    slots: int,
+    kv: LayerKv,
+    scale: float,
+    /,
+) -> Op: ...
+def latent_attention(
+    over_latents: Op, up: HeadMatrices, table: int, positions: int, interleaved: bool, cache_scale: float, /
+) -> Op: ...
+def route(
+    logits: int,
+    correction: int,
+    experts: int,
+    top_k: int,
+    groups: int,
+    top_groups: int,
+    sigmoid: bool,
+    normalize: bool,
+    scale: float,
+    slots: int,
+    page_size: int,
+    loads: int,
+    chosen: int,
+    weights: int,
+    /,
+) -> Op: ...
+def experts(
+    x: int,
+    size: int,
+    experts: ExpertList,
+    first: int,
+    chosen: int,
+    weights: int,
+    top_k: int,
+    shared: int,
+    shared_gate: int,
     out: int,
     /,
 ) -> Op: ...

@@ -11,8 +11,8 @@ enum class DType { f32, bf16, f16, f8 };
 // What a quantised matrix holds for each weight. pdspec/kernels/quantized.py defines them.
 enum class Codes { none, int4, int8, fp4, fp8 };
 
-// The activation of a gated matrix, whose product is act(x @ gate.T) * (x @ up.T).
-enum class Gate { none, silu, gelu_tanh };
+// How a gated matrix's two products are combined. pdspec/kernels/matrix.py defines them.
+enum class Gate { none, silu, gelu_tanh, clamped_swiglu };
 
 struct Range {
   int64_t begin, end;
@@ -56,6 +56,7 @@ struct Linear {
   const float* x;
   Packed weight;
   float* out;
+  int64_t out_stride = weight.outputs;
 };
 
 // What goes with one token's block of int8 activations.
@@ -105,15 +106,20 @@ struct Norm {
 };
 
 // One layer's keys and values: [pages, heads, 2, page_size, head_dim], with strides in elements.
+// Latent attention has keys alone, whose first `latent_dim` elements are their values too.
 struct LayerKv {
   void* data;
   DType dtype;
   int64_t page_stride, head_stride, heads, page_size, head_dim;
+  int64_t latent_dim = 0;
+
+  __attribute__((always_inline)) int64_t value_dim() const { return latent_dim ? latent_dim : head_dim; }
+  __attribute__((always_inline)) int64_t value_offset() const { return latent_dim ? 0 : page_size * head_dim; }
 };
 
 struct Rope {
   const float* qkv;
-  const float* table;  // [positions, head_dim]: cosines, then sines
+  const float* table;  // [positions, rotated]: cosines, then sines
   const float *q_norm, *k_norm;
   float eps;
   const int64_t *positions, *slots;
@@ -121,6 +127,18 @@ struct Rope {
   int64_t q_heads;
   float* q;
   float key_scale = 1, value_scale = 1;  // the pages hold each divided by its scale
+  int64_t rotated = kv.head_dim;         // the first elements of a head
+};
+
+// Normalises each token's latent vector, rotates its RoPE key, and writes both to its slot.
+struct StoreLatent {
+  const float* compressed;
+  const float *table, *norm;
+  float eps;
+  bool interleaved;
+  const int64_t *positions, *slots;
+  LayerKv kv;
+  float scale;  // the pages hold both divided by it
 };
 
 // A token sees its request's slots below `prefix`, and slot prefix + b where bit b of its mask is set.
@@ -134,6 +152,55 @@ struct Attention {
   int64_t q_heads;
   int64_t window;  // how many of the latest visible keys count; 0 for all
   float scale;     // of the scores
+  float* out;
+  const float* sinks = nullptr;  // [q_heads]: one more score for each query, of a key whose value is zero
+  float out_scale = 1;
+};
+
+// Its queries are not yet rotated, and its output has each head's value.
+struct LatentAttention {
+  Attention attention;
+  const Packed *keys_up, *values_up;  // [heads], of [latent_dim, nope_dim] and [value_dim, latent_dim]
+  const float* table;
+  const int64_t* positions;
+  bool interleaved;
+};
+
+constexpr int64_t kMaxExperts = 1024;
+
+// Chooses each token's experts, and counts them. Routing, in pdspec/core/moe_config.py, has the settings.
+struct Route {
+  const float* logits;      // [tokens, experts]
+  const float* correction;  // [experts], or null
+  int64_t experts, top_k, groups, top_groups;
+  bool sigmoid, normalize;
+  float scale;
+  const int64_t* slots;
+  int64_t page_size;  // a token whose slot is under it is padding, and is not counted
+  int64_t* loads;     // [experts]
+  int32_t* chosen;    // [tokens, top_k], rising
+  float* weights;
+};
+
+struct ExpertMatrix {
+  Packed weight;
+  const int32_t* order;  // the input that each stored column multiplies, or null
+};
+
+struct Expert {
+  ExpertMatrix gate_up, down;
+};
+
+// The weighted sum of those of each token's experts that are held, and then of the shared expert.
+struct Experts {
+  const float* x;
+  int64_t size;  // of a token's vector
+  const Expert* experts;
+  int64_t first, count;  // their numbers
+  const int32_t* chosen;
+  const float* weights;
+  int64_t top_k;
+  const float *shared, *shared_gate;  // [tokens, size] and [tokens]; either may be null
   float* out;
 };
 
@@ -170,11 +237,16 @@ struct Isa {
   void (*linear)(const Linear&, Range tokens, Range panels);
   int64_t integer_tile_rows;
   int64_t (*block_size)(const Quantization&);
-  void (*round_activations)(const Linear&, const IntegerActivations&, int64_t tile);
+  void (*round_activations)(const Packed&, const float* x, const IntegerActivations&, Range tile, int64_t token);
   void (*integer_linear)(const Linear&, const IntegerActivations&, Range tiles, Range panels);
   void (*search_scales)(const ScaleSearch&, int64_t first_output);  // for `lanes` outputs
   void (*norm)(const Norm&, int64_t token);
   void (*rope)(const Rope&, int64_t token);
+  void (*rotate)(const float* x, const float* angles, int64_t size, bool interleaved, float* out);
+  void (*store_latent)(const StoreLatent&, int64_t token);
+  void (*route)(const Route&, int64_t token);
+  float (*sigmoid)(float);
+  void (*add_scaled)(const float* x, float weight, int64_t size, float* out);
   // `tokens` belong to one request. parts.h says which keys a part has.
   void (*attend)(const Attention&, Range tokens, int64_t head, int64_t part, const Partial& result, float* scratch);
   void (*merge)(const Partial& total, const Partial& next, int64_t queries, int64_t head_dim);

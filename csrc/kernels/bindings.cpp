@@ -27,7 +27,9 @@ using P = Pointer;
 
 // An operation with everything bound but its number of tokens.
 struct Op {
-  std::variant<Embed, Linear, Norm, Place, Gather, Scale, Rope, Attention, Sample, CopySlots> args;
+  std::variant<Embed, Linear, Norm, Place, Gather, Scale, Rope, Attention, StoreLatent, LatentAttention, Route, Experts,
+               Sample, CopySlots>
+      args;
 
   void run(Cpu& cpu, int64_t num_tokens) const {
     std::visit([&](const auto& op) { cpu.run(op, num_tokens); }, args);
@@ -37,6 +39,50 @@ struct Op {
 struct Program {
   std::vector<Op> ops;
 };
+
+// These two own the arrays that operations point into, so they must outlive them.
+struct HeadMatrices {
+  std::vector<Packed> keys_up, values_up;
+};
+
+struct ExpertList {
+  std::vector<Expert> experts;
+};
+
+void bind_latent(nb::module_& m) {
+  nb::class_<HeadMatrices>(m, "HeadMatrices").def(nb::init<std::vector<Packed>, std::vector<Packed>>());
+  m.def("store_latent", [](Address compressed, Address table, Address norm, float eps, bool interleaved,
+                           Address positions, Address slots, const LayerKv& kv, float scale) {
+    return Op{StoreLatent{P{compressed}, P{table}, P{norm}, eps, interleaved, P{positions}, P{slots}, kv, scale}};
+  });
+  m.def("latent_attention", [](const Op& over_latents, const HeadMatrices& up, Address table, Address positions,
+                               bool interleaved, float cache_scale) {
+    Attention attention = std::get<Attention>(over_latents.args);
+    attention.out_scale = cache_scale;
+    return Op{LatentAttention{attention, up.keys_up.data(), up.values_up.data(), P{table}, P{positions}, interleaved}};
+  });
+}
+
+void bind_experts(nb::module_& m) {
+  nb::class_<ExpertList>(m, "ExpertList")
+      .def(nb::init<>())
+      .def("append",
+           [](ExpertList& list, const Packed& gate_up, Address gate_up_order, const Packed& down, Address down_order) {
+             list.experts.push_back({{gate_up, P{gate_up_order}}, {down, P{down_order}}});
+           });
+  m.def("route", [](Address logits, Address correction, int64_t experts, int64_t top_k, int64_t groups,
+                    int64_t top_groups, bool sigmoid, bool normalize, float scale, Address slots, int64_t page_size,
+                    Address loads, Address chosen, Address weights) {
+    return Op{Route{P{logits}, P{correction}, experts, top_k, groups, top_groups, sigmoid, normalize, scale, P{slots},
+                    page_size, P{loads}, P{chosen}, P{weights}}};
+  });
+  m.def("experts", [](Address x, int64_t size, const ExpertList& list, int64_t first, Address chosen, Address weights,
+                      int64_t top_k, Address shared, Address shared_gate, Address out) {
+    const int64_t count = list.experts.size();
+    return Op{Experts{P{x}, size, list.experts.data(), first, count, P{chosen}, P{weights}, top_k, P{shared},
+                      P{shared_gate}, P{out}}};
+  });
+}
 
 Trees trees_at(const std::array<Address, 4>& at) { return {P{at[0]}, P{at[1]}, P{at[2]}, P{at[3]}}; }
 
@@ -80,6 +126,8 @@ void bind_indexing(nb::module_& m) {
 NB_MODULE(_kernels, m) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   bind_indexing(m);
+  bind_latent(m);
+  bind_experts(m);
   m.attr("STREAMS") = kStreams;
 
   nb::enum_<DType>(m, "DType")
@@ -92,7 +140,11 @@ NB_MODULE(_kernels, m) {
       .value("int8", Codes::int8)
       .value("fp4", Codes::fp4)
       .value("fp8", Codes::fp8);
-  nb::enum_<Gate>(m, "Gate").value("none", Gate::none).value("silu", Gate::silu).value("gelu_tanh", Gate::gelu_tanh);
+  nb::enum_<Gate>(m, "Gate")
+      .value("none", Gate::none)
+      .value("silu", Gate::silu)
+      .value("gelu_tanh", Gate::gelu_tanh)
+      .value("clamped_swiglu", Gate::clamped_swiglu);
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>());
 
@@ -109,8 +161,8 @@ NB_MODULE(_kernels, m) {
       });
   nb::class_<LayerKv>(m, "LayerKv")
       .def("__init__", [](LayerKv* self, Address data, DType dtype, int64_t page_stride, int64_t head_stride,
-                          int64_t heads, int64_t page_size, int64_t head_dim) {
-        *self = {P{data}, dtype, page_stride, head_stride, heads, page_size, head_dim};
+                          int64_t heads, int64_t page_size, int64_t head_dim, int64_t latent_dim) {
+        *self = {P{data}, dtype, page_stride, head_stride, heads, page_size, head_dim, latent_dim};
       });
 
   nb::class_<Cpu>(m, "Cpu")
@@ -154,16 +206,18 @@ NB_MODULE(_kernels, m) {
     return Op{Gather{P{x}, P{order}, P{out}, x_size, size}};
   });
   m.def("scale", [](Address x, int64_t size, float factor) { return Op{Scale{P{x}, size, factor}}; });
-  m.def("rope", [](Address qkv, Address table, Address q_norm, Address k_norm, float eps, Address positions,
-                   Address slots, const LayerKv& kv, int64_t q_heads, Address q, float key_scale, float value_scale) {
-    return Op{Rope{P{qkv}, P{table}, P{q_norm}, P{k_norm}, eps, P{positions}, P{slots}, kv, q_heads, P{q}, key_scale,
-                   value_scale}};
-  });
-  m.def("attention", [](Address q, const LayerKv& kv, Address page_table, int64_t table_stride, Address req_indices,
-                        Address prefixes, Address masks, int64_t q_heads, int64_t window, float scale, Address out) {
-    return Op{Attention{P{q}, kv, P{page_table}, table_stride, P{req_indices}, P{prefixes}, P{masks}, q_heads, window,
-                        scale, P{out}}};
-  });
+  m.def("rope",
+        [](Address qkv, Address table, Address q_norm, Address k_norm, float eps, Address positions, Address slots,
+           const LayerKv& kv, int64_t q_heads, Address q, float key_scale, float value_scale, int64_t rotated) {
+          return Op{Rope{P{qkv}, P{table}, P{q_norm}, P{k_norm}, eps, P{positions}, P{slots}, kv, q_heads, P{q},
+                         key_scale, value_scale, rotated}};
+        });
+  m.def("attention",
+        [](Address q, const LayerKv& kv, Address page_table, int64_t table_stride, Address req_indices,
+           Address prefixes, Address masks, int64_t q_heads, int64_t window, float scale, Address out, Address sinks) {
+          return Op{Attention{P{q}, kv, P{page_table}, table_stride, P{req_indices}, P{prefixes}, P{masks}, q_heads,
+                              window, scale, P{out}, P{sinks}}};
+        });
   m.def("sample", [](Address logits, int64_t vocab, Address settings, Address seeds, Address positions, Address ids,
                      int64_t count, Address tokens, Address logprobs) {
     return Op{Sample{P{logits}, vocab, P{settings}, P{seeds}, P{positions}, P{ids}, count, P{tokens}, P{logprobs}}};

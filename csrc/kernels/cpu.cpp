@@ -136,7 +136,7 @@ void Cpu::run(const Attention& op, int64_t num_tokens) {
     isa_.attend(op, task.tokens, head, task.parts.begin, total, space);
     for (int64_t part = task.parts.begin + 1; part < task.parts.end; ++part) {
       isa_.attend(op, task.tokens, head, part, next, space);
-      isa_.merge(total, next, queries, dim);
+      isa_.merge(total, next, queries, op.kv.value_dim());
     }
     isa_.normalize(op, task.tokens, head, total);
   });
@@ -147,7 +147,7 @@ void Cpu::run(const Attention& op, int64_t num_tokens) {
     const int64_t head = number % heads;
     const Partial total = stored(head, task.stored.begin);
     for (int64_t i = task.stored.begin + 1; i < task.stored.end; ++i)
-      isa_.merge(total, stored(head, i), task.tokens.size() * group, dim);
+      isa_.merge(total, stored(head, i), task.tokens.size() * group, op.kv.value_dim());
     isa_.normalize(op, task.tokens, head, total);
   });
 }

@@ -68,13 +68,17 @@ class Cpu {
   void pack(const Pack& op);
   void search_scales(const ScaleSearch& op);
   void run(const Embed& op, int64_t num_tokens);
-  void run(Linear op, int64_t num_tokens);
+  void run(const Linear& op, int64_t num_tokens);
   void run(const Norm& op, int64_t num_tokens);
   void run(const Place& op, int64_t num_tokens);
   void run(const Gather& op, int64_t num_tokens);
   void run(const Scale& op, int64_t num_tokens);
   void run(const Rope& op, int64_t num_tokens);
   void run(const Attention& op, int64_t num_tokens);
+  void run(const StoreLatent& op, int64_t num_tokens);
+  void run(const LatentAttention& op, int64_t num_tokens);
+  void run(const Route& op, int64_t num_tokens);
+  void run(const Experts& op, int64_t num_tokens);
   void run(const Sample& op, int64_t rows);
   void run(const CopySlots& op, int64_t copies);
 
@@ -90,7 +94,6 @@ class Cpu {
   }
 
   void pack_words(const Pack& op);
-  void run_on_integers(const Linear& op, int64_t num_tokens);
 
   const Isa& isa_;
   ThreadPool pool_;

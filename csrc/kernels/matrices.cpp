@@ -1,22 +1,14 @@
 // The operations on packed matrices.
-#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
 #include "cpu.h"
-#include "panels.h"
-#include "scratch.h"
+#include "product.h"
 
 namespace pdspec {
 namespace {
 
-constexpr int64_t kActivationBlockBytes = 256 << 10;  // activations that stay in L2 while the weights stream past
-constexpr int64_t kWeightTaskBytes = 128 << 10;
-constexpr int64_t kCodeTaskBytes = 64 << 10;
-constexpr int64_t kBlockStep = 24;            // tokens: a multiple of every instruction set's tile height
 constexpr int64_t kInputsPerPackBlock = 256;  // so that the part of a panel being written stays in the L1 cache
-
-PanelLayout layout_of(const Packed& weight, const Isa& isa) { return {weight, isa.lanes, isa.pair_up != nullptr}; }
 
 // The weights that one column of a panel is packed from. Null for a column past the last output.
 template <class T>
@@ -55,17 +47,6 @@ void read_words(const Packed& weight, const PanelLayout& layout, int64_t panel, 
       values[k] = float(level - middle_level(codes)) * value_of_level(codes);
     }
   }
-}
-
-// A task multiplies one block of tokens, or of tiles, by one run of panels.
-template <class Body>
-void share_product(ThreadPool& pool, int64_t count, int64_t block, int64_t panels, int64_t run, Body body) {
-  const int64_t runs = ceil_div(panels, run);
-  pool.run(ceil_div(count, block) * runs, [&](int64_t task) {
-    const int64_t first = task / runs * block;
-    const int64_t first_panel = task % runs * run;
-    body(Range{first, least(count, first + block)}, Range{first_panel, least(panels, first_panel + run)});
-  });
 }
 
 }  // namespace
@@ -142,43 +123,16 @@ void Cpu::run(const Embed& op, int64_t num_tokens) {
   });
 }
 
-void Cpu::run(Linear op, int64_t num_tokens) {
-  if (op.weight.quant.integer_dots) return run_on_integers(op, num_tokens);
-  const PanelLayout layout = layout_of(op.weight, isa_);
-  const int64_t inputs = op.weight.inputs;
-  if (layout.paired) {
-    float* pairs = scratch(num_tokens * layout.depth);
-    for_each_token(num_tokens,
-                   [&](int64_t token) { isa_.pair_up(op.x + token * inputs, inputs, pairs + token * layout.depth); });
-    op.x = pairs;
+void Cpu::run(const Linear& op, int64_t num_tokens) {
+  if (num_tokens == 0) return;
+  Product product(isa_, op, num_tokens);
+  if (!product.reads_in_place()) {
+    product.prepare_in(scratch(product.floats()));
+    pool_.run(product.tiles(), [&](int64_t tile) {
+      product.prepare(tile, [&](int64_t token) { return op.x + token * op.weight.inputs; });
+    });
   }
-  const int64_t tokens_in_cache = kActivationBlockBytes / (4 * (layout.paired ? layout.depth : inputs));
-  const int64_t block_tokens = std::clamp<int64_t>(tokens_in_cache / kBlockStep, 1, 4) * kBlockStep;
-  const int64_t run_panels = ceil_div(kWeightTaskBytes, 4 * lanes() * inputs);
-  share_product(pool_, num_tokens, block_tokens, layout.panels, run_panels,
-                [&](Range tokens, Range panels) { isa_.linear(op, tokens, panels); });
-}
-
-void Cpu::run_on_integers(const Linear& op, int64_t num_tokens) {
-  const PanelLayout layout = layout_of(op.weight, isa_);
-  const int64_t block_size = isa_.block_size(op.weight.quant);
-  const int64_t blocks = ceil_div(op.weight.inputs, block_size);
-  const int64_t tiles = ceil_div(num_tokens, isa_.integer_tile_rows);
-  if (tiles == 0) return;
-  const int64_t code_floats = round_up(num_tokens * blocks * block_size / 4, 16);
-  float* space = scratch(code_floats + num_tokens * blocks * sizeof(BlockScale) / 4);
-  const IntegerActivations x{reinterpret_cast<int8_t*>(space),
-                             reinterpret_cast<BlockScale*>(space + code_floats),
-                             num_tokens / tiles,
-                             num_tokens % tiles,
-                             block_size,
-                             blocks};
-  pool_.run(tiles, [&](int64_t tile) { isa_.round_activations(op, x, tile); });
-
-  const int64_t block_tiles = ceil_div(kActivationBlockBytes, isa_.integer_tile_rows * op.weight.inputs);
-  const int64_t run_panels = ceil_div(kCodeTaskBytes, 4 * layout.depth * layout.width);
-  share_product(pool_, tiles, block_tiles, layout.panels, run_panels,
-                [&](Range own, Range panels) { isa_.integer_linear(op, x, own, panels); });
+  pool_.run(product.tasks(), [&](int64_t task) { product.multiply(task); });
 }
 
 }  // namespace pdspec

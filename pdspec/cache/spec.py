@@ -1,6 +1,7 @@
 """What a layer keeps between steps. A model lists one spec for each layer, before any weight is read."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from pdspec.cache.full import FullAttention
 from pdspec.cache.kind import CacheKind
@@ -14,6 +15,7 @@ class Paged:
     kv_heads: int  # over all ranks
     head_dim: int
     window: int = 0  # a token attends to this many of the latest keys, its own included; 0 means all
+    planes: ClassVar[int] = 2
 
     @property
     def kind(self) -> CacheKind:
@@ -22,4 +24,17 @@ class Paged:
         return FullAttention()
 
 
-CacheSpec = Paged
+@dataclass(frozen=True, slots=True)
+class Latent:
+    """Latent attention's one vector for each token, in pages. Every rank has all of it."""
+
+    head_dim: int  # the latent vector and the RoPE key
+    kv_heads: ClassVar[int] = 1
+    planes: ClassVar[int] = 1
+
+    @property
+    def kind(self) -> CacheKind:
+        return FullAttention()
+
+
+CacheSpec = Paged | Latent

@@ -17,6 +17,11 @@ class Rank(NamedTuple):
         """This rank's run of `total` things. Runs differ in length by at most one."""
         return range(total * self.number // self.size, total * (self.number + 1) // self.size)
 
+    def share_blocks(self, total: int, block: int) -> range:
+        """This rank's run, cut only at multiples of `block`. The last block may be short."""
+        blocks = self.share(-(-total // block))
+        return range(blocks.start * block, min(blocks.stop * block, total))
+
     def padded_share(self, total: int) -> range:
         """This rank's run where all are padded to one length. The last may be short, or empty."""
         each = -(-total // self.size)
@@ -80,19 +85,24 @@ class PageLayout:
         return self.offsets(rank)[-1]
 
     def spans(self, reader: Rank, sources: int) -> dict[int, list[Span]]:
-        """What `reader` takes from each rank of a worker that has `sources` of them, to fill its own page."""
+        """What `reader` takes from each rank of a worker that has `sources` of them, to fill its own page.
+
+        Where several ranks have a copy of a head, as all have of latent vectors, the readers spread over them.
+        """
         if sources == reader.size:
             return {reader.number: [Span(0, 0, self.page_bytes(reader))]}
+        ranks = [Rank(number, sources) for number in range(sources)]
         spans: dict[int, list[Span]] = {}
         for index, part in enumerate(self.parts):
             wanted = reader.kv_heads(part.heads)
             head = wanted.start
-            for source in (Rank(number, sources) for number in range(sources)):
+            while head in wanted:
+                holders = [source for source in ranks if head in source.kv_heads(part.heads)]
+                source = holders[reader.number % len(holders)]
                 held = source.kv_heads(part.heads)
-                if head in held and head in wanted:
-                    count = min(held.stop, wanted.stop) - head
-                    remote = self.offsets(source)[index] + (head - held.start) * part.head_bytes
-                    local = self.offsets(reader)[index] + (head - wanted.start) * part.head_bytes
-                    spans.setdefault(source.number, []).append(Span(remote, local, count * part.head_bytes))
-                    head += count
+                count = min(held.stop, wanted.stop) - head
+                remote = self.offsets(source)[index] + (head - held.start) * part.head_bytes
+                local = self.offsets(reader)[index] + (head - wanted.start) * part.head_bytes
+                spans.setdefault(source.number, []).append(Span(remote, local, count * part.head_bytes))
+                head += count
         return spans

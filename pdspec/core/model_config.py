@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pdspec.core.config_reader import ConfigReader
 from pdspec.core.errors import ConfigError
+from pdspec.core.moe_config import MoeConfig
 from pdspec.core.rope_config import RopeConfig, read_rope
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -14,6 +15,26 @@ FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
 
 _LARGEST_HEAD = 512
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LatentConfig:
+    """The sizes of latent attention (MLA)."""
+
+    q_rank: int  # of the queries' own compression, or 0 if they have none
+    kv_rank: int  # of the latent vector
+    nope_dim: int  # the part of a head's query and key that has no position
+    rope_dim: int  # the rest. All heads share that part of the key
+    value_dim: int
+    rope_interleaved: bool
+
+    IDENTITY: ClassVar[tuple[str, ...]] = ("q_rank", "kv_rank", "nope_dim", "rope_dim", "value_dim", "rope_interleaved")
+
+    def __post_init__(self) -> None:
+        if self.rope_dim % 2:
+            raise ConfigError(f"config.json: qk_rope_head_dim is {self.rope_dim}, but must be even")
+        if self.kv_rank > _LARGEST_HEAD:
+            raise ConfigError(f"config.json: kv_lora_rank is {self.kv_rank}, but must be at most {_LARGEST_HEAD}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +58,9 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     attention_scale: float | None = None  # None means head_dim ** -0.5
+    sinks: bool = False  # whether each head has an attention sink
+    latent: LatentConfig | None = None  # with it there is one KV head, and `head_dim` is a query's
+    moe: MoeConfig | None = None
 
     IDENTITY: ClassVar[tuple[str, ...]] = (
         "model_type",
@@ -56,6 +80,9 @@ class ModelConfig:
         "mlp_bias",
         "qk_norm",
         "attention_scale",
+        "sinks",
+        "latent",
+        "moe",
     )
 
     @property
@@ -68,6 +95,7 @@ class ModelConfig:
         config: ConfigReader,
         windows: Sequence[int] | None = None,
         rope: RopeConfig | None = None,
+        latent: LatentConfig | None = None,
         **options: Any,
     ) -> Self:
         """Reads the sizes. The family gives its `options`, and its `windows` and `rope` if they are unusual."""
@@ -75,6 +103,9 @@ class ModelConfig:
         heads = config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
         head_dim = config.size("head_dim", hidden_size // heads)
+        if latent:
+            kv_heads = 1
+            head_dim = latent.nope_dim + latent.rope_dim
         if heads % kv_heads:
             raise ConfigError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
         if head_dim % 2 or head_dim > _LARGEST_HEAD:
@@ -86,6 +117,8 @@ class ModelConfig:
             windows = [0] * config.size("num_hidden_layers")
 
         rope = rope or read_rope(config)
+        if rope.rotated(head_dim) % 2 or not rope.rotated(head_dim):
+            raise ConfigError(f"config.json: partial_rotary_factor must leave RoPE whole pairs of a head's {head_dim}")
         max_positions = config.size("max_position_embeddings", 2048)
         if rope.kind == "yarn":
             max_positions = max(max_positions, int(rope.original_length * rope.factor))
@@ -109,6 +142,7 @@ class ModelConfig:
             rope=rope,
             max_positions=max_positions,
             tied_head=config.flag("tie_word_embeddings"),
+            latent=latent,
             **options,
         )
 

@@ -1,5 +1,6 @@
 """The settings of rotary position embeddings, in both of config.json's spellings."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ class RopeConfig:
     slow_turns: float = 0.0
     fast_turns: float = 0.0
     attention_factor: float = 1.0  # multiplies queries and keys
+    truncate: bool = True  # whether YaRN's blend starts and ends on whole pairs
+    rotated_share: float = 1.0  # of each head, from its start
 
     IDENTITY: ClassVar[tuple[str, ...]] = (
         "kind",
@@ -36,22 +39,49 @@ class RopeConfig:
         "slow_turns",
         "fast_turns",
         "attention_factor",
+        "truncate",
+        "rotated_share",
     )
+
+    def rotated(self, head_dim: int) -> int:
+        return int(head_dim * self.rotated_share)
 
 
 def read_rope(config: ConfigReader) -> RopeConfig:
-    """transformers 5 writes `rope_parameters`. Earlier versions wrote `rope_theta` and `rope_scaling`."""
+    return parse_rope(*rope_section(config), config)
+
+
+def read_partial_rope(config: ConfigReader) -> RopeConfig:
+    """For a family that honours `partial_rotary_factor`."""
+    name = "partial_rotary_factor"
+    section, theta = rope_section(config)
+    share = ConfigReader(section).number(name, config.get(name, 1))
+    if share > 1:
+        raise ConfigError(f"config.json: {name} must be at most 1, not {share!r}")
+    rope = _parse(section | {name: 1}, theta, config)
+    return dataclasses.replace(rope, rotated_share=share)
+
+
+def rope_section(config: ConfigReader) -> tuple[dict[str, Any], float]:
+    """The settings, and the theta that applies if they have none.
+
+    transformers 5 writes `rope_parameters`. Earlier versions wrote `rope_theta` and `rope_scaling`.
+    """
     parameters = config.section("rope_parameters")
     scaling = config.section("rope_scaling")
     theta = config.get("rope_theta", 10000)
     if not config.raw.get("rope_theta"):
         theta = parameters.get("rope_theta") or theta
-    return parse_rope(scaling or parameters, theta, config)
+    return scaling or parameters, theta
 
 
 def parse_rope(section: Mapping[str, Any], theta: float, config: ConfigReader) -> RopeConfig:
     """`theta` applies unless the section has its own."""
     config.require("partial_rotary_factor", 1)
+    return _parse(section, theta, config)
+
+
+def _parse(section: Mapping[str, Any], theta: float, config: ConfigReader) -> RopeConfig:
     rope = ConfigReader(section, {"rope_theta": theta})
     kind = rope.get("rope_type", rope.get("type", "default"))
     if not isinstance(kind, str) or kind not in _REQUIRED_KEYS:
@@ -88,7 +118,6 @@ def _parse_kind(kind: str, rope: ConfigReader, positions: int) -> RopeConfig:
             fast_turns=rope.number("high_freq_factor"),
         )
 
-    rope.require("truncate", True)
     rope.require("extrapolation_factor", 1)
     rope.ignore("finetuned")  # only dynamic YaRN reads it
     attention_factor = rope.number("attention_factor", 0.1 * math.log(max(factor, 1)) + 1)
@@ -101,4 +130,5 @@ def _parse_kind(kind: str, rope: ConfigReader, positions: int) -> RopeConfig:
         fast_turns=rope.number("beta_fast", 32),
         # vLLM and SGLang multiply `attn_factor` in, as YaRN's authors do. transformers does not read it.
         attention_factor=attention_factor * rope.number("attn_factor", 1),
+        truncate=rope.flag("truncate", True),
     )

@@ -1,29 +1,37 @@
 """What a set of kernels provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar, get_args
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
 from pdspec.distributed.group import Group
+from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
+from pdspec.kernels.matrix import Gate, Matrix
 from pdspec.kernels.quantized import Form, Quantized, Weight
 
 if TYPE_CHECKING:
     from pdspec.device.request_states import RequestStates
     from pdspec.kernels.indexing import Indexing
 
-Gate = Literal["silu", "gelu_tanh"]
-
 
 @dataclass(frozen=True)
 class KvCache:
-    """One network's part of the pool."""
+    """One network's part of the pool.
 
-    data: Tensor  # [pages, heads, layers, 2, page_size, head_dim]; only the pages are strided
+    Its two planes are keys and values. Latent attention has one head and one plane: each token's latent vector, and
+    then its RoPE key.
+    """
+
+    data: Tensor  # [pages, heads, layers, planes, page_size, head_dim]; only the pages are strided
     page_table: Tensor  # int32 [requests, pages]
+
+    @property
+    def page_size(self) -> int:
+        return self.data.shape[4]
 
     def layer(self, index: int) -> Tensor:
         return self.data[:, :, index]
@@ -33,26 +41,27 @@ class KvCache:
 class Rotary:
     """What happens to queries, keys and values between their projection and attention."""
 
-    table: Tensor  # float32 [positions, head_dim]: cosines, then sines
+    table: Tensor  # float32 [positions, rotated]: cosines, then sines. A head's values past `rotated` stay as they are
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     eps: float = 0.0
     key_scale: float = 1.0  # the pages hold keys and values divided by these
     value_scale: float = 1.0
+    # Latent attention's: whether a pair is two neighbours, and not a value from each half. Results are in halves.
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A weight [outputs, inputs], in the layout of the kernel set that packed it.
+class LatentUp:
+    """Latent attention's up projections for this rank's heads, in the layout of the kernel set that packed them.
 
-    A gated one holds two, and multiplying by it gives act(x @ gate.T) * (x @ up.T), where `gate` names act.
+    A head's query and key are `nope_dim` values without a position, and then those that RoPE rotates.
     """
 
-    data: Tensor
-    bias: Tensor | None
-    outputs: int
-    inputs: int
-    gate: Gate | None
+    heads: int
+    latent_dim: int
+    nope_dim: int
+    value_dim: int
 
 
 Forward = TypeVar("Forward", bound=Callable[..., tuple[Tensor, ...]])
@@ -105,13 +114,41 @@ class Kernels(Protocol):
         layer: int,
         window: int = 0,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """With a `window`, a token attends only to that many of the latest keys that it sees.
 
         No slot before the earliest window of a request's tokens has any effect, so its page may be the padding page.
         Scores are multiplied by `scale`, which is head_dim ** -0.5 by default.
+        `sinks` is float32 [heads]: one more score for each query, of a key whose value is zero.
         Between a forward pass's layers, only the slots of `batch` may differ.
         """
+
+    def pack_latent(self, keys_up: Tensor, values_up: Tensor) -> LatentUp:
+        """They are [heads, nope_dim, latent_dim] and [heads, value_dim, latent_dim]."""
+
+    def store_latent(self, compressed: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> None:
+        """Writes each token's latent vector, normalised by `rotary.k_norm`, and its rotated RoPE key to its slot.
+
+        `compressed` has the two side by side. The pages hold both divided by `rotary.key_scale`.
+        """
+
+    def latent_attention(
+        self, q: Tensor, batch: ForwardBatch, rotary: Rotary, up: LatentUp, kv: KvCache, layer: int, scale: float
+    ) -> Tensor:
+        """From queries that are not yet rotated to [tokens, heads * value_dim]. See reference/latent.py."""
+
+    def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> Experts:
+        """`weights` has one for each number in `held`. They are read one at a time."""
+
+    def route(self, x: Tensor, router: Router, slots: Tensor, page_size: int) -> Routes:
+        """The router's logits are float32. A token counts in its loads unless its slot is in the padding page.
+
+        A token gets `top_k` different experts, even if its logits are not finite.
+        """
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts, shared: SharedExpert | None = None) -> Tensor:
+        """The weighted sum of those of each token's experts that are held, by rising number, and then `shared`."""
 
     def adjust(self, logits: Tensor, processors: LogitsProcessors) -> Tensor:
         """New logits, after each row's bias, penalties and mask. They are float32, as bfloat16 loses a small bias."""
@@ -159,11 +196,6 @@ class Kernels(Protocol):
         operation, but gains only if it computes with this set's operations alone. A recording runs its Python once,
         so that must not keep state of its own from call to call.
         """
-
-
-def require_gate(gate: Gate | None) -> None:
-    if gate is not None and gate not in get_args(Gate):
-        raise ValueError(f"no kernel has the gate {gate!r}; they have {' and '.join(get_args(Gate))}")
 
 
 def require_activations(x: Tensor, batch: ForwardBatch | None = None) -> None:

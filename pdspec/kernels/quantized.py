@@ -125,6 +125,13 @@ class Quantized:
             values *= self.row_scales[:, None]
         return values
 
+    def to_plain(self) -> Tensor:
+        """[outputs, inputs], rounded to the model's dtype."""
+        values = self.dequantize()
+        if self.order is not None:  # a column of padding has weights of zero
+            values = values.new_zeros(len(values), self.inputs).index_add_(1, self.order, values)
+        return values.to(self.dtype)
+
     def _by_column(self, by_group: Tensor) -> Tensor:
         if not self.form.group_size:
             return by_group

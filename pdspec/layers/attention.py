@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
 from pdspec.cache.caches import LayerCache
@@ -14,9 +15,9 @@ from pdspec.kernels.interface import Rotary
 from pdspec.layers.base import Layer, Placement, Source
 from pdspec.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
 from pdspec.layers.norm import RMSNorm
-from pdspec.layers.rope import rope_table
+from pdspec.layers.rope import shared_rope_table
 from pdspec.quant.extras import kv_scale_tensors, read_kv_scales
-from pdspec.quant.interface import StoredTensor
+from pdspec.quant.interface import StoredTensor, as_slice
 
 
 class Attention(Layer):
@@ -46,16 +47,23 @@ class Attention(Layer):
             self.k_norm = RMSNorm(config.head_dim, config.eps, norm_offset)
 
     def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
-        return kv_scale_tensors(path, placement.specs) if placement.scales_kv else {}
+        tensors = kv_scale_tensors(path, placement.specs) if placement.scales_kv else {}
+        if self._config.sinks:
+            tensors[f"{path}.sinks"] = StoredTensor((self._config.heads,))
+        return tensors
 
     def load(self, path: str, source: Source) -> None:
         config = self._config
-        key = (self._rope, config.head_dim)
-        if key not in source.shared:
-            source.shared[key] = rope_table(self._rope, config.head_dim, source.positions).to(self.kernels.device)
-        self._rotary = Rotary(source.shared[key])
+        table = shared_rope_table(self._rope, config.head_dim, source, self.kernels.device)
+        self._rotary = Rotary(table)
         if config.qk_norm:  # the kernel that rotates queries and keys also normalises them
-            self._rotary = Rotary(source.shared[key], self.q_norm.weight, self.k_norm.weight, config.eps)
+            self._rotary = Rotary(table, self.q_norm.weight, self.k_norm.weight, config.eps)
+
+        self._sinks = None
+        if config.sinks:
+            own = as_slice(source.placement.rank.query_heads(config.heads, config.kv_heads))
+            sinks = source.checkpoint.take(f"{path}.sinks", config.heads, own=(own,))
+            self._sinks = sinks.to(self.kernels.device, torch.float32)
 
         self._score_scale = config.attention_scale
         if source.placement.scales_kv:
@@ -68,7 +76,7 @@ class Attention(Layer):
         kv, layer, batch = cache
         qkv = self.qkv_proj(x)
         q = self.kernels.rope_and_store(qkv, batch, self._rotary, kv, layer)
-        attended = self.kernels.attention(q, batch, kv, layer, self.cache_spec.window, self._score_scale)
+        attended = self.kernels.attention(q, batch, kv, layer, self.cache_spec.window, self._score_scale, self._sinks)
         if self._rotary.value_scale != 1:
             self.kernels.scale(attended, self._rotary.value_scale)
         return self.o_proj(attended)

@@ -3,7 +3,7 @@
 So its tensors' names and shapes, and the memory that it will take, can be checked before anything is read.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from pdspec.cache.spec import CacheSpec
 from pdspec.core.layout import Rank
-from pdspec.kernels.interface import Gate, Kernels
+from pdspec.kernels.interface import Kernels
+from pdspec.kernels.matrix import Gate
 from pdspec.kernels.quantized import Form
 from pdspec.quant.interface import Checkpoint, StoredTensor, TensorSpec, WeightFormat
 
@@ -28,6 +29,7 @@ class Placement:
     weight_format: WeightFormat
     scales_kv: bool = False  # whether the cache is FP8, and so takes a checkpoint's scales
     specs: Mapping[str, TensorSpec] = field(default_factory=dict)  # of the checkpoint's tensors, once it is open
+    ep_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,13 @@ class MatrixShape(NamedTuple):
     bias: bool = False
     gate: Gate | None = None
     form: Form | None = None
+
+    def bytes_in(self, dtype: torch.dtype) -> int:
+        """Without the bias. `dtype` is that of a matrix with no form."""
+        rows = 2 * self.outputs if self.gate else self.outputs
+        if self.form:
+            return self.form.bytes_of(rows, self.inputs)
+        return rows * self.inputs * dtype.itemsize
 
 
 class Layer(nn.Module):
@@ -72,6 +81,11 @@ class Layer(nn.Module):
     def load(self, path: str, source: Source) -> None:
         """Called after its children are loaded."""
 
+    def adopt(self, name: str, child: _M) -> "Borrowed[_M]":
+        """Adds a child whose name in the checkpoint differs between families."""
+        self.add_module(name, child)
+        return Borrowed(child)
+
 
 class StoredNames(Protocol):
     """A checkpoint, before any of it is loaded."""
@@ -81,6 +95,8 @@ class StoredNames(Protocol):
     def ignore(self, name: str) -> None: ...
 
     def rename(self, rule: Callable[[str], str | None]) -> None: ...
+
+    def unstack(self, name: str, names: Sequence[str], transposed: bool = False) -> None: ...
 
     def same(self, a: str, b: str, /) -> bool: ...
 

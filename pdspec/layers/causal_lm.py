@@ -12,6 +12,7 @@ from pdspec.device.batch import ForwardBatch
 from pdspec.layers.attention import Attention
 from pdspec.layers.base import Layer, Network, StoredNames
 from pdspec.layers.mlp import GatedMLP
+from pdspec.layers.moe import SparseMoe
 from pdspec.layers.norm import Residual, RMSNorm
 from pdspec.layers.vocabulary import Embedding, LmHead, TiedLmHead
 
@@ -23,18 +24,25 @@ LM_HEAD = "lm_head.weight"
 class DecoderLayer(Layer):
     """Llama's: a norm and attention, then a norm and an MLP."""
 
-    def __init__(self, config: ModelConfig, attention: Attention, mlp: nn.Module | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, attention: nn.Module, mlp: nn.Module | None = None, mlp_name: str = "mlp"
+    ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.eps)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.eps)
-        self.mlp = mlp or GatedMLP(config)
+        self._mlp = self.adopt(mlp_name, mlp or GatedMLP(config))
 
     def forward(self, residual: Residual, cache: LayerCache) -> None:
         x = residual.normed(self.input_layernorm)
         residual.add(self.self_attn(x, cache))
         x = residual.normed(self.post_attention_layernorm)
-        residual.add(self.mlp(x))
+        residual.add(self.feed_forward(x, cache))
+
+    def feed_forward(self, x: Tensor, cache: LayerCache) -> Tensor:
+        mlp = self._mlp.module
+        update: Tensor = mlp(x, cache) if isinstance(mlp, SparseMoe) else mlp(x)
+        return update
 
 
 class _Decoder(nn.Module):

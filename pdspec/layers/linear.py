@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
-from pdspec.kernels.interface import Gate
+from pdspec.kernels.matrix import Gate
 from pdspec.layers.base import MatrixShape, Placement, Source
 from pdspec.layers.matrix import MatrixLayer
-from pdspec.quant.interface import Shard, StoredTensor, as_slice
+from pdspec.layers.shards import bias_tensors, cut_size, read_bias
+from pdspec.quant.interface import Shard, StoredTensor
 
 
 class Split(NamedTuple):
@@ -25,9 +25,29 @@ class Split(NamedTuple):
     def size(self) -> int:
         return self.units * self.unit_size
 
-    def own(self, rank: Rank) -> range:
-        units = self.deal(rank, self.units)
+    def own(self, path: str, placement: Placement) -> range:
+        units = self.deal(placement.rank, self.units)
         return range(units.start * self.unit_size, units.stop * self.unit_size)
+
+
+class BlockSplit(NamedTuple):
+    """The inputs of a row-parallel projection, dealt to the ranks in the blocks that share its scales."""
+
+    size: int
+    projection: str  # its name. It is a sibling of the modules that use the split
+    outputs: int  # its own
+
+    def own(self, path: str, placement: Placement) -> range:
+        name = _sibling(path, self.projection)
+        block = cut_size(Shard(name, self.outputs, self.size, range(self.outputs), range(self.size)), placement)
+        ranks = placement.rank.size
+        blocks = -(-self.size // block)
+        if blocks < ranks:
+            raise ConfigError(
+                f"--tp-size {ranks} would cut {name} {ranks} ways, but its {self.size} inputs have room for only "
+                f"{blocks}, in blocks of {block} that share a scale; use a --tp-size of at most {blocks}"
+            )
+        return placement.rank.share_blocks(self.size, block)
 
 
 class _Projection(MatrixLayer):
@@ -40,34 +60,20 @@ class _Projection(MatrixLayer):
         return self._bias
 
     def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
-        tensors = super().tensors(path, placement)
-        for shard in self._biased(path, placement):
-            tensors[f"{shard.name}.bias"] = StoredTensor((shard.outputs,))
-        return tensors
+        return super().tensors(path, placement) | bias_tensors(self.shards(path, placement), self._bias, placement)
 
     def matrix_shape(self, path: str, placement: Placement) -> MatrixShape:
-        shards = self.shards(path, placement.rank)
+        shards = self.shards(path, placement)
         outputs = sum(len(shard.own_outputs) for shard in shards)
         if self._gate:
             outputs //= 2
         return MatrixShape(outputs, len(shards[0].own_inputs), self._bias, self._gate, self.form(path, placement))
 
     def load(self, path: str, source: Source) -> None:
-        biases = []
-        for shard in self._biased(path, source.placement):
-            name = f"{shard.name}.bias"
-            biases.append(source.checkpoint.take(name, shard.outputs, own=(as_slice(shard.own_outputs),)))
-            if not self._bias and biases[-1].any():
-                raise ConfigError(f"{name} is not zero, though config.json gives that module no bias")
-        bias = torch.cat(biases) if self.adds_bias(source.placement.rank) else None
+        bias = read_bias(self.shards(path, source.placement), self._bias, source)
+        if not self.adds_bias(source.placement.rank):
+            bias = None
         self.matrix = self.kernels.pack(self.read_weight(path, source), bias, self._gate)
-
-    def _biased(self, path: str, placement: Placement) -> list[Shard]:
-        """The shards that have a stored bias. AutoGPTQ writes one of zeros for a module that has none."""
-        shards = self.shards(path, placement.rank)
-        if self._bias:
-            return shards
-        return [shard for shard in shards if {f"{shard.name}.bias", f"{shard.name}.qweight"} <= placement.specs.keys()]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.linear(x, self.matrix)
@@ -79,7 +85,7 @@ class ReplicatedLinear(_Projection):
         self._inputs = inputs
         self._outputs = outputs
 
-    def shards(self, path: str, rank: Rank) -> list[Shard]:
+    def shards(self, path: str, placement: Placement) -> list[Shard]:
         return [Shard(path, self._outputs, self._inputs, range(self._outputs), range(self._inputs))]
 
 
@@ -90,15 +96,16 @@ class ColumnParallelLinear(_Projection):
     With a `gate` there are two, and the result is gate(first) * second.
     """
 
-    def __init__(self, inputs: int, outputs: Mapping[str, Split], bias: bool = False, gate: Gate | None = None) -> None:
+    def __init__(
+        self, inputs: int, outputs: Mapping[str, Split | BlockSplit], bias: bool = False, gate: Gate | None = None
+    ) -> None:
         super().__init__(bias, gate)
         self._inputs = inputs
         self._outputs = outputs
 
-    def shards(self, path: str, rank: Rank) -> list[Shard]:
-        parent, dot, _ = path.rpartition(".")
+    def shards(self, path: str, placement: Placement) -> list[Shard]:
         return [
-            Shard(parent + dot + name, split.size, self._inputs, split.own(rank), range(self._inputs))
+            Shard(_sibling(path, name), split.size, self._inputs, split.own(path, placement), range(self._inputs))
             for name, split in self._outputs.items()
         ]
 
@@ -106,16 +113,24 @@ class ColumnParallelLinear(_Projection):
 class RowParallelLinear(_Projection):
     """Each rank multiplies its share of the inputs, and an all-reduce adds the products."""
 
-    def __init__(self, inputs: Split, outputs: int, bias: bool = False) -> None:
+    def __init__(self, inputs: Split | BlockSplit, outputs: int, bias: bool = False, reduce: bool = True) -> None:
+        """Without `reduce`, the all-reduce is left to the caller."""
         super().__init__(bias)
+        self._reduce = reduce
         self._inputs = inputs
         self._outputs = outputs
 
-    def shards(self, path: str, rank: Rank) -> list[Shard]:
-        return [Shard(path, self._outputs, self._inputs.size, range(self._outputs), self._inputs.own(rank))]
+    def shards(self, path: str, placement: Placement) -> list[Shard]:
+        return [Shard(path, self._outputs, self._inputs.size, range(self._outputs), self._inputs.own(path, placement))]
 
     def adds_bias(self, rank: Rank) -> bool:
         return self._bias and rank.number == 0
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.group.all_reduce(super().forward(x))
+        product = super().forward(x)
+        return self.kernels.group.all_reduce(product) if self._reduce else product
+
+
+def _sibling(path: str, name: str) -> str:
+    parent, dot, _ = path.rpartition(".")
+    return parent + dot + name

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
-from pdspec.kernels.interface import Kernels, Matrix
+from pdspec.kernels.interface import Kernels
+from pdspec.kernels.matrix import Matrix
 from pdspec.kernels.quantized import Form, Quantized, Weight
 from pdspec.layers.base import Borrowed, MatrixShape, Placement, Source
 from pdspec.layers.matrix import MatrixLayer
@@ -20,13 +21,13 @@ _TOKENS_AT_ONCE = 4096  # while weights are copied out of a packed matrix
 class Embedding(MatrixLayer):
     """Every rank has all of it, so a lookup needs no collective."""
 
-    is_vocabulary = True
+    role = "vocabulary"
 
     def __init__(self, vocab_size: int, hidden_size: int) -> None:
         super().__init__()
         self._shape = (vocab_size, hidden_size)
 
-    def shards(self, path: str, rank: Rank) -> list[Shard]:
+    def shards(self, path: str, placement: Placement) -> list[Shard]:
         vocab_size, hidden_size = self._shape
         return [Shard(path, vocab_size, hidden_size, range(vocab_size), range(hidden_size))]
 
@@ -40,7 +41,7 @@ class Embedding(MatrixLayer):
 class LmHead(MatrixLayer):
     """Hidden states to logits. Each rank has an equal run of the vocabulary, and all end up with all the logits."""
 
-    is_vocabulary = True
+    role = "vocabulary"
 
     def __init__(self, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         """`scale` multiplies the logits."""
@@ -50,8 +51,8 @@ class LmHead(MatrixLayer):
         self.scale = scale
         self._is_reordered = False
 
-    def shards(self, path: str, rank: Rank) -> list[Shard]:
-        own = rank.padded_share(self.vocab_size)
+    def shards(self, path: str, placement: Placement) -> list[Shard]:
+        own = placement.rank.padded_share(self.vocab_size)
         return [Shard(path, self.vocab_size, self.hidden_size, own, range(self.hidden_size))]
 
     def matrix_shape(self, path: str, placement: Placement) -> MatrixShape:
@@ -103,8 +104,8 @@ class TiedLmHead(LmHead):
         self._embedding = Borrowed(embedding)
         self._embedding_path = embedding_path
 
-    def shards(self, path: str, rank: Rank) -> list[Shard]:
-        return super().shards(self._embedding_path, rank)
+    def shards(self, path: str, placement: Placement) -> list[Shard]:
+        return super().shards(self._embedding_path, placement)
 
     def loaded_bytes(self, path: str, placement: Placement) -> int:
         return 0 if placement.rank.size == 1 else super().loaded_bytes(path, placement)

@@ -5,7 +5,7 @@ import json
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,6 +62,12 @@ class Weights:
     def rename(self, rule: Callable[[str], str | None]) -> None:
         """Maps the files' names to the network's, before anything is taken. None drops a tensor."""
 
+    def unstack(self, name: str, names: Sequence[str], transposed: bool = False) -> None:
+        """Offers a tensor's slices along its first dimension in its place, under `names`.
+
+        A tensor with one value is offered under each of them. With `transposed`, so are the slices, which are matrices.
+        """
+
     def check(self, expected: Mapping[str, StoredTensor]) -> None:
         """Refuses a missing, misshapen, mistyped or unknown tensor by name, from the files' headers alone."""
 
@@ -99,13 +105,22 @@ class _Stored(NamedTuple):
 
     file: WeightFile
     name: str  # in that file
+    place: int | None = None  # along the first dimension of that tensor, if it is one of a stack
+    transposed: bool = False
 
     @property
     def spec(self) -> TensorSpec:
-        return self.file.specs[self.name]
+        shape, dtype = self.file.specs[self.name]
+        if self.place is not None:
+            shape = shape[1:]
+        return TensorSpec(shape[::-1] if self.transposed else shape, dtype)
 
     def read(self, region: Region) -> Tensor:
-        return self.file.read(self.name, region)
+        if self.place is None:
+            return self.file.read(self.name, region)
+        if self.transposed:
+            return self._replace(transposed=False).read(region[::-1]).T
+        return self.file.read(self.name, (range(self.place, self.place + 1), *region))[0]
 
 
 class Checkpoint(Weights):
@@ -142,6 +157,21 @@ class Checkpoint(Weights):
                 offered.add(new_name)
         self._stored = renamed
         self.names = offered
+
+    def unstack(self, name: str, names: Sequence[str], transposed: bool = False) -> None:
+        stored = self._stored.pop(name)
+        self.names.remove(name)
+        shape = stored.spec.shape
+        is_shared = math.prod(shape) == 1
+        if not is_shared and (shape[0] != len(names) or (transposed and len(shape) != 3)):
+            raise ConfigError(
+                f"{self._folder}: {stored.name} is {list(shape)}, but must be a stack of {len(names)}. {_MISMATCH}"
+            )
+        for place, new_name in enumerate(names):
+            if new_name in self._stored:
+                raise ConfigError(f"{self._folder}: {new_name} is stored both apart and in {stored.name}")
+            self._stored[new_name] = stored if is_shared else stored._replace(place=place, transposed=transposed)
+        self.names.update(names)
 
     def check(self, expected: Mapping[str, StoredTensor]) -> None:
         for name, tensor in expected.items():

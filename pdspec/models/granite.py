@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pdspec.cache.caches import LayerCache
 from pdspec.core.config_reader import ConfigReader
 from pdspec.core.model_config import ModelConfig
+from pdspec.core.moe_config import MoeConfig
 from pdspec.layers.attention import Attention
 from pdspec.layers.causal_lm import CausalLM, DecoderLayer
 from pdspec.layers.norm import Residual
@@ -23,8 +24,8 @@ class GraniteConfig(ModelConfig):
 
 
 class GraniteLayer(DecoderLayer):
-    def __init__(self, config: GraniteConfig) -> None:
-        super().__init__(config, Attention(config, window=0, rope=config.rope))
+    def __init__(self, config: GraniteConfig, mlp: nn.Module | None = None, mlp_name: str = "mlp") -> None:
+        super().__init__(config, Attention(config, window=0, rope=config.rope), mlp, mlp_name)
         self._multiplier = config.residual_multiplier
 
     def forward(self, residual: Residual, cache: LayerCache) -> None:
@@ -33,7 +34,7 @@ class GraniteLayer(DecoderLayer):
         residual.add(self.kernels.scale(update, self._multiplier))
 
         x = residual.normed(self.post_attention_layernorm)
-        update = self.mlp(x)
+        update = self.feed_forward(x, cache)
         residual.add(self.kernels.scale(update, self._multiplier))
 
 
@@ -46,21 +47,26 @@ class Granite(CausalLM):
 
     @classmethod
     def read_config(cls, config: ConfigReader) -> GraniteConfig:
-        config.require("hidden_act", "silu")
-        attention_bias = config.flag("attention_bias")
-        return GraniteConfig.read(
-            config,
-            qkv_bias=attention_bias,
-            output_bias=attention_bias,
-            mlp_bias=config.flag("mlp_bias"),
-            attention_scale=config.number("attention_multiplier", 1),
-            embedding_multiplier=config.number("embedding_multiplier", 1),
-            residual_multiplier=config.number("residual_multiplier", 1),
-            logits_scaling=config.number("logits_scaling", 1),
-        )
+        return read_granite(config)
 
     def build_layer(self, index: int) -> GraniteLayer:
         return GraniteLayer(self.config)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.kernels.scale(super().embed(tokens), self.config.embedding_multiplier)
+
+
+def read_granite(config: ConfigReader, moe: MoeConfig | None = None) -> GraniteConfig:
+    config.require("hidden_act", "silu")
+    attention_bias = config.flag("attention_bias")
+    return GraniteConfig.read(
+        config,
+        qkv_bias=attention_bias,
+        output_bias=attention_bias,
+        mlp_bias=config.flag("mlp_bias"),
+        attention_scale=config.number("attention_multiplier", 1),
+        embedding_multiplier=config.number("embedding_multiplier", 1),
+        residual_multiplier=config.number("residual_multiplier", 1),
+        logits_scaling=config.number("logits_scaling", 1),
+        moe=moe,
+    )

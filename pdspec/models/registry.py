@@ -49,6 +49,11 @@ def build_model(config: ModelConfig) -> CausalLM:
 
 def _find_family(raw: Mapping[str, Any]) -> type[CausalLM]:
     model_type = str(raw.get("model_type"))
+    if raw.get("index_topk"):
+        raise ConfigError(
+            f"this {model_type} model has a sparse indexer (index_topk in config.json), and pdspec has no sparse "
+            "attention; DeepSeek-V3.1 and GLM-4.5 need none"
+        )
     family = families().get(model_type)
     architectures = raw.get("architectures") or []
     if not isinstance(architectures, list):

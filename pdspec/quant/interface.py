@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from pdspec.kernels.quantized import Form, Weight
+
+# A vocabulary is an embedding or an LM head. A plain module, such as a router, is held in the model's dtype however it
+# is stored.
+Role = Literal["projection", "vocabulary", "plain"]
 
 
 class TensorSpec(NamedTuple):
@@ -28,7 +32,7 @@ class Module:
 
     name: str  # such as model.layers.0.mlp.up_proj
     specs: Mapping[str, TensorSpec]  # of all the checkpoint's tensors; empty if they are made up, or not downloaded yet
-    is_vocabulary: bool = False  # an embedding or an LM head
+    role: Role = "projection"
 
     def spec(self, tensor: str) -> TensorSpec | None:
         return self.specs.get(f"{self.name}.{tensor}")
@@ -37,7 +41,7 @@ class Module:
     def is_plain(self) -> bool:
         """Whether a quantised checkpoint leaves it unquantised. The tensors decide, as skip lists have errors."""
         if not self.specs:
-            return self.is_vocabulary
+            return self.role != "projection"
         weight = self.spec("weight")
         return weight is not None and weight.dtype.is_floating_point and weight.dtype.itemsize > 1
 

@@ -47,4 +47,5 @@ class Unquantized:
         self.forms = [form for form in (self._projections, self._vocabulary) if form]
 
     def scheme(self, module: Module) -> Plain:
-        return Plain(self._vocabulary if module.is_vocabulary else self._projections)
+        forms = {"projection": self._projections, "vocabulary": self._vocabulary}
+        return Plain(forms.get(module.role))

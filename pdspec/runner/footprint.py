@@ -24,7 +24,7 @@ def read_footprint(config: EngineConfig, rank: Rank) -> Footprint:
 
     weights = sum(weight_bytes(*network) for network in networks)
     specs = [spec for network, _ in networks for spec in network.cache_specs()]
-    token_values = sum(2 * len(rank.kv_heads(spec.kv_heads)) * spec.head_dim for spec in specs)
+    token_values = sum(spec.planes * len(rank.kv_heads(spec.kv_heads)) * spec.head_dim for spec in specs)
     token_bytes = token_values * kv_dtype_of(placement).itemsize
     return Footprint(weights, token_bytes, config.context_length or target.config.max_positions)
 

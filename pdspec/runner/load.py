@@ -164,8 +164,7 @@ def _load_weights(sizes: Sizes, target_weights: Weights, kernels: Kernels) -> tu
 
 
 def _log_forms(name: str, network: Network, sizes: Sizes, kernels: Kernels) -> None:
-    forms = dict.fromkeys(shape.form for shape in sizes.matrices(network) if shape.form)
-    for form in forms:
+    for form in sizes.forms(network):
         log.info("The %s has weights of %s; %s", name, form, _describe_activations(form, sizes.dtype, kernels))
 
 

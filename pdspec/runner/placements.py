@@ -23,7 +23,8 @@ def target_placement(config: EngineConfig, raw: Mapping[str, Any], rank: Rank) -
             f"give --dtype {config.kv_cache_dtype} too, or leave the flag out"
         )
     weight_format = read_format(raw, config.model.quantization)
-    return Placement(rank, getattr(torch, name), weight_format, scales_kv=config.kv_cache_dtype == "fp8_e4m3")
+    scales_kv = config.kv_cache_dtype == "fp8_e4m3"
+    return Placement(rank, getattr(torch, name), weight_format, scales_kv, ep_size=config.device.ep_size)
 
 
 def draft_placement(target: Placement, raw: Mapping[str, Any], source: ModelSource) -> Placement:

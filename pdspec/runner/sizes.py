@@ -12,12 +12,15 @@ from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Part, Rank
 from pdspec.core.model_config import ModelConfig
+from pdspec.core.moe_config import Routing
 from pdspec.kernels.interface import Kernels
 from pdspec.kernels.quantized import Form
 from pdspec.layers.attention import require_heads
 from pdspec.layers.base import Layer, MatrixShape, Network, Placement
 from pdspec.layers.causal_lm import CausalLM
+from pdspec.layers.experts import ExpertsShape, RoutedExperts
 from pdspec.layers.matrix import MatrixLayer
+from pdspec.layers.moe import RouterLayer
 from pdspec.layers.norm import RMSNorm
 from pdspec.loader import hub
 from pdspec.loader.checkpoint import Weights, open_weights
@@ -55,6 +58,8 @@ class Sizes:
         placements: dict[Network, Placement] = {model: target_placement(config, raw, rank)}
         dtype = placements[model].dtype
         require_heads(model.config, rank.size)
+        if config.device.ep_size > 1 and not model.config.moe:
+            raise ConfigError(f"--ep-size is {config.device.ep_size}, but the model has no experts; leave it out")
         quantization = format_identity(raw, config.model.quantization)
 
         positions = model.config.max_positions
@@ -175,6 +180,30 @@ class Sizes:
                     shapes.append(module.matrix_shape(path, self.placements[each]))
         return list(dict.fromkeys(shape for shape in shapes if shape))
 
+    def experts(self, network: Network | None = None) -> list[ExpertsShape]:
+        """Each different layer of experts, as this rank holds it: of one network, or of all."""
+        shapes = []
+        for each in [network] if network else self.placements:
+            for path, module in each.named_modules():
+                if isinstance(module, RoutedExperts):
+                    shapes.append(module.shape(path, self.placements[each]))
+        return list(dict.fromkeys(shapes))
+
+    def forms(self, network: Network | None = None) -> list[Form]:
+        """Each different one that quantised matrices and experts have."""
+        shapes = self.matrices(network)
+        shapes += [shape for experts in self.experts(network) for shape in (experts.gate_up, experts.down)]
+        return list(dict.fromkeys(shape.form for shape in shapes if shape.form))
+
+    def routers(self) -> list[tuple[Routing, MatrixShape]]:
+        """Each different one."""
+        routers = []
+        for network, placement in self.placements.items():
+            for path, module in network.named_modules():
+                if isinstance(module, RouterLayer):
+                    routers.append((module.routing, module.matrix_shape(path, placement)))
+        return list(dict.fromkeys(routers))
+
     def rounded_forms(self) -> list[Form]:
         """Those that matrices are quantised to as they are loaded."""
         formats = (placement.weight_format for placement in self.placements.values())
@@ -185,8 +214,8 @@ class Sizes:
         shapes = []
         for network, placement in self.placements.items():
             for path, module in network.named_modules():
-                if isinstance(module, MatrixLayer) and module.is_vocabulary:
-                    (table,) = module.shards(path, self.rank)
+                if isinstance(module, MatrixLayer) and module.role == "vocabulary":
+                    (table,) = module.shards(path, placement)
                     shapes.append(MatrixShape(table.outputs, table.inputs, form=module.form(path, placement)))
         return list(dict.fromkeys(shapes))
 
@@ -198,8 +227,10 @@ def _page_tables(target: CausalLM, draft: Draft | None, page_size: int) -> PageT
     specs = target.cache_specs()
     draft_layers = 0.0
     if draft:
-        draft_size = sum(spec.kv_heads * spec.head_dim for spec in draft.network.cache_specs())
-        draft_layers = draft_size / (specs[0].kv_heads * specs[0].head_dim)
+        first, *draft_sizes = (
+            spec.kv_heads * spec.planes * spec.head_dim for spec in (specs[0], *draft.network.cache_specs())
+        )
+        draft_layers = sum(draft_sizes) / first
     return group_layers([spec.kind for spec in specs], page_size, target.config.max_positions, draft_layers)
 
 
@@ -213,7 +244,8 @@ def _page_layout(
                 f"the {name} model's layers differ in their KV heads or head size, {shapes}, and a page has one shape"
             )
         kv_heads, head_dim = shapes[0]
-        return Part(name, dtype_name(dtype), kv_heads, (layers, 2, tables.page_size, head_dim))
+        planes = network.cache_specs()[0].planes
+        return Part(name, dtype_name(dtype), kv_heads, (layers, planes, tables.page_size, head_dim))
 
     parts = [kv("target", target, tables.layers_per_page)]
     if draft:

@@ -125,7 +125,7 @@ def _require_plain_vocabulary(config: EngineConfig, target: ModelConfig) -> None
     weights = open_weights(config.model, torch.float32)
     build_model(target).adapt(weights)
     for tensor in (EMBEDDING, LM_HEAD):
-        module = Module(tensor.removesuffix(".weight"), weights.specs, is_vocabulary=True)
+        module = Module(tensor.removesuffix(".weight"), weights.specs, "vocabulary")
         if any(name.startswith(f"{module.name}.") for name in weights.names) and not module.is_plain:
             raise ConfigError(
                 f"{module.name} is quantised, and a head is trained on a copy of it; "

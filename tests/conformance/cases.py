@@ -1,5 +1,6 @@
 """The conformance suite's cases. A family, a weight format or a drafter enters the suite by one line of CASES."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -71,6 +72,11 @@ class Case:
     write_target: Callable = save  # a weight format's writer also rounds the model's weights to what it stored
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    renamed: str | None = None  # the model_type of a family that transformers knows under another
+
+    @property
+    def has_experts(self):
+        return "num_experts_per_tok" in self.options
 
     @property
     def has_quantised_weights(self):
@@ -82,7 +88,7 @@ class Case:
         return self.has_quantised_weights or self.kv_cache_dtype != "auto"
 
     def oracle(self, noise=0.0):
-        return random_model(self.model_type, noise, **SIZES | self.options)
+        return random_model(self.model_type, noise, **SIZES | copy.deepcopy(self.options))
 
 
 LLAMA3 = {
@@ -109,6 +115,79 @@ KV_SCALES = {
     for name, scale in (("k_proj.k_scale", 0.03), ("v_proj.v_scale", 0.07))
 }
 
+# Six experts, which two or three ranks share evenly, and four do not.
+EXPERTS = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 37}
+WINDOWS = {"sliding_window": 9, "num_hidden_layers": 4}  # in every other layer
+QWEN_MOE = EXPERTS | {"num_experts": 6}
+QWEN2_MOE = QWEN_MOE | {"shared_expert_intermediate_size": 45, "use_sliding_window": True} | WINDOWS
+UNIFORM_MOE = {"num_hidden_layers": 2, "num_experts_per_tok": 3, "num_local_experts": 7, "intermediate_size": 37}
+GPT_OSS = UNIFORM_MOE | WINDOWS | {"rope_parameters": YARN | {"truncate": False}}
+GROUPED = EXPERTS | {
+    "num_experts_per_tok": 3,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "first_k_dense_replace": 1,
+}
+GLM = GROUPED | {"attention_bias": True, "use_qk_norm": True, "head_dim": 20}
+LATENT = GROUPED | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 29,
+    "kv_lora_rank": 38,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 11,
+    "head_dim": 10,  # transformers takes it for the size that RoPE rotates
+    "rope_parameters": YARN | {"mscale": 1.2, "mscale_all_dim": 0.7},
+}
+DEEPSEEK_V2 = LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}
+KIMI = LATENT | {"n_group": 1, "topk_group": 1, "rope_interleave": False, "attention_bias": True}
+# An expert has five groups of 32, which no number of ranks shares evenly.
+BLOCKS = formats.SIZES | {"moe_intermediate_size": 160}
+UNIFORM_BLOCKS = formats.SIZES | {"intermediate_size": 160}
+LATENT_BLOCKS = BLOCKS | {
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 32,
+    "head_dim": 8,
+}
+LATENT_SCALES = {f"model.layers.{layer}.self_attn.kv_scale": torch.tensor(0.03 + layer / 100) for layer in range(2)}
+
+MOE_CASES = {
+    "qwen2-moe": Case("qwen2_moe", QWEN2_MOE, first_layer),
+    "qwen3-moe": Case("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "mixtral": Case("mixtral", UNIFORM_MOE),
+    "granite-moe": Case("granitemoe", UNIFORM_MOE | GRANITE, eagle),
+    "glm4-moe": Case("glm4_moe", GLM),
+    "gpt-oss": Case("gpt_oss", GPT_OSS, first_layer),
+    "deepseek-v2": Case("deepseek_v2", DEEPSEEK_V2, eagle),
+    "deepseek-v3": Case("deepseek_v3", LATENT),
+    "kimi-k2": Case("deepseek_v3", KIMI, renamed="kimi_k2"),
+}
+QUANTISED_MOE_CASES = {
+    "qwen2-moe-gptq": Case(
+        "qwen2_moe", QWEN_MOE | BLOCKS | {"shared_expert_intermediate_size": 160}, write_target=formats.writer("gptq")
+    ),
+    "qwen3-moe-fp8": Case("qwen3_moe", QWEN_MOE | BLOCKS, write_target=formats.writer("fp8-blocks")),
+    "mixtral-awq": Case("mixtral", UNIFORM_MOE | UNIFORM_BLOCKS, write_target=formats.writer("awq")),
+    "granite-moe-int4": Case("granitemoe", UNIFORM_MOE | GRANITE | UNIFORM_BLOCKS, quantization="int4"),
+    "glm4-moe-nvfp4": Case("glm4_moe", GLM | BLOCKS, write_target=formats.writer("nvfp4")),
+    "gpt-oss-mxfp4": Case("gpt_oss", GPT_OSS | UNIFORM_BLOCKS | WINDOWS, first_layer, formats.write_gpt_oss),
+    "deepseek-v2-int4": Case("deepseek_v2", LATENT | LATENT_BLOCKS, quantization="int4"),
+    "deepseek-v3-fp8": Case(
+        "deepseek_v3",
+        LATENT | LATENT_BLOCKS,
+        write_target=formats.writer("fp8-blocks", LATENT_SCALES),
+        kv_cache_dtype="fp8_e4m3",
+    ),
+    "kimi-k2-w4a16": Case(
+        "deepseek_v3", KIMI | LATENT_BLOCKS, write_target=formats.writer("w4a16-ordered"), renamed="kimi_k2"
+    ),
+}
+
 CASES = {
     "llama": Case("llama", BIASES | {"rope_parameters": LLAMA3}),
     "mistral": Case("mistral", {"sliding_window": 13}, first_layer),
@@ -130,6 +209,8 @@ CASES = {
         "llama", formats.SIZES, write_target=formats.writer("nvfp4", KV_SCALES), kv_cache_dtype="fp8_e4m3"
     ),
     "fp8-kv": Case("ministral", MOSTLY_SLIDING, first_layer, kv_cache_dtype="fp8_e4m3"),
+    **MOE_CASES,
+    **QUANTISED_MOE_CASES,
 }
 
 
@@ -163,8 +244,8 @@ class Written:
         flags = f"--dtype {config.dtype} --kv-cache-dtype {config.kv_cache_dtype}"
         return f"{flags} --quantization {self.case.quantization or 'unquant'}"
 
-    def load(self, kernels, dtype=torch.float32):
-        return networks.load(self.target, kernels, dtype, quantization=self.case.quantization).model
+    def load(self, kernels, dtype=torch.float32, ep_size=1):
+        return networks.load(self.target, kernels, dtype, quantization=self.case.quantization, ep_size=ep_size).model
 
     def config(self, tree=False, pool_tokens=1024, **scheduler):
         draft = DraftConfig(None, ModelSource(self.draft), TREE) if tree else None
@@ -189,6 +270,8 @@ def write_case(case, folder: Path):
         for parameter in oracle.parameters():
             parameter.copy_(parameter.half().bfloat16())  # so that every --dtype quantises the same numbers
     target = case.write_target(folder / "target", oracle, torch.float32)
+    if case.renamed:
+        formats.change_config(target, model_type=case.renamed)
     if case.quantization:
         networks.round_as_at_load(oracle, case.quantization)
     return Written(case, oracle, target, case.write_draft(case, folder / "draft"))

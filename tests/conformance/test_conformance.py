@@ -28,7 +28,7 @@ from tests.conformance.cases import CASES, PAGE_SIZE, REQUESTS, TREE
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import fixed_tree, split
 from tests.support.networks import logits_in_chunks
-from tests.support.offline import joined, longest_step, start, steps_of
+from tests.support.offline import joined, longest_step, start, steps_of, with_device
 from tests.support.ranks import on_ranks, sharded_engine
 
 TOKENS = random_prompt(100)
@@ -38,6 +38,12 @@ INT8_TOLERANCE = 5e-2  # where products round their activations
 
 def assert_near(logits, expected, tolerance=FLOAT32_TOLERANCE):
     assert_close(logits, expected, atol=tolerance * expected.abs().max().item(), rtol=0)
+
+
+def assert_mostly_near(logits, expected, tolerance):
+    """For experts in 16 bits. Rounding changes a route at a near-tie, and with it all of that token's logits."""
+    errors = (logits - expected).abs().amax(1) / expected.abs().max()
+    assert errors.quantile(0.8) <= tolerance
 
 
 def engine_of(config, check=False):
@@ -74,7 +80,7 @@ def test_all_that_is_registered_has_a_case(tmp_path_factory):
         sizes = Sizes.read(written.config(tree=True), ReferenceKernels())
         covered |= {type(sizes.model), type(sizes.placements[sizes.model].weight_format), sizes.draft.algorithm}
         checked = sizes.checked(open_weights(sizes.config.model, sizes.dtype))
-        forms |= {shape.form for shape in checked.matrices() if shape.form}
+        forms.update(checked.forms())
     algorithms = {algorithm for draft in ours(drafts()) for algorithm in draft.algorithms}
     assert ours(families().values()) | ours(formats().values()) | algorithms <= covered
     assert {form.codes for form in forms} == set(typing.get_args(Codes))
@@ -91,8 +97,9 @@ def test_logits_match_transformers_on_the_fast_path(written, dtype, tolerance, c
     for parameter in oracle.parameters():
         parameter.copy_(parameter.to(dtype))
     expected = oracle(torch.tensor([TOKENS])).logits[0]
+    compare = assert_mostly_near if written.case.has_experts and dtype != torch.float32 else assert_near
     for kernels in (NativeKernels(2), ReferenceKernels()):
-        assert_near(logits_in_chunks(written.load(kernels, dtype), TOKENS, dtype), expected, tolerance)
+        compare(logits_in_chunks(written.load(kernels, dtype), TOKENS, dtype), expected, tolerance)
     assert "fast path" not in caplog.text
 
 
@@ -180,19 +187,36 @@ def ids_after_losing_decode(cluster, body):
     return ids
 
 
+def assert_near_on_ranks(written, size, ep_size):
+    def logits_on(group):
+        return logits_in_chunks(written.load(NativeKernels(1, group=group), ep_size=ep_size), TOKENS)
+
+    oracle = written.oracle(torch.tensor([TOKENS])).logits[0]
+    for logits in on_ranks(size, logits_on):
+        assert_near(logits, oracle)
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_on_several_ranks(written, expected_steps, size, monkeypatch):
-    """Logits are near one rank's. Within a layout, batching and speculation change no token."""
-    oracle = written.oracle(torch.tensor([TOKENS])).logits[0]
-    for logits in on_ranks(size, lambda group: logits_in_chunks(written.load(NativeKernels(1, group=group)), TOKENS)):
-        assert_near(logits, oracle)
+    """Logits are near one rank's. Within a layout, batching and speculation change no token.
+
+    Three ranks hold whole experts, and two share each.
+    """
+    ep_size = 3 if written.case.has_experts and size == 3 else 1
+
+    def config(**options):
+        return with_device(written.config(**options), ep_size=ep_size)
+
+    assert_near_on_ranks(written, size, ep_size)
+    if ep_size > 1:
+        assert_near_on_ranks(written, 4, 2)
     expected_steps = expected_steps[2:5]
     if written.case.rounds:  # a last bit may then change a code, and so a token, between layouts
-        with sharded_engine(written.config(tree=True), size, monkeypatch) as engine:
+        with sharded_engine(config(tree=True), size, monkeypatch) as engine:
             expected_steps = [steps_of(engine, [request])[0] for request in REQUESTS[2:5]]
-        with sharded_engine(written.config(), size, monkeypatch) as engine:
+        with sharded_engine(config(), size, monkeypatch) as engine:
             assert joined(steps_of(engine, REQUESTS[2:5])) == joined(expected_steps)
-    with sharded_engine(written.config(tree=True, chunk_size=23), size, monkeypatch) as engine:
+    with sharded_engine(config(tree=True, chunk_size=23), size, monkeypatch) as engine:
         assert steps_of(engine, REQUESTS[2:5]) == expected_steps
 
 

@@ -27,12 +27,19 @@ def random_model(family="llama", noise=0.0, seed=0, **overrides):
         "pad_token_id": None,
     }
     config = transformers.AutoConfig.for_model(family, **sizes | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    # The other ways to run experts need aligned sizes.
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    model.eval().requires_grad_(False)
     values = torch.Generator().manual_seed(seed)
     jitter = torch.Generator().manual_seed(seed + 1)
-    for name, parameter in model.named_parameters():
+    corrections = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for name, parameter in [*model.named_parameters(), *corrections]:
         # Large enough that attention, and so every slot of KV, changes the output.
-        scale = 0.2 if parameter.ndim == 1 else 1.0 if "embed" in name else 1.2 * parameter.shape[1] ** -0.5
+        scale = 0.2 if parameter.ndim == 1 else 1.0 if "embed" in name else 1.2 * parameter.shape[-1] ** -0.5
+        if name.endswith(("sinks", "gate_up_proj_bias")):
+            scale = 4.0  # so that some sinks take most of the weight, and some gates are clamped
+        if family == "gpt_oss" and name.endswith("down_proj"):
+            scale /= 20  # which makes up for that
         sample = torch.randn(parameter.shape, generator=values) + noise * torch.randn(parameter.shape, generator=jitter)
         parameter.copy_(sample * scale + ("norm" in name))
     return model

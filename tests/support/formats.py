@@ -6,6 +6,7 @@ and the weight that they stand for.
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -16,17 +17,47 @@ from tests.support.checkpoints import save
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 GROUP = 32
+PROJECTION = re.compile(r"(.*(_proj|_proj_with_mqa|\.w[123]|put_linear))\.weight")
 
 
 def write(folder, model, dtype, settings, pack, extras=None):
     """Leaves `model` with the weights that were stored. `pack` also takes the module's name."""
     save(folder, model, dtype)
     changes = dict(extras or {})
-    for name, module in model.named_modules():
-        if name.endswith("_proj"):
-            tensors, weight = pack(name, module.weight.float())
-            module.weight.copy_(weight)
-            changes |= {f"{name}.weight": None} | {f"{name}.{key}": tensor for key, tensor in tensors.items()}
+    stored = {}
+    for name, weight in load_file(Path(folder, "model.safetensors")).items():
+        if match := PROJECTION.fullmatch(name):
+            tensors, stored[name] = pack_each(pack, match[1], weight.float())
+            changes |= {name: None} | {f"{match[1]}.{key}": tensor for key, tensor in tensors.items()}
+    return finish(folder, model, stored, changes, settings)
+
+
+def write_gpt_oss(folder, model, dtype=torch.float32):
+    """Only the experts, which are stored transposed while they are plain."""
+    save(folder, model, dtype)
+    changes = {}
+    stored = {}
+    for name, weight in load_file(Path(folder, "model.safetensors")).items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            tensors, rounded = pack_each(pack_mxfp4, name, weight.float().mT)
+            stored[name] = rounded.mT
+            blocks = tensors["weight_packed"].unflatten(2, (-1, 16))
+            changes |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": tensors["weight_scale"]}
+    return finish(folder, model, stored, changes, {"quant_method": "mxfp4"})
+
+
+def pack_each(pack, name, weight):
+    """A matrix, or a stack of experts' matrices."""
+    if weight.ndim == 2:
+        return pack(name, weight)
+    tensors, stored = zip(*(pack(name, matrix) for matrix in weight), strict=True)
+    return {key: torch.stack([each[key] for each in tensors]) for key in tensors[0]}, torch.stack(stored)
+
+
+def finish(folder, model, stored, changes, settings):
+    """transformers reads the `stored` weights back, as its names for experts differ from the file's."""
+    change_tensors(folder, stored)
+    model.load_state_dict(type(model).from_pretrained(folder, dtype=torch.float32).state_dict())
     change_tensors(folder, changes)
     change_config(folder, quantization_config=settings)
     return str(folder)

@@ -8,11 +8,11 @@ from pdspec.device.batch import ForwardBatch
 from pdspec.kernels.interface import KvCache
 
 
-def make_kv(heads, layers, head_dim, dtype, page_size=4, requests=3, pages_each=40):
+def make_kv(heads, layers, head_dim, dtype, page_size=4, requests=3, pages_each=40, planes=2):
     """Zeroed pages, dealt to the requests in a scattered order."""
     pages = requests * pages_each
     order = torch.randperm(pages, generator=torch.Generator().manual_seed(0)) + 1
-    data = torch.zeros(1 + pages, heads, layers, 2, page_size, head_dim, dtype=dtype)
+    data = torch.zeros(1 + pages, heads, layers, planes, page_size, head_dim, dtype=dtype)
     return KvCache(data, order.view(requests, pages_each).int())
 
 

@@ -50,30 +50,30 @@ PDSPEC_INLINE BlockScale round_block(const float* x, int64_t count, int offset, 
   return {scale, -offset * int32_t(sum), sum * scale};
 }
 
+// `x` is the vector of one token of a tile.
 template <int Size>
-void round_tile(const Linear& op, const IntegerActivations& out, Range tokens) {
-  const Codes kind = op.weight.quant.codes;
+void round_token(const Packed& weight, const float* x, const IntegerActivations& out, Range tile, int64_t token) {
+  const Codes kind = weight.quant.codes;
   int offset = 0;
   with_codes(kind, [&](auto codes) { offset = Dot<decltype(codes)::value>::kOffset; });
-  const int64_t inputs = op.weight.inputs;
-  const int64_t rows = tokens.size();
-  int8_t* codes = out.codes + tokens.begin * out.blocks * Size;
-  BlockScale* scales = out.scales + tokens.begin * out.blocks;
-  for (int64_t row = 0; row < rows; ++row) {
-    const float* x = op.x + (tokens.begin + row) * inputs;
-    for (int64_t block = 0, blocks = out.blocks; block < blocks; ++block) {
-      int8_t* own_codes = codes + block * rows * Size + row * kStep;
-      BlockScale scale = round_block<Size>(x + block * Size, inputs - block * Size, offset, own_codes, rows * kStep);
-      scale.scale *= value_of_level(kind);
-      scales[block * rows + row] = scale;
-    }
+  const int64_t inputs = weight.inputs;
+  const int64_t rows = tile.size();
+  const int64_t row = token - tile.begin;
+  int8_t* codes = out.codes + tile.begin * out.blocks * Size;
+  BlockScale* scales = out.scales + tile.begin * out.blocks;
+  for (int64_t block = 0, blocks = out.blocks; block < blocks; ++block) {
+    int8_t* own_codes = codes + block * rows * Size + row * kStep;
+    BlockScale scale = round_block<Size>(x + block * Size, inputs - block * Size, offset, own_codes, rows * kStep);
+    scale.scale *= value_of_level(kind);
+    scales[block * rows + row] = scale;
   }
 }
 
-inline void round_activations(const Linear& op, const IntegerActivations& out, int64_t tile) {
-  if (out.block_size == 16) return round_tile<16>(op, out, out.tokens(tile));
-  if (out.block_size == 32) return round_tile<32>(op, out, out.tokens(tile));
-  return round_tile<kLargestBlock>(op, out, out.tokens(tile));
+inline void round_activations(const Packed& weight, const float* x, const IntegerActivations& out, Range tile,
+                              int64_t token) {
+  if (out.block_size == 16) return round_token<16>(weight, x, out, tile, token);
+  if (out.block_size == 32) return round_token<32>(weight, x, out, tile, token);
+  return round_token<kLargestBlock>(weight, x, out, tile, token);
 }
 
 }  // namespace

@@ -54,14 +54,14 @@ PDSPEC_INLINE Range slots_of(const Attention& op, Range tokens, int64_t part) {
   return slots;
 }
 
-// Calls body(query, offset) for the tokens' queries on one KV head. The offset is into op.q and op.out.
+// Calls body(query, place) for the tokens' queries on one KV head. The place is among all the heads of op.q and op.out.
 template <class Body>
 PDSPEC_INLINE void for_each_query(const Attention& op, Range tokens, int64_t head, Body body) {
   const int64_t group = op.q_heads / op.kv.heads;
   int64_t query = 0;
   for (int64_t token = tokens.begin; token < tokens.end; ++token)
     for (int64_t q_head = head * group; q_head < (head + 1) * group; ++q_head)
-      body(query++, (token * op.q_heads + q_head) * op.kv.head_dim);
+      body(query++, token * op.q_heads + q_head);
 }
 
 template <class T>
@@ -81,8 +81,8 @@ void attend_typed(const Attention& op, Range tokens, int64_t head, int64_t part,
   const Range slots{needed.begin / kPanel * kPanel, needed.end};  // from the start of a panel
   const int32_t* pages = op.page_table + op.req_indices[tokens.begin] * op.table_stride;
 
-  for_each_query(op, tokens, head, [&](int64_t i, int64_t offset) {
-    for (int64_t d = 0; d < dim; ++d) q[i * wide_dim + d] = op.q[offset + d] * op.scale;
+  for_each_query(op, tokens, head, [&](int64_t i, int64_t place) {
+    for (int64_t d = 0; d < dim; ++d) q[i * wide_dim + d] = op.q[place * dim + d] * op.scale;
   });
   const SlotAddresses<T> addresses(op.kv, pages, head, needed);
   score_keys(q, queries, dim, addresses.keys(), slots.size(), scores, panel);
@@ -92,7 +92,7 @@ void attend_typed(const Attention& op, Range tokens, int64_t head, int64_t part,
     for (int64_t i = token * group; i < (token + 1) * group; ++i)
       softmax(scores + i * kSlotsPerPart, slots, own, result.best[i], result.sum[i]);
   }
-  mix_values(scores, queries, dim, addresses.values(), slots.size(), result, panel);
+  mix_values(scores, queries, op.kv.value_dim(), addresses.values(), slots.size(), result, panel);
 }
 
 inline void attend(const Attention& op, Range tokens, int64_t head, int64_t part, const Partial& result,
@@ -125,9 +125,12 @@ inline void merge(const Partial& total, const Partial& next, int64_t queries, in
 
 // Writes the tokens' output, from the total of all their parts.
 inline void normalize(const Attention& op, Range tokens, int64_t head, const Partial& total) {
-  for_each_query(op, tokens, head, [&](int64_t i, int64_t offset) {
-    const float share = 1.f / total.sum[i];
-    for (int64_t d = 0; d < op.kv.head_dim; ++d) op.out[offset + d] = total.out[i * total.stride + d] * share;
+  const int64_t dim = op.kv.value_dim();
+  for_each_query(op, tokens, head, [&](int64_t i, int64_t place) {
+    float sum = total.sum[i];
+    if (op.sinks) sum += exp(splat(op.sinks[place % op.q_heads] - total.best[i]))[0];
+    const float share = op.out_scale / sum;
+    for (int64_t d = 0; d < dim; ++d) op.out[place * dim + d] = total.out[i * total.stride + d] * share;
   });
 }
 

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "integer_linear.h"
 #include "linear.h"
+#include "routing.h"
 #include "rowwise.h"
 #include "sampler.h"
 #include "search.h"
@@ -22,6 +23,11 @@ const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA),
                      search_scales,
                      norm,
                      rope,
+                     rotate,
+                     store_latent,
+                     route,
+                     sigmoid,
+                     add_scaled,
                      attend,
                      merge,
                      normalize,

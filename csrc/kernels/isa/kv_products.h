@@ -32,7 +32,7 @@ class SlotAddresses {
     }
     for (int64_t i = 0; i < early; ++i) all_[i] = all_[early];
     for (; next < all_ + count_; ++next) *next = next[-1];
-    for (int64_t i = 0; i < count_; ++i) all_[count_ + i] = all_[i] + kv.page_size * kv.head_dim;
+    for (int64_t i = 0; i < count_; ++i) all_[count_ + i] = all_[i] + kv.value_offset();
     for (int64_t i = 0; i < kSlotsAhead; ++i) all_[2 * count_ + i] = all_[2 * count_ - 1];
   }
 

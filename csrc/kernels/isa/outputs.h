@@ -13,6 +13,15 @@ PDSPEC_INLINE Vec activate(Gate gate, Vec x) {
   return x / (1.f + exp(-u));
 }
 
+// The comparisons let a NaN through.
+PDSPEC_INLINE Vec clamped_swiglu(Vec gate, Vec up) {
+  const Vec limit = splat(7.f);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up;
+  up = up < -limit ? -limit : up;
+  return gate / (1.f + exp(-1.702f * gate)) * (up + 1.f);
+}
+
 inline void write_panel(const Linear& op, Range tokens, int64_t panel, const float* sums) {
   const Packed& weight = op.weight;
   const int64_t column = panel * (weight.gated() ? kLanes : kPanel);
@@ -28,8 +37,10 @@ inline void write_panel(const Linear& op, Range tokens, int64_t panel, const flo
       low += load(weight.bias + panel * kPanel);
       high += load(weight.bias + panel * kPanel + kLanes);
     }
-    float* out = op.out + token * weight.outputs + column;
-    if (weight.gated()) {
+    float* out = op.out + token * op.out_stride + column;
+    if (weight.gate == Gate::clamped_swiglu) {
+      store(out, clamped_swiglu(low, high), left);
+    } else if (weight.gated()) {
       store(out, activate(weight.gate, low) * high, left);
     } else {
       store(out, low, left);

@@ -1,10 +1,9 @@
 """Passes tensors to the C++ kernels. Activations are float32, whatever the type of the weights and KV."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,23 +12,27 @@ from pdspec.core.request import MAX_TOP_LOGPROBS
 from pdspec.device.batch import Accepted, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
 from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
-from pdspec.kernels.interface import Forward, Gate, KvCache, Matrix, Rotary, require_activations, require_gate
+from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
+from pdspec.kernels.interface import Forward, KvCache, LatentUp, Rotary
+from pdspec.kernels.matrix import Gate, Matrix, require_gate
+from pdspec.kernels.native import attention as kv_ops
+from pdspec.kernels.native import experts as expert_ops
 from pdspec.kernels.native.addresses import address, floats, longs
 from pdspec.kernels.native.indexing import NativeIndexing, accept
-from pdspec.kernels.native.packing import DTYPES, PackedMatrix, Packer, has_integer_dots
+from pdspec.kernels.native.packing import PackedExperts, PackedMatrix, Packer, has_integer_dots
 from pdspec.kernels.native.replay import Launcher, Replayed
 from pdspec.kernels.quantized import Form, Quantized, Weight
 from pdspec.kernels.reference.logits import gather_logprobs, mask, penalise
 from pdspec.kernels.reference.trees import TreeOps
 
-_Method = TypeVar("_Method", bound=Callable[..., Tensor])
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _recordable(method: _Method) -> _Method:
     """Marks a kernel that a recording can hold. Its own allocations and views are hidden from the guard."""
 
     @functools.wraps(method)
-    def call(self: "NativeKernels", *args: Any, **kwargs: Any) -> Tensor:
+    def call(self: "NativeKernels", *args: Any, **kwargs: Any) -> Any:
         tape = self._launcher.tape
         if tape is None:
             return method(self, *args, **kwargs)
@@ -73,7 +76,7 @@ class NativeKernels(TreeOps):
 
     @_recordable
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        x = self._activations(x)
+        x = self._launcher.activations(x)
         num_tokens, inputs = x.shape
         if inputs != matrix.inputs:
             raise ValueError(f"rows of {inputs} cannot multiply a matrix of {matrix.inputs} inputs")
@@ -91,7 +94,7 @@ class NativeKernels(TreeOps):
 
     @_recordable
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
-        residual = self._activations(x)
+        residual = self._launcher.activations(x)
         num_tokens, size = x.shape
         if weight.shape != (size,):
             raise ValueError(f"rows of {size} cannot take a norm's weight of shape {list(weight.shape)}")
@@ -107,7 +110,7 @@ class NativeKernels(TreeOps):
 
     @_recordable
     def join(self, *parts: Tensor) -> Tensor:
-        parts = tuple(map(self._activations, parts))
+        parts = tuple(map(self._launcher.activations, parts))
         num_tokens = parts[0].shape[0]
         if any(part.shape[0] != num_tokens for part in parts):
             raise ValueError(f"parts of {[len(part) for part in parts]} tokens cannot be joined")
@@ -121,42 +124,20 @@ class NativeKernels(TreeOps):
 
     @_recordable
     def add(self, x: Tensor, update: Tensor) -> Tensor:
-        out = self._activations(x)
+        out = self._launcher.activations(x)
         update = self._update(update, x)
         op = _kernels.place(floats(update), floats(out), x.shape[1], x.shape[1], True)
         return _write_back(self._launcher.run(op, out), x)
 
     @_recordable
     def scale(self, x: Tensor, factor: float) -> Tensor:
-        out = self._activations(x)
+        out = self._launcher.activations(x)
         op = _kernels.scale(floats(out), x.shape[1], factor)
         return _write_back(self._launcher.run(op, out), x)
 
     @_recordable
     def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
-        _, kv_heads, _, _, _, head_dim = kv.data.shape
-        qkv = self._activations(qkv, batch)
-        positions = self._launcher.per_token(batch.positions)
-        slots = self._launcher.per_token(batch.slots)
-        table = self._launcher.dense(rotary.table)
-        q_norm = None if rotary.q_norm is None else self._launcher.dense(rotary.q_norm)
-        k_norm = None if rotary.k_norm is None else self._launcher.dense(rotary.k_norm)
-        q = self._launcher.empty(qkv.shape[0], qkv.shape[1] - 2 * kv_heads * head_dim)
-        op = _kernels.rope(
-            floats(qkv),
-            floats(table),
-            floats(q_norm),
-            floats(k_norm),
-            rotary.eps,
-            longs(positions),
-            longs(slots),
-            _layer_kv(kv, layer),
-            q.shape[1] // head_dim,
-            floats(q),
-            rotary.key_scale,
-            rotary.value_scale,
-        )
-        return self._launcher.run(op, q)
+        return kv_ops.rope_and_store(self._launcher, qkv, batch, rotary, kv, layer)
 
     @_recordable
     def attention(
@@ -167,35 +148,36 @@ class NativeKernels(TreeOps):
         layer: int,
         window: int = 0,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        head_dim = kv.data.shape[5]
-        if scale is None:
-            scale = _default_scale(head_dim)
-        q = self._activations(q, batch)
-        req_indices = self._launcher.per_token(batch.req_indices)
-        prefixes = self._launcher.per_token(batch.prefixes)
-        masks = self._launcher.per_token(batch.masks)
-        page_table = self._launcher.dense(kv.page_table)
-        out = self._launcher.empty(*q.shape)
-        op = _kernels.attention(
-            floats(q),
-            _layer_kv(kv, layer),
-            address(page_table, torch.int32),
-            page_table.shape[1],
-            longs(req_indices),
-            longs(prefixes),
-            longs(masks),
-            q.shape[1] // head_dim,
-            window,
-            scale,
-            floats(out),
-        )
-        return self._launcher.run(op, out)
+        return kv_ops.attention(self._launcher, q, batch, kv, layer, window, scale, sinks)
 
-    def _activations(self, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
-        """`x`, or a contiguous copy. The kernels trust their addresses, so shapes are checked here."""
-        require_activations(x, batch)
-        return self._launcher.per_token(x)
+    def pack_latent(self, keys_up: Tensor, values_up: Tensor) -> LatentUp:
+        return self._packer.pack_latent(keys_up, values_up)
+
+    @_recordable
+    def store_latent(self, compressed: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> None:
+        kv_ops.store_latent(self._launcher, compressed, batch, rotary, kv, layer)
+
+    @_recordable
+    def latent_attention(
+        self, q: Tensor, batch: ForwardBatch, rotary: Rotary, up: LatentUp, kv: KvCache, layer: int, scale: float
+    ) -> Tensor:
+        return kv_ops.latent_attention(self._launcher, q, batch, rotary, up, kv, layer, scale)
+
+    def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> Experts:
+        require_gate(gate)
+        return self._packer.pack_experts(weights, held, gate)
+
+    @_recordable
+    def route(self, x: Tensor, router: Router, slots: Tensor, page_size: int) -> Routes:
+        return expert_ops.route(self._launcher, self.linear(x, router.matrix), router, slots, page_size)
+
+    @_recordable
+    def experts(self, x: Tensor, routes: Routes, experts: Experts, shared: SharedExpert | None = None) -> Tensor:
+        return expert_ops.mix(
+            self._launcher, self._launcher.activations(x), routes, cast(PackedExperts, experts), shared
+        )
 
     def _update(self, update: Tensor, x: Tensor) -> Tensor:
         """What is added to `x`, broadcast as PyTorch would."""
@@ -271,21 +253,8 @@ class NativeKernels(TreeOps):
         return forward if self.group.rank.size > 1 else cast(Forward, Replayed(self._launcher, forward))
 
 
-@functools.cache
-def _default_scale(head_dim: int) -> float:
-    """Rounded to float32 after the root and after the division. Rounding once would change some models' last bits."""
-    return float(np.reciprocal(np.sqrt(np.float32(head_dim))))
-
-
 def _write_back(result: Tensor, x: Tensor) -> Tensor:
     """Completes an operation in place on `x`, which may have run on a contiguous copy."""
     if result is not x:
         x.copy_(result)
     return x
-
-
-def _layer_kv(kv: KvCache, layer: int) -> _kernels.LayerKv:
-    pages = kv.layer(layer)
-    _, kv_heads, _, page_size, head_dim = pages.shape
-    dtype = DTYPES[pages.dtype]
-    return _kernels.LayerKv(pages.data_ptr(), dtype, pages.stride(0), pages.stride(1), kv_heads, page_size, head_dim)

@@ -1,5 +1,6 @@
 """Lays matrices out in the C++ kernels' panels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,9 @@ from torch import Tensor
 
 from pdspec import _kernels
 from pdspec.device.memory import Arena
-from pdspec.kernels.interface import Gate, Matrix
+from pdspec.kernels.experts import Experts, ExpertWeights
+from pdspec.kernels.interface import LatentUp
+from pdspec.kernels.matrix import Gate, Matrix
 from pdspec.kernels.quantized import FP8, Form, Quantized, Weight, values_of
 from pdspec.kernels.reference.search import PEAKS, SCALE_DTYPE
 
@@ -17,7 +20,6 @@ DTYPES = {
     torch.float16: _kernels.DType.f16,
     FP8: _kernels.DType.f8,
 }
-_GATES = {None: _kernels.Gate.none, "silu": _kernels.Gate.silu, "gelu_tanh": _kernels.Gate.gelu_tanh}
 _LARGEST_BLOCK = 64  # of int8 activations
 
 
@@ -26,6 +28,18 @@ class PackedMatrix(Matrix):
     native: _kernels.Packed
     scaling: tuple[Tensor | None, ...] = ()  # what `native` points into, beside the data and the bias
     order: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class PackedLatent(LatentUp):
+    native: _kernels.HeadMatrices
+    matrices: tuple[PackedMatrix, ...]  # what `native` points into
+
+
+@dataclass(frozen=True)
+class PackedExperts(Experts):
+    native: _kernels.ExpertList
+    matrices: tuple[PackedMatrix, ...]  # what `native` points into
 
 
 def has_integer_dots(form: Form, dtype: torch.dtype) -> bool:
@@ -77,12 +91,39 @@ class Packer:
         outputs = _outputs(weight.codes, gate)
         return PackedMatrix(data, bias, outputs, weight.inputs, gate, native, (scales, zeros, row_scales), weight.order)
 
+    def pack_latent(self, keys_up: Tensor, values_up: Tensor) -> PackedLatent:
+        heads, nope_dim, latent_dim = keys_up.shape
+        keys = [self.pack(head.T, None, None) for head in keys_up]
+        values = [self.pack(head, None, None) for head in values_up]
+        native = _kernels.HeadMatrices([matrix.native for matrix in keys], [matrix.native for matrix in values])
+        return PackedLatent(heads, latent_dim, nope_dim, values_up.shape[1], native, (*keys, *values))
+
+    def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> PackedExperts:
+        native = _kernels.ExpertList()
+        matrices: list[PackedMatrix] = []
+        for _, expert in zip(held, weights, strict=True):
+            gate_up = self.pack(expert.gate_up, expert.gate_up_bias, gate)
+            down = self.pack(expert.down, expert.down_bias, None)
+            matrices += [gate_up, down]
+            sizes = (matrices[0].inputs, matrices[0].outputs)
+            if (gate_up.inputs, gate_up.outputs) != sizes or (down.outputs, down.inputs) != sizes:
+                raise ValueError(f"every expert must go from {sizes[0]} values to {sizes[1]}, and back")
+            native.append(gate_up.native, _address(gate_up.order), down.native, _address(down.order))
+        return PackedExperts(held, matrices[0].inputs, gate, native, tuple(matrices))
+
     def _pack_data(
         self, rows: Tensor, bias: Tensor | None, gate: Gate | None, quantization: _kernels.Quantization
     ) -> tuple[Tensor, _kernels.Packed]:
         rows = rows.contiguous()
         outputs = _outputs(rows, gate)
-        described = (_address(bias), outputs, rows.shape[1], DTYPES[rows.dtype], _GATES[gate], quantization)
+        described = (
+            _address(bias),
+            outputs,
+            rows.shape[1],
+            DTYPES[rows.dtype],
+            _kernels.Gate[gate or "none"],
+            quantization,
+        )
         data = self._data_arena.take(self._cpu.stream_bytes(_kernels.Packed(0, *described, 0)))
         native = _kernels.Packed(data.data_ptr(), *described, data.stride(0))
         self._cpu.pack(rows.data_ptr(), rows[outputs:].data_ptr(), native)

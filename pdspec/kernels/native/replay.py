@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pdspec import _kernels
 from pdspec.device.batch import ForwardBatch
+from pdspec.kernels.interface import require_activations
 from pdspec.kernels.native.guard import Guard
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,11 @@ class Launcher:
         if self.tape and not self.tape.guard.is_per_token(tensor):
             self.tape.guard.refuse("gives a kernel a tensor that does not come from the batch")
         return self.dense(tensor)
+
+    def activations(self, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
+        """`per_token`. The kernels trust their addresses, so shapes are checked here."""
+        require_activations(x, batch)
+        return self.per_token(x)
 
     def run(self, op: _kernels.Op, out: Tensor) -> Tensor:
         if self.tape:

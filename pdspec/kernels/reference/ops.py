@@ -1,29 +1,27 @@
 """The reference kernel set. No operation reads a tensor's values on the host."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdspec.core.config import MASK_BITS
 from pdspec.device.batch import ForwardBatch, LogitsProcessors, SamplingTensors
 from pdspec.distributed.group import ALONE, Group
-from pdspec.kernels.interface import Forward, Gate, KvCache, Matrix, Rotary, require_gate
+from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
+from pdspec.kernels.interface import Forward, KvCache, LatentUp, Rotary
+from pdspec.kernels.matrix import Gate, Matrix, require_gate
 from pdspec.kernels.quantized import Form, Quantized, Weight
+from pdspec.kernels.reference import experts as expert_ops
+from pdspec.kernels.reference import latent, sampler
 from pdspec.kernels.reference import logits as logit_ops
-from pdspec.kernels.reference import sampler
+from pdspec.kernels.reference.attention import paged_attention, store
 from pdspec.kernels.reference.quantized import QuantizedMatrix
+from pdspec.kernels.reference.rowwise import apply_gate, reciprocal, rms_norm, rotate
 from pdspec.kernels.reference.search import search_scales
 from pdspec.kernels.reference.trees import TreeOps
 
 _ROWS_AT_ONCE = 8192  # of a quantised matrix, while they are widened
-_ACTIVATIONS: dict[Gate, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-}
 
 
 class ReferenceKernels(TreeOps):
@@ -65,13 +63,12 @@ class ReferenceKernels(TreeOps):
             out = functional.linear(x, matrix.data.to(x.dtype), matrix.bias)
         if matrix.gate is None:
             return out
-        gate, up = out.chunk(2, dim=1)
-        return _ACTIVATIONS[matrix.gate](gate) * up
+        return apply_gate(matrix.gate, *out.chunk(2, dim=1))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         if add is not None:
             x += add
-        return _rms_norm(x.float(), weight, eps).to(x.dtype)
+        return rms_norm(x.float(), weight, eps).to(x.dtype)
 
     def join(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, 1)
@@ -84,40 +81,57 @@ class ReferenceKernels(TreeOps):
 
     def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
         pages = kv.layer(layer)
-        _, kv_heads, _, page_size, head_dim = pages.shape
+        _, kv_heads, _, _, head_dim = pages.shape
         every_head = qkv.float().view(len(qkv), -1, head_dim)
         heads = every_head.shape[1] - 2 * kv_heads
         q, k, v = every_head.split([heads, kv_heads, kv_heads], dim=1)
         if rotary.q_norm is not None and rotary.k_norm is not None:
-            q = _rms_norm(q, rotary.q_norm, rotary.eps)
-            k = _rms_norm(k, rotary.k_norm, rotary.eps)
-        angles = rotary.table[batch.positions, None]  # [tokens, 1, head_dim]
-        keys = _rotate(k, angles) * _reciprocal(rotary.key_scale)
-        values = v * _reciprocal(rotary.value_scale)
+            q = rms_norm(q, rotary.q_norm, rotary.eps)
+            k = rms_norm(k, rotary.k_norm, rotary.eps)
+        angles = rotary.table[batch.positions, None]  # [tokens, 1, rotated]
+        keys = rotate(k, angles) * reciprocal(rotary.key_scale)
+        values = v * reciprocal(rotary.value_scale)
         entries = torch.stack([keys, values], dim=2)  # [tokens, kv_heads, 2, head_dim]
-        limit = torch.finfo(pages.dtype).max
-        entries = entries.clamp(-limit, limit).to(pages.dtype)
-        pages[batch.slots // page_size, :, :, batch.slots % page_size] = entries
-        return _rotate(q, angles).flatten(1).to(qkv.dtype)
+        store(pages, batch.slots, entries)
+        return rotate(q, angles).flatten(1).to(qkv.dtype)
 
     def attention(
-        self, q: Tensor, batch: ForwardBatch, kv: KvCache, layer: int, window: int = 0, scale: float | None = None
+        self,
+        q: Tensor,
+        batch: ForwardBatch,
+        kv: KvCache,
+        layer: int,
+        window: int = 0,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        pages = kv.layer(layer)
-        _, kv_heads, _, _, head_dim = pages.shape
-        if scale is None:
-            scale = head_dim**-0.5
-        # Each token gets a copy of every page in its request's table: [tokens, kv_heads, slots, head_dim].
-        own_pages = pages[kv.page_table[batch.req_indices]]
-        keys, values = own_pages.permute(3, 0, 2, 1, 4, 5).flatten(3, 4).float()
-        hidden = ~visible_slots(batch.prefixes, batch.masks, keys.shape[2], window)
+        return paged_attention(q, batch, kv, layer, window, scale, sinks)
 
-        queries = q.float().view(len(q), kv_heads, -1, head_dim)
-        scores = queries @ keys.transpose(2, 3) * scale  # [tokens, kv_heads, group, slots]
-        weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
-        # A hidden slot may lie in the padding page, and a weight of zero would not hide a NaN there.
-        values.masked_fill_(hidden[:, None, :, None], 0)
-        return torch.matmul(weights, values).flatten(1).to(q.dtype)
+    def pack_latent(self, keys_up: Tensor, values_up: Tensor) -> LatentUp:
+        return latent.UpMatrices.pack(keys_up, values_up, self.device)
+
+    def store_latent(self, compressed: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> None:
+        latent.store_latent(compressed, batch, rotary, kv.layer(layer))
+
+    def latent_attention(
+        self, q: Tensor, batch: ForwardBatch, rotary: Rotary, up: LatentUp, kv: KvCache, layer: int, scale: float
+    ) -> Tensor:
+        return latent.latent_attention(q, batch, rotary, up, kv, layer, scale)
+
+    def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> Experts:
+        gate_up = []
+        down = []
+        for expert in weights:
+            gate_up.append(self.pack(expert.gate_up, expert.gate_up_bias, gate))
+            down.append(self.pack(expert.down, expert.down_bias))
+        return expert_ops.ExpertMatrices(held, down[0].outputs, gate, tuple(gate_up), tuple(down))
+
+    def route(self, x: Tensor, router: Router, slots: Tensor, page_size: int) -> Routes:
+        return expert_ops.route(x, router, is_counted=slots >= page_size)
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts, shared: SharedExpert | None = None) -> Tensor:
+        assert isinstance(experts, expert_ops.ExpertMatrices)
+        return expert_ops.mix(x, routes, experts, shared, self.linear)
 
     def adjust(self, logits: Tensor, processors: LogitsProcessors) -> Tensor:
         return logit_ops.adjust(logits, processors)
@@ -147,34 +161,8 @@ class ReferenceKernels(TreeOps):
         return forward
 
 
-def visible_slots(prefixes: Tensor, masks: Tensor, num_slots: int, window: int) -> Tensor:
-    """bool [tokens, num_slots]: the rule of ForwardBatch, then the window."""
-    bit = torch.arange(num_slots, device=prefixes.device) - prefixes[:, None]
-    bit_is_set = (masks[:, None] >> bit.clamp(0, MASK_BITS - 1)) & 1 == 1
-    visible = (bit < 0) | (bit_is_set & (bit < MASK_BITS))
-    if window:
-        later_keys = visible.sum(1, keepdim=True) - visible.cumsum(1)
-        visible &= later_keys < window
-    return visible
-
-
 def _quantized_linear(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
     x = matrix.in_order(x)
     runs = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(matrix.data), _ROWS_AT_ONCE))
     out = torch.cat([functional.linear(x, matrix.dequantize(rows).to(x.dtype)) for rows in runs], 1)
     return out if matrix.bias is None else out + matrix.bias
-
-
-def _reciprocal(scale: float) -> float:
-    """In float32, as the kernels take it."""
-    return float(np.reciprocal(np.float32(scale)))
-
-
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
-
-
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    cos, sin = angles.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdspec.kernels.interface import Gate, Matrix
+from pdspec.kernels.matrix import Gate, Matrix
 from pdspec.kernels.quantized import Form, Quantized
 
 # The codes are padded to whole chunks. With four bits, byte j of a chunk holds its inputs j and j + CHUNK / 2, so that

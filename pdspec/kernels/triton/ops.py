@@ -7,7 +7,8 @@ from torch.nn import functional
 from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
 from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
-from pdspec.kernels.interface import KvCache, Matrix, Rotary, require_activations
+from pdspec.kernels.interface import KvCache, Rotary, require_activations
+from pdspec.kernels.matrix import Matrix
 from pdspec.kernels.quantized import Form
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.kernels.reference.quantized import QuantizedMatrix
@@ -62,6 +63,7 @@ class TritonKernels(ReferenceKernels):
         layer: int,
         window: int = 0,
         scale: float | None = None,
+        sinks: Tensor | None = None,
         tiling: Tiling | None = None,
     ) -> Tensor:
         """A sweep passes the `tiling` that it is timing. Otherwise the tile table decides."""

@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from pdspec.device.batch import ForwardBatch
-from pdspec.kernels.interface import Gate, Rotary, require_activations
+from pdspec.kernels.interface import Rotary, require_activations
+from pdspec.kernels.matrix import Gate
 from pdspec.kernels.triton.fp8 import as_bytes, to_fp8
 
 _GATE_BLOCK = 1024

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pdspec.kernels.interface import Matrix
+from pdspec.kernels.matrix import Matrix
 from pdspec.kernels.quantized import Quantized, Weight
 from pdspec.layers.base import MatrixShape
 from pdspec.runner.check.made_up import coarsen, made_up_matrix
