@@ -235,13 +235,13 @@ class NativeKernels(TreeOps):
         return accept(trees, num_draft_tokens, samples)
 
     def copy_slots(self, kv: KvCache, source: Tensor, destination: Tensor) -> None:
-        _, kv_heads, layers, _, page_size, head_dim = kv.data.shape
+        _, kv_heads, layers, planes, page_size, head_dim = kv.data.shape
         size = kv.data.itemsize
         op = _kernels.copy_slots(
             kv.data.data_ptr(),
             kv.data.stride(0) * size,
             page_size,
-            kv_heads * layers * 2,
+            kv_heads * layers * planes,
             head_dim * size,
             longs(source),
             longs(destination),
