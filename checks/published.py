@@ -1,0 +1,199 @@
+"""The configs of three large mixtures of experts. They are REBUILT, and are not the published files.
+
+DeepSeek-V3: the sizes and the format are from config_671B.json and README_WEIGHTS.md, in the GitHub repository
+deepseek-ai/DeepSeek-V3. The other keys are from third parties' quotations of its config.json.
+
+gpt-oss-120b: the sizes are from ModelConfig in gpt_oss/torch/model.py, in openai/gpt-oss. The format and the other keys
+are from third parties' quotations of gpt-oss-20b's config.json.
+
+Qwen3-235B-A22B: from its config.json as pull request 871 of google/tunix quotes it, and not from a source of Qwen's.
+Its FP8 release is known to have blocks of 128 and plain routers; the rest of that format is taken to be DeepSeek's.
+
+Keys that no source showed are left out.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pdspec.core.config import ModelSource
+
+_BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+
+DEEPSEEK_V3: dict[str, Any] = {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "auto_map": {
+        "AutoConfig": "configuration_deepseek.DeepseekV3Config",
+        "AutoModel": "modeling_deepseek.DeepseekV3Model",
+        "AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM",
+    },
+    "torch_dtype": "bfloat16",
+    "quantization_config": _BLOCK_FP8,
+    "vocab_size": 129280,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "tie_word_embeddings": False,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "num_hidden_layers": 61,
+    "num_nextn_predict_layers": 1,
+    # Attention
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "attention_bias": False,
+    "max_position_embeddings": 163840,
+    "rope_theta": 10000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+    # Experts
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    # Of no effect on serving
+    "attention_dropout": 0.0,
+    "aux_loss_alpha": 0.001,
+    "ep_size": 1,
+    "initializer_range": 0.02,
+    "pretraining_tp": 1,
+    "seq_aux": True,
+    "use_cache": True,
+}
+
+QWEN3_235B: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "vocab_size": 151936,
+    "bos_token_id": 151643,
+    "eos_token_id": 151645,
+    "tie_word_embeddings": False,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "num_hidden_layers": 94,
+    # Attention
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "attention_bias": False,
+    "use_sliding_window": False,
+    "sliding_window": None,
+    "max_window_layers": 94,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "rope_scaling": None,
+    # Experts
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "moe_intermediate_size": 1536,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    # Of no effect on serving
+    "attention_dropout": 0.0,
+    "initializer_range": 0.02,
+    "output_router_logits": False,
+    "router_aux_loss_coef": 0.001,
+    "use_cache": True,
+}
+
+_QWEN3_PLAIN_MODULES = ["lm_head", *(f"model.layers.{layer}.mlp.gate" for layer in range(94))]
+QWEN3_235B_FP8 = QWEN3_235B | {"quantization_config": _BLOCK_FP8 | {"modules_to_not_convert": _QWEN3_PLAIN_MODULES}}
+
+# It names no dtype.
+GPT_OSS_120B: dict[str, Any] = {
+    "model_type": "gpt_oss",
+    "architectures": ["GptOssForCausalLM"],
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
+    "vocab_size": 201088,
+    "pad_token_id": 199999,
+    "tie_word_embeddings": False,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "hidden_act": "silu",
+    "swiglu_limit": 7.0,
+    "rms_norm_eps": 1e-5,
+    "num_hidden_layers": 36,
+    # Attention
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "layer_types": ["sliding_attention", "full_attention"] * 18,
+    "sliding_window": 128,
+    "initial_context_length": 4096,
+    "max_position_embeddings": 131072,
+    "rope_theta": 150000,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "truncate": False,
+    },
+    # Experts
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "experts_per_token": 4,
+    # Of no effect on serving
+    "attention_dropout": 0.0,
+    "output_router_logits": False,
+    "router_aux_loss_coef": 0.9,
+    "use_cache": True,
+}
+
+MODELS = {
+    "DeepSeek-V3": DEEPSEEK_V3,
+    "Qwen3-235B-A22B": QWEN3_235B,
+    "Qwen3-235B-A22B-FP8": QWEN3_235B_FP8,
+    "gpt-oss-120b": GPT_OSS_120B,
+}
+
+
+def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """Only the first layers."""
+    shortened = config | {"num_hidden_layers": layers}
+    if "layer_types" in config:
+        shortened["layer_types"] = config["layer_types"][:layers]
+    return shortened
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> ModelSource:
+    """A model with made-up weights."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return ModelSource(str(folder), dummy=True)
