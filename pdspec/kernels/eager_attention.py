@@ -8,8 +8,9 @@ from torch import Tensor
 
 from pdspec.core.config import MASK_BITS
 from pdspec.device.batch import ForwardBatch
-from pdspec.kernels.interface import KvCache
+from pdspec.kernels.interface import KvCache, LatentUp, Rotary
 from pdspec.kernels.reference.attention import softmax_with_sinks, visible_slots
+from pdspec.kernels.reference.latent import latent_attention
 
 _SCORES_AT_ONCE = 1 << 25
 
@@ -49,6 +50,13 @@ def eager_attention(
             visible = visible_slots(batch.prefixes[chunk], batch.masks[chunk], num_slots, window)
             out[chunk] = _attend(queries[:, chunk].float(), keys, values, visible, scale, sinks)
     return out
+
+
+def eager_latent_attention(
+    q: Tensor, batch: ForwardBatch, rotary: Rotary, up: LatentUp, kv: KvCache, layer: int, scale: float
+) -> Tensor:
+    """`up` is packed by the reference."""
+    return latent_attention(q, batch, rotary, up, kv, layer, scale, attend=eager_attention)
 
 
 def _attend(

@@ -105,8 +105,10 @@ def test_every_operation_has_cases(config):
     operations = {name for name in vars(Kernels) if not name.startswith("_")}
     kernels = NativeKernels(1)
     checked = {result.kernel for result in check_kernels(Sizes.read(in_four_bits(config), kernels), kernels)}
-    not_compared = {"activation_dtype", "activation_format", "pack", "record"}
-    assert checked == set(CASES) == {*FAULTS, "quantize"} == operations - not_compared
+    not_compared = {"activation_dtype", "activation_format", "pack", "pack_latent", "record"}
+    for_other_models = {"store_latent", "latent_attention"}
+    assert checked == set(CASES) - for_other_models == {*FAULTS, "quantize"}
+    assert set(CASES) == operations - not_compared
 
 
 def in_four_bits(config):
@@ -167,8 +169,8 @@ def test_a_sampler_that_ignores_one_setting_fails(config, monkeypatch, column):
     "fault",
     [
         lambda right, *args: right(*args).index_fill_(0, torch.tensor([0]), torch.nan),
-        lambda right, q, batch, kv, layer, window, scale: right(q, batch, kv, 0, window),
-        lambda right, q, batch, kv, layer, window, scale: right(q, batch, kv, layer, 1024),
+        lambda right, q, batch, kv, layer, window, scale, sinks: right(q, batch, kv, 0, window),
+        lambda right, q, batch, kv, layer, window, scale, sinks: right(q, batch, kv, layer, 1024),
         lambda right, *args: 1 / 0,
     ],
     ids=["NaN", "wrong layer", "loses keys past 1,024", "raises"],
@@ -183,7 +185,7 @@ def test_other_faults_of_attention(config, monkeypatch, fault):
 @pytest.mark.parametrize(
     "fault",
     [
-        lambda right, q, batch, kv, layer, window, scale: right(q, batch, kv, layer, window),
+        lambda right, q, batch, kv, layer, window, scale, sinks: right(q, batch, kv, layer, window),
         lambda right, q, batch, kv, layer, *rest: right(q, batch, kv, layer, *rest) + 0 * right(q, batch, kv, layer),
     ],
     ids=["ignores the scale", "gives freed pages a weight of zero"],

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from pdspec.core.errors import PdspecError
-from pdspec.kernels.eager_attention import eager_attention
+from pdspec.kernels.eager_attention import eager_attention, eager_latent_attention
 from pdspec.kernels.interface import Kernels
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.runner.check.kernels import CASES, check_kernels
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _PACKED = {"pack", "embed", "linear", "activation_format"}  # a matrix can be read only by the set that packed it
 # A forward pass's operations.
 _RECORDED = _PACKED | {"rms_norm", "join", "add", "scale", "rope_and_store", "attention"}
+_RECORDED |= {"store_latent", "latent_attention"}
 
 
 class Proven(NamedTuple):
@@ -28,6 +29,8 @@ class Proven(NamedTuple):
 
     @property
     def capturable(self) -> bool:
+        if self.kernels.latent_attention is eager_latent_attention:
+            return False
         return self.kernels.attention is not eager_attention
 
 
@@ -96,12 +99,15 @@ def _with_reference(kernels: Kernels, failed: list[str]) -> Kernels:
     replaced = set(failed)
     if replaced & _PACKED:
         replaced |= _PACKED
+    if "latent_attention" in replaced:
+        replaced.add("pack_latent")
     if replaced & _RECORDED:
         replaced.add("record")  # a native recording cannot hold PyTorch's operations
 
     reference = ReferenceKernels(kernels.device, kernels.group)
     # The reference's own attention copies all of a request's pages for each token, which no real batch has room for.
     vars(reference).update(activation_dtype=kernels.activation_dtype, attention=eager_attention)
+    vars(reference).update(latent_attention=eager_latent_attention)
     patched = copy.copy(kernels)
     vars(patched).update({name: getattr(reference, name) for name in replaced})
     patched.name = f"{kernels.name} (less {', '.join(failed)})"  # so that measured step costs are kept apart

@@ -9,7 +9,7 @@ import torch
 
 from pdspec.core.errors import PdspecError
 from pdspec.kernels.interface import Kernels
-from pdspec.runner.check import index_cases, kv_cases, layer_cases, sampling_cases, tree_cases
+from pdspec.runner.check import index_cases, kv_cases, latent_cases, layer_cases, sampling_cases, tree_cases
 from pdspec.runner.check.trial import Comparison, Trial
 from pdspec.runner.sizes import Sizes
 
@@ -25,6 +25,8 @@ CASES: dict[str, Callable[[Trial], Iterator[Comparison]]] = {
     "scale": layer_cases.scale,
     "rope_and_store": kv_cases.rope_and_store,
     "attention": kv_cases.attention,
+    "store_latent": latent_cases.store_latent,
+    "latent_attention": latent_cases.latent_attention,
     "copy_slots": kv_cases.copy_slots,
     "adjust": sampling_cases.adjust,
     "gather_logprobs": sampling_cases.gather_logprobs,
