@@ -132,3 +132,4 @@ class WorkerStats:
     request_ids: tuple[str, ...] = ()
     recomputed_tokens: int = 0  # computed again after a pre-emption
     kernel_fallbacks: tuple[str, ...] = ()  # operations that failed the launch check
+    expert_imbalance: tuple[float, ...] = ()  # by layer; see runner/expert_loads.py

@@ -13,10 +13,13 @@ from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
+
 from pdspec.core.config import EngineConfig
 from pdspec.core.request import Sampling
-from pdspec.core.step import NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
-from pdspec.core.worker import COLOCATED
+from pdspec.core.step import Ints, NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
+from pdspec.core.worker import COLOCATED, TextAssets
+from pdspec.engine.sample_text import sample_tokens
 from pdspec.runner.load import Loaded
 from pdspec.spec.cost import CostModel, Curve
 from pdspec.spec.cost_shapes import BatchShape, Limits, shape_of, sizes_to_measure
@@ -28,12 +31,13 @@ FORMAT = 1
 _LONG_STEP = 0.25
 _LONG_CONTEXT = 1024
 _PAGES_USED = 128
+_TEXT_STRIDE = 53  # tokens
 _RATES = ("per_request", "per_key", "per_pair")
 _ROUGH_GPU = 128, 0.01  # the tokens at which the curve turns upwards, and the seconds before that
 _ROUGH_CPU = 4, 0.05
 
 
-def seed_costs(config: EngineConfig, loaded: Loaded) -> CostModel:
+def seed_costs(config: EngineConfig, loaded: Loaded, text: TextAssets) -> CostModel:
     decode_shapes = [shape for shape in loaded.runner.graphs.shapes if shape.phase is Phase.DECODE]
     graphs = sorted({(shape.num_tokens, shape.requests) for shape in decode_shapes})
     key = _cache_key(config, loaded, graphs)
@@ -44,7 +48,9 @@ def seed_costs(config: EngineConfig, loaded: Loaded) -> CostModel:
         costs = _read(file, key)
     if not costs:
         began = time.monotonic()
-        costs = _measure(config, loaded, [num_tokens for num_tokens, _ in graphs])
+        # A dense model takes as long over any tokens, and a large tokenizer is slow to load.
+        tokens = sample_tokens(text, loaded.target.config.vocab_size) if _has_experts(loaded) else [0]
+        costs = _measure(config, loaded, [num_tokens for num_tokens, _ in graphs], tokens)
         log.info("Measured step costs in %.1f s", time.monotonic() - began)
         if file:
             _write(file, key, costs)
@@ -62,6 +68,10 @@ def rough_costs(device: str) -> CostModel:
     return CostModel(Curve(num_tokens, verify), Curve(num_tokens, [each / 10 for each in verify]))
 
 
+def _has_experts(loaded: Loaded) -> bool:
+    return any(network.moe for network in loaded.sizes.networks)
+
+
 def _cache_key(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int]]) -> str:
     networks = (
         loaded.target.config,
@@ -69,18 +79,19 @@ def _cache_key(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int
         loaded.dtype,
         loaded.sizes.draft_quantization,
     )
-    settings = config.role == COLOCATED, config.threads, config.device.tp_size, config.scheduler, graphs
+    layout = config.device.tp_size, config.device.ep_size, config.device.nnodes
+    settings = config.role == COLOCATED, config.threads, layout, config.scheduler, graphs
     trees = config.speculation.max_nodes, config.speculation.draft and config.speculation.draft.tree
     return hashlib.sha256(repr((networks, loaded.machine, settings, trees)).encode()).hexdigest()
 
 
-def _measure(config: EngineConfig, loaded: Loaded, captured: list[int]) -> CostModel:
+def _measure(config: EngineConfig, loaded: Loaded, captured: list[int], tokens: list[int]) -> CostModel:
     scheduler = config.scheduler
     pool_tokens = (len(loaded.pool) - 1) // loaded.sizes.tables.count * scheduler.page_size
     longest = min(loaded.context_length, pool_tokens) - 1
     num_prompt_tokens = min(scheduler.chunk_size, longest) if config.role == COLOCATED else 0
     limits = Limits(scheduler.max_running, config.speculation.max_nodes, num_prompt_tokens, longest)
-    timer = _Timer(loaded, scheduler.page_size)
+    timer = _Timer(loaded, scheduler.page_size, tokens)
 
     def verify(num_tokens: int) -> float:
         shape = shape_of(num_tokens, limits)
@@ -147,12 +158,15 @@ def _rising(seconds: dict[int, float]) -> Curve:
 class _Timer:
     """Runs made-up requests on pages that nobody holds yet."""
 
-    def __init__(self, loaded: Loaded, page_size: int) -> None:
+    def __init__(self, loaded: Loaded, page_size: int, tokens: list[int]) -> None:
+        """Each request continues `tokens` from a place of its own."""
+        self._tokens = np.array(tokens)
         self._runner = loaded.runner
         self._page_size = page_size
         self._tables = loaded.sizes.tables.count
         self._pages = min(len(loaded.pool) - 1, _PAGES_USED * self._tables)
         self._draft_slots_ahead = loaded.sizes.draft_slots_ahead
+        self._least_context = int(_has_experts(loaded))  # a sequence's first token is routed like no other
 
     def extra(self, base: BatchShape, shape: BatchShape, context: int = 0, depth: int = 0) -> float:
         """What a step takes beyond `base`. They are timed in pairs, as the machine's speed drifts."""
@@ -161,11 +175,15 @@ class _Timer:
 
     def once(self, shape: BatchShape, context: int = 0, depth: int = 0) -> float:
         entries = self._entries(shape, depth)
+        context = max(context, self._least_context)
         draft_computed = context + self._draft_slots_ahead
         new_requests = []
         grants = []
         for entry in entries:
-            new_requests.append(NewRequest(entry.req_index, (), context, Sampling(1), draft_computed=draft_computed))
+            tokens = self._text(entry.req_index, -context, entry.num_scheduled_tokens)
+            new_requests.append(
+                NewRequest(entry.req_index, tokens, context, Sampling(1), draft_computed=draft_computed)
+            )
             slots = context + entry.num_scheduled_tokens + entry.num_draft_tokens
             grants.append(PageGrant(entry.req_index, 0, self._some_pages(entry.req_index, slots)))
         self._runner.add_requests(SchedulerOutput.of(new_requests, grants))
@@ -181,12 +199,18 @@ class _Timer:
         entries = []
         for req_index, nodes in enumerate(shape.decodes):
             count = nodes - 1
-            tree = Tree(list(range(count)), [0] * count) if count else None
+            # Siblings differ, as a real tree's do.
+            siblings = dict.fromkeys([*self._text(req_index, 1, 2 * nodes).tolist(), *range(count)])
+            tree = Tree(list(siblings)[:count], [0] * count) if count else None
             entry = SchedulerEntry(req_index, 1, count, next_tree_size=depth, tree=tree, draft_extends=draft_extends)
             entries.append(entry)
         for req_index, num_tokens in enumerate(shape.chunks, len(entries)):
             entries.append(SchedulerEntry(req_index, num_tokens, draft_extends=draft_extends))
         return entries
+
+    def _text(self, req_index: int, start: int, end: int) -> Ints:
+        """A request's tokens, counted from the first that its step computes."""
+        return self._tokens.take(np.arange(start, end) + req_index * _TEXT_STRIDE, mode="wrap")
 
     def _some_pages(self, req_index: int, slots: int) -> list[int]:
         count = -(-slots // self._page_size) * self._tables

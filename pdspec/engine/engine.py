@@ -114,6 +114,7 @@ class Engine:
         )
         self._stopping = False
         self._stats = EngineStats()
+        runner.expert_loads.start()
         self._send()
 
     def submit(self, command: m.Command) -> None:
@@ -151,6 +152,7 @@ class Engine:
         self._outbox += self._receiver.finished()
         worked = self._pipeline.step(self._receiver.pages_returning)
         self._send()
+        self._runner.expert_loads.after_turn(worked)
         self.busy_since = None
         return worked
 
@@ -171,6 +173,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             recomputed_tokens=scheduler.recomputed_tokens,
             kernel_fallbacks=self._kernel_fallbacks,
+            expert_imbalance=self._runner.expert_loads.imbalance,
             cost_error=budget.costs.error if budget else 0.0,
             speculating=self.speculation.enabled,
             acceptance=self._proposer.record.acceptance(),

@@ -421,7 +421,7 @@ class Acceptance(_message.Message):
     def __init__(self, drafter: _Optional[str] = ..., depth: _Optional[int] = ..., reached: _Optional[int] = ..., accepted: _Optional[int] = ...) -> None: ...
 
 class WorkerStats(_message.Message):
-    __slots__ = ("free_pages", "cached_pages", "held_pages", "running_requests", "queued_requests", "handoff_bytes", "handoff_failures", "preemptions", "decode_steps", "decode_tokens", "stalled_pages", "queued_tokens", "prompt_tokens", "cached_tokens", "handoff_seconds", "verified_guesses", "draft_depth", "guesses_per_request", "cost_error", "speculating", "step_counts", "step_seconds", "acceptance", "request_ids", "recomputed_tokens", "kernel_fallbacks")
+    __slots__ = ("free_pages", "cached_pages", "held_pages", "running_requests", "queued_requests", "handoff_bytes", "handoff_failures", "preemptions", "decode_steps", "decode_tokens", "stalled_pages", "queued_tokens", "prompt_tokens", "cached_tokens", "handoff_seconds", "verified_guesses", "draft_depth", "guesses_per_request", "cost_error", "speculating", "step_counts", "step_seconds", "acceptance", "request_ids", "recomputed_tokens", "kernel_fallbacks", "expert_imbalance")
     FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
     HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -448,6 +448,7 @@ class WorkerStats(_message.Message):
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_IMBALANCE_FIELD_NUMBER: _ClassVar[int]
     free_pages: int
     cached_pages: int
     held_pages: int
@@ -474,4 +475,5 @@ class WorkerStats(_message.Message):
     request_ids: _containers.RepeatedScalarFieldContainer[str]
     recomputed_tokens: int
     kernel_fallbacks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., running_requests: _Optional[int] = ..., queued_requests: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., stalled_pages: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., verified_guesses: _Optional[int] = ..., draft_depth: _Optional[int] = ..., guesses_per_request: _Optional[float] = ..., cost_error: _Optional[float] = ..., speculating: _Optional[bool] = ..., step_counts: _Optional[_Iterable[int]] = ..., step_seconds: _Optional[float] = ..., acceptance: _Optional[_Iterable[_Union[Acceptance, _Mapping]]] = ..., request_ids: _Optional[_Iterable[str]] = ..., recomputed_tokens: _Optional[int] = ..., kernel_fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
+    expert_imbalance: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., running_requests: _Optional[int] = ..., queued_requests: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., stalled_pages: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., verified_guesses: _Optional[int] = ..., draft_depth: _Optional[int] = ..., guesses_per_request: _Optional[float] = ..., cost_error: _Optional[float] = ..., speculating: _Optional[bool] = ..., step_counts: _Optional[_Iterable[int]] = ..., step_seconds: _Optional[float] = ..., acceptance: _Optional[_Iterable[_Union[Acceptance, _Mapping]]] = ..., request_ids: _Optional[_Iterable[str]] = ..., recomputed_tokens: _Optional[int] = ..., kernel_fallbacks: _Optional[_Iterable[str]] = ..., expert_imbalance: _Optional[_Iterable[float]] = ...) -> None: ...

@@ -70,6 +70,7 @@ class Runner:
 
     def __init__(self, step: Step, states: RequestStates, drafter: Drafter | None, group: Group) -> None:
         self.graphs = Graphs(step, states)
+        self.expert_loads = step.expert_loads
         # Tells the other ranks, which run the step too.
         self.on_scheduled: Callable[[SchedulerOutput | Masks], None] = lambda message: None
         self._step = step

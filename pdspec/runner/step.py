@@ -19,6 +19,7 @@ from pdspec.device.request_states import RequestStates
 from pdspec.kernels.indexing import PROB_UNIT, Nodes
 from pdspec.kernels.interface import Kernels
 from pdspec.layers.causal_lm import CausalLM
+from pdspec.runner.expert_loads import ExpertLoads
 from pdspec.sampling.options import LogitsProcessorState
 from pdspec.spec.drafter import Drafter, Verified
 
@@ -64,6 +65,7 @@ class Step:
         self.observer: Observer | None = None  # of the target's outputs, for training
         self.options = LogitsProcessorState(states, target.config.vocab_size)
         self.hidden = torch.empty(0)  # of the last step's tokens
+        self.expert_loads = ExpertLoads(target)
         self._target = target
         self._forward = caches.bind(partial(target, aux_layers=aux_layers))
         self._caches = caches

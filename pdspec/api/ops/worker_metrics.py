@@ -58,6 +58,7 @@ class WorkerMetrics:
             self._kv_use(),
             self._step_seconds(),
             self._kernel_fallbacks(),
+            self._expert_imbalance(),
         ]
 
     def _labelled(self) -> Iterator[tuple[list[str], WorkerStats]]:
@@ -105,4 +106,13 @@ class WorkerMetrics:
         metric = GaugeMetricFamily("pdspec_kernel_fallbacks", meaning, labels=_LABELS)
         for labels, stats in self._labelled():
             metric.add_metric(labels, len(stats.kernel_fallbacks))
+        return metric
+
+    def _expert_imbalance(self) -> Metric:
+        meaning = "The recent tokens of a layer's busiest expert, over those of its mean expert"
+        metric = GaugeMetricFamily("pdspec_expert_imbalance", meaning, labels=[*_LABELS, "layer"])
+        for labels, stats in self._labelled():
+            for layer, imbalance in enumerate(stats.expert_imbalance):
+                if imbalance:
+                    metric.add_metric([*labels, str(layer)], imbalance)
         return metric
