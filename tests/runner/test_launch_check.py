@@ -105,8 +105,8 @@ def test_every_operation_has_cases(config):
     operations = {name for name in vars(Kernels) if not name.startswith("_")}
     kernels = NativeKernels(1)
     checked = {result.kernel for result in check_kernels(Sizes.read(in_four_bits(config), kernels), kernels)}
-    not_compared = {"activation_dtype", "activation_format", "pack", "pack_latent", "record"}
-    for_other_models = {"store_latent", "latent_attention"}
+    not_compared = {"activation_dtype", "activation_format", "pack", "pack_latent", "pack_experts", "record"}
+    for_other_models = {"store_latent", "latent_attention", "route", "experts"}
     assert checked == set(CASES) - for_other_models == {*FAULTS, "quantize"}
     assert set(CASES) == operations - not_compared
 

@@ -17,10 +17,11 @@ from pdspec.runner.sizes import Sizes
 
 log = logging.getLogger(__name__)
 
-_PACKED = {"pack", "embed", "linear", "activation_format"}  # a matrix can be read only by the set that packed it
+# A matrix, a router's included, can be read only by the set that packed it.
+_PACKED = {"pack", "embed", "linear", "route", "activation_format"}
 # A forward pass's operations.
 _RECORDED = _PACKED | {"rms_norm", "join", "add", "scale", "rope_and_store", "attention"}
-_RECORDED |= {"store_latent", "latent_attention"}
+_RECORDED |= {"store_latent", "latent_attention", "experts"}
 
 
 class Proven(NamedTuple):
@@ -101,6 +102,8 @@ def _with_reference(kernels: Kernels, failed: list[str]) -> Kernels:
         replaced |= _PACKED
     if "latent_attention" in replaced:
         replaced.add("pack_latent")
+    if "experts" in replaced:
+        replaced.add("pack_experts")
     if replaced & _RECORDED:
         replaced.add("record")  # a native recording cannot hold PyTorch's operations
 

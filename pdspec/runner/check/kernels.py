@@ -9,7 +9,7 @@ import torch
 
 from pdspec.core.errors import PdspecError
 from pdspec.kernels.interface import Kernels
-from pdspec.runner.check import index_cases, kv_cases, latent_cases, layer_cases, sampling_cases, tree_cases
+from pdspec.runner.check import expert_cases, index_cases, kv_cases, latent_cases, layer_cases, sampling_cases, tree_cases
 from pdspec.runner.check.trial import Comparison, Trial
 from pdspec.runner.sizes import Sizes
 
@@ -27,6 +27,8 @@ CASES: dict[str, Callable[[Trial], Iterator[Comparison]]] = {
     "attention": kv_cases.attention,
     "store_latent": latent_cases.store_latent,
     "latent_attention": latent_cases.latent_attention,
+    "route": expert_cases.route,
+    "experts": expert_cases.experts,
     "copy_slots": kv_cases.copy_slots,
     "adjust": sampling_cases.adjust,
     "gather_logprobs": sampling_cases.gather_logprobs,
