@@ -40,7 +40,7 @@ def route(trial: Trial) -> Iterator[Comparison]:
         if routing.scoring == "sigmoid":
             correction = trial.normal(routing.experts, scale=0.1, dtype=torch.float32)
         theirs = Router(trial.reference.pack(weight, bias), routing, correction, torch.arange(routing.experts))
-        ours = dataclasses.replace(trial.on_device(theirs), matrix=trial.kernels.pack(weight, bias))
+        ours = Router(trial.kernels.pack(weight, bias), routing, *trial.on_device((correction, theirs.loads)))
         tokens = _clear_of_ties(trial, trial.normal(_TOKENS, shape.inputs), theirs)
 
         for count in (1, 31, 700) if trial.thorough else (1, 31):
