@@ -26,7 +26,7 @@ _ADDED_AT_ONCE = 1024
 _ROUNDED_CHUNKS = 8  # in one program
 
 
-class _Tiling(NamedTuple):
+class ProductTiling(NamedTuple):
     tokens: int
     outputs: int
     warps: int
@@ -35,10 +35,20 @@ class _Tiling(NamedTuple):
 
 
 # Chosen from the compiler's output: none spills, and each fits the smallest GPUs' 99 KB of shared memory.
-_TILINGS = (_Tiling(16, 64, 4, 4, True), _Tiling(64, 64, 4, 3, True), _Tiling(128, 128, 8, 2, False))
+_TILINGS = (ProductTiling(16, 64, 4, 4, True), ProductTiling(64, 64, 4, 3, True), ProductTiling(128, 128, 8, 2, False))
 # FP8 operands take half the shared memory, but each chunk's product needs registers of its own.
-_FP8_TILINGS = (_Tiling(16, 64, 4, 5, True), _Tiling(64, 64, 4, 4, True), _Tiling(64, 128, 8, 4, False))
-_FLOAT32_TILINGS = (_Tiling(16, 32, 4, 1, True),)  # its products do not use tensor cores
+_FP8_TILINGS = (
+    ProductTiling(16, 64, 4, 5, True),
+    ProductTiling(64, 64, 4, 4, True),
+    ProductTiling(64, 128, 8, 4, False),
+)
+# A step of a plain product is half a chunk.
+_PLAIN_TILINGS = (
+    ProductTiling(16, 64, 4, 6, True),
+    ProductTiling(64, 64, 4, 4, True),
+    ProductTiling(128, 128, 8, 3, False),
+)
+_FLOAT32_TILINGS = (ProductTiling(16, 32, 4, 1, True),)  # its products do not use tensor cores
 
 
 def multiplies_fp8(form: Form, dtype: torch.dtype) -> bool:
@@ -57,7 +67,7 @@ class QuantizedProduct:
         if x.shape[1] != matrix.inputs:
             raise ValueError(f"rows of {x.shape[1]} cannot multiply a matrix of {matrix.inputs} inputs")
         x = matrix.in_order(x).contiguous()
-        tilings = _tilings_for(matrix.form, x.dtype)
+        tilings = tilings_for(matrix.form, x.dtype)
         kind = (matrix.form, x.dtype, matrix.data.shape, matrix.columns, matrix.bias is None)
         if kind not in self._compiled and not INTERPRETED:
             self._compiled.add(kind)
@@ -66,7 +76,7 @@ class QuantizedProduct:
         tiling = next((each for each in tilings if len(x) <= each.tokens), tilings[-1])
         return self._run(x, matrix, tiling)
 
-    def _run(self, x: Tensor, matrix: QuantizedMatrix, tiling: _Tiling) -> Tensor:
+    def _run(self, x: Tensor, matrix: QuantizedMatrix, tiling: ProductTiling) -> Tensor:
         form = matrix.form
         num_tokens = len(x)
         rows = len(matrix.data)
@@ -82,7 +92,7 @@ class QuantizedProduct:
         parts = out if splits == 1 else x.new_empty(splits, num_tokens, rows, dtype=torch.float32)
         x_scales = None
         if multiplies_fp8(form, matrix.dtype):
-            x, x_scales = _round_activations(x, chunks)
+            x, x_scales = round_activations(x, chunks)
         _multiply[(triton.cdiv(num_tokens, tiling.tokens) * row_blocks, splits)](
             *(x, x_scales, matrix.data, as_bytes(matrix.scales), matrix.zeros, matrix.row_scales, matrix.bias, parts),
             *(num_tokens, rows, x.shape[1], form.codes, form.group_size or chunks * CHUNK, len(matrix.scales)),
@@ -95,13 +105,16 @@ class QuantizedProduct:
         return out
 
 
-def _tilings_for(form: Form, dtype: torch.dtype) -> tuple[_Tiling, ...]:
+def tilings_for(form: Form | None, dtype: torch.dtype) -> tuple[ProductTiling, ...]:
+    """By rising number of tokens. Plain weights have no form."""
     if dtype == torch.float32:
         return _FLOAT32_TILINGS
+    if form is None:
+        return _PLAIN_TILINGS
     return _FP8_TILINGS if multiplies_fp8(form, dtype) else _TILINGS
 
 
-def _round_activations(x: Tensor, chunks: int) -> tuple[Tensor, Tensor]:
+def round_activations(x: Tensor, chunks: int) -> tuple[Tensor, Tensor]:
     """FP8 bytes [tokens, chunks * CHUNK], and their scales [tokens, chunks]."""
     codes = x.new_empty(len(x), chunks * CHUNK, dtype=torch.uint8)
     scales = x.new_empty(len(x), chunks, dtype=torch.float32)
@@ -135,14 +148,33 @@ def _multiply(
     token = ((first_token + tl.arange(0, TOKENS)) % num_tokens).to(tl.int64)
     row = (first_row + tl.arange(0, OUTPUTS)) % ROWS
 
+    first_chunk = tl.program_id(1) * CHUNKS_EACH
+    end_chunk = tl.minimum(first_chunk + CHUNKS_EACH, CHUNKS)
+    total = quantized_tile(
+        x, x_scales, codes, scales, zeros, row_scales, token, row, first_chunk, end_chunk,
+        ROWS, INPUTS, CODES, GROUP, GROUPS, CHUNKS,
+    )  # fmt: skip
+    if bias is not None:
+        total += tl.where(tl.program_id(1) == 0, tl.load(bias + row).to(tl.float32), 0.0)[:, None]
+    out_token = first_token + tl.arange(0, TOKENS)[None, :]
+    out_row = first_row + tl.arange(0, OUTPUTS)[:, None]
+    out += (tl.program_id(1).to(tl.int64) * num_tokens + out_token) * ROWS + out_row
+    tl.store(out, total, (out_row < ROWS) & (out_token < num_tokens))
+
+
+@triton.jit
+def quantized_tile(
+    x, x_scales, codes, scales, zeros, row_scales, token, row, first_chunk, end_chunk, ROWS: tl.constexpr,
+    INPUTS: tl.constexpr, CODES: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, CHUNKS: tl.constexpr,
+):  # fmt: skip
+    """float32 [rows, tokens]: the product of those rows and tokens, over a run of chunks. `token` is int64."""
     FOUR_BITS: tl.constexpr = CODES == "int4" or CODES == "fp4"
     CHUNK_BYTES: tl.constexpr = _HALF if FOUR_BITS else _CHUNK
     codes += row[:, None].to(tl.int64) * (CHUNKS * CHUNK_BYTES)
     x += token[None, :] * INPUTS
     half = tl.arange(0, _HALF)
-    total = tl.zeros([OUTPUTS, TOKENS], tl.float32)
-    first_chunk = tl.program_id(1) * CHUNKS_EACH
-    for chunk in range(first_chunk, tl.minimum(first_chunk + CHUNKS_EACH, CHUNKS)):
+    total = tl.zeros([row.shape[0], token.shape[0]], tl.float32)
+    for chunk in range(first_chunk, end_chunk):
         start = chunk * _CHUNK
         if x_scales is not None:
             column = start + tl.arange(0, _CHUNK)
@@ -161,12 +193,7 @@ def _multiply(
 
     if row_scales is not None:
         total *= tl.load(row_scales + row)[:, None]
-    if bias is not None:
-        total += tl.where(tl.program_id(1) == 0, tl.load(bias + row).to(tl.float32), 0.0)[:, None]
-    out_token = first_token + tl.arange(0, TOKENS)[None, :]
-    out_row = first_row + tl.arange(0, OUTPUTS)[:, None]
-    out += (tl.program_id(1).to(tl.int64) * num_tokens + out_token) * ROWS + out_row
-    tl.store(out, total, (out_row < ROWS) & (out_token < num_tokens))
+    return total
 
 
 @triton.jit
