@@ -30,12 +30,37 @@ IDENTITIES = {
     "smollm3": "v1-971ca92a814ce18b",
     "granite": "v1-2cf848e2e24662c3",
     "gemma3_text": "v1-2c88afff4d85028c",
+    "mixtral": "v1-fa6e555b3f70a17d",
+    "granitemoe": "v1-1c5b63af75c47f0c",
+    "gpt_oss": "v1-fb8cec50eb4a3233",
+    "qwen2_moe": "v1-a4d05c0d1e1b347f",
+    "qwen3_moe": "v1-bbac23b1361d19de",
+    "glm4_moe": "v1-3451d900a73622ac",
+    "deepseek_v2": "v1-3a09fbf658c801cb",
+    "deepseek_v3": "v1-84957d722c832b67",
+    "kimi_k2": "v1-6ccc70d77d86821d",
+}
+UNIFORM = {"num_local_experts": 16, "num_experts_per_tok": 2}
+QWEN = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DEEPSEEK = {"n_routed_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENT = DEEPSEEK | {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+EXPERTS = {
+    "mixtral": UNIFORM,
+    "granitemoe": UNIFORM,
+    "gpt_oss": UNIFORM,
+    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 48},
+    "qwen3_moe": QWEN,
+    "glm4_moe": DEEPSEEK,
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
+    "kimi_k2": LATENT,
 }
 
 
 @pytest.mark.parametrize("model_type", IDENTITIES)
 def test_a_familys_identity_stays_as_it_is(model_type):
-    assert identify(parse_config(SIZES | {"model_type": model_type})) == IDENTITIES[model_type]
+    raw = SIZES | EXPERTS.get(model_type, {}) | {"model_type": model_type}
+    assert identify(parse_config(raw)) == IDENTITIES[model_type]
 
 
 def test_every_family_is_held_to_that():

@@ -37,3 +37,14 @@ def test_each_query_head_is_on_one_rank_beside_its_kv_head(heads, kv_heads):
         for rank in ranks:
             read = {head // (heads // kv_heads) for head in rank.query_heads(heads, kv_heads)}
             assert read == set(rank.kv_heads(kv_heads))
+
+
+@pytest.mark.parametrize(("readers", "sources"), [(8, 4), (4, 8), (8, 8), (3, 2), (1, 8)])
+def test_each_rank_reads_one_copy_of_latent_pages_and_the_sources_share_the_work(readers, sources):
+    layout = PageLayout((Part("target", "bfloat16", 1, (61, 1, 16, 576)),))
+    served = [0] * sources
+    for number in range(readers):
+        ((source, spans),) = layout.spans(Rank(number, readers), sources).items()
+        assert spans == [(0, 0, layout.page_bytes(Rank()))]
+        served[source] += 1
+    assert max(served) - min(served) <= 1

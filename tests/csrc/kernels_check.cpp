@@ -194,6 +194,110 @@ static void check_long_attention(const std::string& name, int64_t window) {
   }
 }
 
+// Packs row-major float32 matrices, and keeps their memory.
+struct Matrices {
+  Cpu& cpu;
+  std::vector<std::vector<uint8_t>> memory = {};
+
+  Packed pack(const Floats& matrix, int64_t outputs, const Floats* up = nullptr) {
+    Packed weight{
+        nullptr, nullptr, outputs, int64_t(matrix.size()) / outputs, DType::f32, up ? Gate::silu : Gate::none};
+    memory.push_back(allocate(cpu, weight));
+    cpu.pack({matrix.data(), up ? up->data() : nullptr, weight});
+    return weight;
+  }
+};
+
+template <class T>
+static double dot(const float* a, const T* b, int64_t size) {
+  double sum = 0;
+  for (int64_t i = 0; i < size; ++i) sum += double(a[i]) * b[i];
+  return sum;
+}
+
+// Each token takes the best three of five experts, of which the first is another rank's.
+static void check_experts(Cpu& cpu, int64_t num_tokens) {
+  const int64_t experts = 5, top_k = 3, hidden = 11, size = 7;
+  Matrices matrices{cpu};
+  std::vector<Floats> gates, ups, downs;
+  std::vector<Expert> packed;
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    for (auto* each : {&gates, &ups, &downs}) each->push_back(noise(hidden * size));
+    const Packed gate_up = matrices.pack(gates.back(), size, &ups.back());
+    packed.push_back({{gate_up, nullptr}, {matrices.pack(downs.back(), hidden), nullptr}});
+  }
+  const Floats x = noise(num_tokens * hidden), logits = noise(num_tokens * experts);
+  Floats weights(num_tokens * top_k), out(x.size());
+  std::vector<int32_t> chosen(weights.size());
+  Longs slots(num_tokens), loads(experts);
+  cpu.run(Route{logits.data(), nullptr, experts, top_k, 1, 1, false, false, 1, slots.data(), 0, loads.data(),
+                chosen.data(), weights.data()},
+          num_tokens);
+  cpu.run(Experts{x.data(), hidden, &packed[1], 1, experts - 1, chosen.data(), weights.data(), top_k, x.data(), nullptr,
+                  out.data()},
+          num_tokens);
+
+  for (int64_t token = 0; token < num_tokens; ++token) {
+    const float* own_x = &x[token * hidden];
+    const float* own_logits = &logits[token * experts];
+    std::vector<double> sums(own_x, own_x + hidden), gated(size);
+    for (int64_t expert = 1; expert < experts; ++expert) {
+      const auto is_better = [&](float logit) { return logit > own_logits[expert]; };
+      if (std::count_if(own_logits, own_logits + experts, is_better) >= top_k) continue;
+      double total = 0;
+      for (int64_t i = 0; i < experts; ++i) total += std::exp(own_logits[i] - own_logits[expert]);
+      for (int64_t i = 0; i < size; ++i)
+        gated[i] = activation(Gate::silu, dot(&gates[expert][i * hidden], own_x, hidden)) *
+                   dot(&ups[expert][i * hidden], own_x, hidden);
+      for (int64_t i = 0; i < hidden; ++i) sums[i] += dot(&downs[expert][i * size], gated.data(), size) / total;
+    }
+    for (int64_t i = 0; i < hidden; ++i) expect_near("experts", out[token * hidden + i], sums[i]);
+  }
+}
+
+// A prompt, against each head's keys and values made in full. The angles are all zero.
+static void check_latent(Cpu& cpu, int64_t latent) {
+  const int64_t num_tokens = 70, heads = 2, nope = 5, rope = 4, value = 3, dim = latent + rope;
+  Matrices matrices{cpu};
+  std::vector<Floats> keys_up, values_up;  // [latent, nope] and [value, latent]
+  std::vector<Packed> packed_keys, packed_values;
+  for (int64_t head = 0; head < heads; ++head) {
+    packed_keys.push_back(matrices.pack(keys_up.emplace_back(noise(latent * nope)), latent));
+    packed_values.push_back(matrices.pack(values_up.emplace_back(noise(value * latent)), value));
+  }
+  const Floats q = noise(num_tokens * heads * (nope + rope)), compressed = noise(num_tokens * dim);
+  const Floats table{1, 1, 0, 0}, norm(latent, 0.25f);
+  Floats pool(num_tokens * dim), out(num_tokens * heads * value);
+  const LayerKv kv{pool.data(), DType::f32, num_tokens * dim, 0, 1, num_tokens, dim, latent};
+  const std::vector<int32_t> pages{0};
+  const std::vector<uint64_t> masks(num_tokens, 1);
+  Longs zeros(num_tokens), slots;
+  for (int64_t token = 0; token < num_tokens; ++token) slots.push_back(token);
+  cpu.run(StoreLatent{compressed.data(), table.data(), norm.data(), 0, false, zeros.data(), slots.data(), kv, 1},
+          num_tokens);
+  const Attention attention{q.data(), kv, pages.data(), 0,         zeros.data(), slots.data(), masks.data(),
+                            heads,    0,  kScale,       out.data()};
+  cpu.run(LatentAttention{attention, packed_keys.data(), packed_values.data(), table.data(), zeros.data(), false},
+          num_tokens);
+
+  for (int64_t query = 0; query < num_tokens * heads; ++query) {
+    const int64_t head = query % heads;
+    const float* own_q = &q[query * (nope + rope)];
+    std::vector<double> sums(value);
+    double total = 0;
+    for (int64_t key = 0; key <= query / heads; ++key) {
+      const float* stored = &compressed[key * dim];
+      const double scale = norm[0] / std::sqrt(dot(stored, stored, latent) / latent);
+      double score = dot(own_q + nope, stored + latent, rope);
+      for (int64_t i = 0; i < latent; ++i) score += scale * stored[i] * dot(&keys_up[head][i * nope], own_q, nope);
+      const double weight = std::exp(score * kScale);
+      total += weight;
+      for (int64_t i = 0; i < value; ++i) sums[i] += weight * scale * dot(&values_up[head][i * latent], stored, latent);
+    }
+    for (int64_t i = 0; i < value; ++i) expect_near("latent attention", out[query * value + i], sums[i] / total);
+  }
+}
+
 static void check_norm(Cpu& cpu) {
   Floats x(20 * 37, 1.f), residual(x.size(), 2.f), weight = noise(37), out(x.size());
   cpu.run(Norm{x.data(), residual.data(), weight.data(), out.data(), 37, 7.f}, 20);
@@ -237,6 +341,8 @@ int main() {
     check_search(cpu, Codes::int8, {-127, -125});
     check_search(cpu, Codes::fp8, {448, 384});
     for (int64_t window : {0, 20, 100}) check_long_attention(name, window);
+    for (int64_t num_tokens : {1, 9, 300}) check_experts(cpu, num_tokens);
+    for (int64_t latent : {7, 64}) check_latent(cpu, latent);
     for (int repeat = 0; repeat < 300; ++repeat) check_norm(cpu);  // many short jobs, to race the thread pool
     std::printf("%s", name.c_str());
     print_samples(cpu);

@@ -187,12 +187,12 @@ def test_quantised_tensors_with_no_settings_are_refused(tmp_path):
 @pytest.mark.parametrize("flags", ["", "--quantization int4"])
 def test_a_group_that_a_rank_would_cut_is_refused(tmp_path, flags, capsys):
     if flags:
-        save(tmp_path, random_model(**formats.SIZES | {"intermediate_size": 96}))
+        save(tmp_path, random_model(**formats.SIZES | {"head_dim": 24}))
     else:
-        write(tmp_path, "awq", intermediate_size=96)
+        write(tmp_path, "awq", head_dim=24)
     assert main(f"serve --dry-run --model {tmp_path} {flags}".split()) == 0
     assert main(f"serve --dry-run --model {tmp_path} {flags} --tp-size 2".split()) == 2
-    message = "--tp-size 2 would cut model.layers.0.mlp.down_proj at input 48 of 96, inside a group of 32"
+    message = "--tp-size 2 would cut model.layers.0.self_attn.o_proj at input 48 of 96, inside a group of 32"
     assert message in capsys.readouterr().out
 
     def refusal(group):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.real_models.download import GRANITE, SMOLLM3, download
+from tests.real_models.download import GRANITE, GRANITE_MOE, SMOLLM3, download
 from tests.real_models.reference import NEW_TOKENS, expected_file, template_with_fixed_date
 from tests.support.client import generate_body, wait_until
 from tests.support.processes import Process
@@ -25,19 +25,26 @@ def expected_cases(name):
     return json.loads(expected_file(name).read_text())["cases"]
 
 
-@pytest.mark.parametrize("name", [SMOLLM3, GRANITE])
-def test_float32_gives_the_greedy_tokens_of_transformers(name, tmp_path):
+@pytest.mark.parametrize(("name", "is_split"), [(SMOLLM3, False), (GRANITE, False), (GRANITE_MOE, True)])
+def test_float32_gives_the_greedy_tokens_of_transformers(name, is_split, tmp_path):
     download(name)
     cases = expected_cases(name)
     *texts, chat = cases
     template = tmp_path / "template.jinja"
     template.write_text(template_with_fixed_date(name))
-    flags = f"--dtype float32 --chat-template {template} --speculative-algorithm NONE {SMALL}"
-    with Process(f"pdspec serve --model {name} {flags}") as server:
+    flags = f"--dtype float32 --chat-template {template} {SMALL}"
+    command = "up --speculative-num-draft-tokens 4" if is_split else "serve --speculative-algorithm NONE"
+    with Process(f"pdspec {command} --model {name} {flags}") as server:
+        loaded(server)
+        if is_split:
+            server.wait_for_all_roles()
         prompts = [case["text"] for case in texts] + [chat["prompt_ids"]]
         options = {"return_logprob": True}
         bodies = [generate_body(prompt, NEW_TOKENS, ignore_eos=False) | options for prompt in prompts]
-        responses = loaded(server).all_at_once(bodies)
+        responses = server.all_at_once(bodies)
+        if is_split:
+            assert server.metric("placements_total", route="split") == len(bodies)
+            assert server.total("handoff_bytes") > 0 == server.total("handoff_failures")
         for response, case in zip(responses, cases, strict=True):
             assert response["meta_info"]["prompt_tokens"] == len(case["prompt_ids"])
             assert response["output_ids"] == case["output_ids"]
@@ -48,6 +55,16 @@ def test_float32_gives_the_greedy_tokens_of_transformers(name, tmp_path):
         response = server.ok("/v1/chat/completions", body)
         assert response["usage"]["prompt_tokens"] == len(chat["prompt_ids"])
         assert response["choices"][0]["message"]["content"] == chat["output_text"]
+
+
+def test_a_mixture_of_experts_answers_with_one_flag():
+    download(GRANITE_MOE)
+    body = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 40}
+    with Process(f"pdspec up --model {GRANITE_MOE}") as server:
+        response = loaded(server).ok("/v1/chat/completions", body | {"temperature": 0})
+        assert "Paris" in response["choices"][0]["message"]["content"]
+        assert response["choices"][0]["finish_reason"] == "stop"
+        wait_until(lambda: server.metric("expert_imbalance", layer="23") >= 1)
 
 
 def test_in_bfloat16_split_equals_colocated():
