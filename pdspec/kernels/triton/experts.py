@@ -103,12 +103,12 @@ def _product(x: Tensor, groups: Groups, stack: MatrixStack, tiling: ProductTilin
     if form and multiplies_fp8(form, x.dtype):
         x, x_scales = round_activations(x, chunks)
     _, rows, row_length = stack.data.shape
-    codes = form.codes if form else ""
+    codes = form.codes if form else None
     group_size = form.group_size if form and form.group_size else chunks * CHUNK
     num_groups = 0 if stack.scales is None else stack.scales.shape[1]
     _multiply_experts[(len(groups.tiles) * triton.cdiv(rows, tiling.outputs),)](
         *(x, x_scales, *groups, stack.data, stack.scales, stack.zeros, stack.row_scales, stack.bias, out),
-        *(pairs_per_row, stack.gate or "", rows, row_length, x.shape[1], codes, group_size, num_groups, chunks),
+        *(pairs_per_row, stack.gate, rows, row_length, x.shape[1], codes, group_size, num_groups, chunks),
         *(tiling.tokens, tiling.outputs),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -136,16 +136,16 @@ def _multiply_experts(
     place = start + tl.arange(0, TOKENS)
     pair = tl.load(pairs + tl.minimum(place, end - 1))
     token = (pair // PAIRS_PER_ROW).to(tl.int64)
-    SIZE: tl.constexpr = ROWS // 2 if GATE else ROWS
-    STORED: tl.constexpr = OUTPUTS // 2 if GATE else OUTPUTS
+    SIZE: tl.constexpr = ROWS // 2 if GATE is not None else ROWS
+    STORED: tl.constexpr = OUTPUTS // 2 if GATE is not None else OUTPUTS
     lane = tl.arange(0, OUTPUTS)
-    if GATE:
+    if GATE is not None:
         row = (row_block * STORED + lane // (2 * _RUN) * _RUN + lane % _RUN) % SIZE + lane // _RUN % 2 * SIZE
     else:
         row = (row_block * STORED + lane) % SIZE
 
     data += expert * ROWS * ROW_LENGTH
-    if CODES:
+    if scales is not None:
         scales += expert * GROUPS * ROWS
         if zeros is not None:
             zeros += expert * GROUPS * ROWS
@@ -159,7 +159,7 @@ def _multiply_experts(
         total = plain_tile(x, data, token, row, 0, INPUTS, INPUTS)
     if bias is not None:
         total += tl.load(bias + expert * ROWS + row).to(tl.float32)[:, None]
-    if GATE:
+    if GATE is not None:
         gate, up = total.reshape(STORED // _RUN, 2, _RUN, TOKENS).permute(0, 2, 3, 1).split()
         total = apply_gate(gate, up, GATE).reshape(STORED, TOKENS)
 
