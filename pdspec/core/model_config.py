@@ -167,7 +167,8 @@ def read_windows(config: ConfigReader, sliding: Sequence[bool]) -> list[int]:
 def resolve_dtype(raw: Mapping[str, Any], requested: str) -> str:
     dtype = requested
     if requested == "auto":
-        dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "float32")
+        default = "bfloat16" if raw.get("model_type") == "gpt_oss" else "float32"  # its config.json names none
+        dtype = str(raw.get("dtype") or raw.get("torch_dtype") or default)
     if dtype not in DTYPES:
         raise ConfigError(f"the dtype {dtype} is not supported; give --dtype as one of {', '.join(DTYPES)}")
     return dtype
