@@ -92,7 +92,8 @@ class Device:
         self.not_host_seconds = 0.0  # that the engine's thread spent waiting, or in here
         self._random = np.random.default_rng(0)
 
-    def start(self, config: EngineConfig, text: TextAssets) -> Engine:
+    def start(self, config: EngineConfig, text: TextAssets, nodes: object = None) -> Engine:
+        assert not nodes, "the simulated device has one rank"
         """An engine with a GPU's defaults: graphs, overlap, and drafts of one depth."""
         most = config.scheduler.max_running
         sizes = tuple(size for size in settings._GRAPH_SIZES if size <= most)

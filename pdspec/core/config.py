@@ -183,6 +183,19 @@ class DeviceConfig:
     prompt_graphs: bool = True  # whether steps with prompt tokens are captured too
     overlap: bool = False  # whether a step is launched before the last one is read
     custom_all_reduce: bool = True  # whether GPU ranks may sum through symmetric memory, in place of NCCL
+    nnodes: int = 1  # the hosts that the ranks are spread over, evenly and in order
+    node_rank: int = 0  # which of them this is
+
+    @property
+    def local_size(self) -> int:
+        """The ranks on each host."""
+        return self.tp_size // self.nnodes
+
+    @property
+    def local_ranks(self) -> range:
+        """Those on this host. The first has `first_gpu`."""
+        first = self.node_rank * self.local_size
+        return range(first, first + self.local_size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +207,7 @@ class TransferConfig:
     lease_seconds: float = 30.0
     timeout: float = 20.0  # the longest that a peer may send nothing, while pages are wanted from it
     encrypted: bool = False
+    names_host: bool = False  # whether a rank must tell peers its `host`, which is not that of its worker's endpoint
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
-"""What ranks say to each other over a socket pair. A closed socket means that the other has died.
+"""What ranks say to each other over a socket. A closed socket means that the other has died.
 
 A message is a line of JSON, and then the raw contents of its arrays and bytes, in order.
 """
 
+import contextlib
 import dataclasses
 import io
 import json
@@ -24,17 +25,19 @@ from pdspec.core.messages import Endpoint
 class Start:
     config: config.EngineConfig
     rank: int
-    boot_id: str
-    meeting_file: str
+    boot_id: str  # the worker's
+    meeting_file: str  # empty for a worker over several hosts
 
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    rank: int
     metadata: bytes  # of its transport
 
 
 @dataclass(frozen=True, slots=True)
 class Failed:
+    rank: int
     reason: str
 
 
@@ -48,11 +51,78 @@ class ReadPages:
 
 @dataclass(frozen=True, slots=True)
 class ReadEnded:
+    rank: int
     id: str
     error: str | None
 
 
-Message = Start | Started | Failed | step.SchedulerOutput | step.Masks | ReadPages | ReadEnded
+@dataclass(frozen=True, slots=True)
+class StoreRequest:
+    rank: int
+    operation: str  # get, set, add, compare_set or delete
+    key: str
+    value: bytes
+    expected: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class StoreReply:
+    rank: int
+    value: bytes | None
+
+
+# The rest pass only between nodes, in this order. Heartbeat, Join and Stop must keep their fields in every release,
+# so that nodes of two releases can be told that they differ.
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    node_rank: int
+    settings: Sequence[tuple[str, str]]  # names and values that must be node 0's
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    digests: Sequence[tuple[str, str]]  # by name
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Has a node start its ranks."""
+
+    boot_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    """Asks node 0 to drain the worker."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    reason: str  # empty if nothing went wrong
+    refused: bool  # whether a flag or a file is at fault
+
+
+_ToRank = Start | step.SchedulerOutput | step.Masks | ReadPages | StoreReply
+_FromRank = Started | Failed | ReadEnded | StoreRequest
+_BetweenNodes = Heartbeat | Join | Joined | Files | Load | Serving | Leave | Stop
+Message = _ToRank | _FromRank | _BetweenNodes
 
 # By name, every dataclass that a message may hold.
 _RECORDS = {
@@ -87,7 +157,8 @@ class Channel:
             return
 
     def close(self) -> None:
-        self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):  # it is closed already
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
 

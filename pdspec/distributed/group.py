@@ -3,13 +3,14 @@
 import logging
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import Store
 
 from pdspec.core.layout import Rank
-from pdspec.distributed import symmetric
+from pdspec.distributed import objects, symmetric
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,9 @@ _T = TypeVar("_T")
 
 # Ranks load at different speeds. Rank 0 notices a dead one at once, and the watchdog a hung step.
 _TIMEOUT = timedelta(hours=1)
+
+# Where a process group finds itself: a file on one host, and a store over several.
+Meeting = str | Store
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,12 @@ class Group:
     fallbacks: tuple[str, ...] = ()  # the names of what failed its check, and runs another way
 
     @classmethod
-    def join(cls, rank: Rank, device: torch.device, meeting_file: str) -> "Group":
+    def join(cls, rank: Rank, device: torch.device, meeting: Meeting) -> "Group":
         if rank.size > 1:
             on_gpu = device.type == "cuda"
             distributed.init_process_group(
                 "nccl" if on_gpu else "gloo",
-                store=distributed.FileStore(meeting_file, rank.size),  # type: ignore[attr-defined]
+                store=_open_store(rank, meeting),
                 rank=rank.number,
                 world_size=rank.size,
                 timeout=_TIMEOUT,
@@ -85,12 +89,13 @@ class Group:
         return side_by_side[:, :columns].contiguous()
 
     def gather_objects(self, own: _T) -> list[_T]:
-        """Each rank's `own`, in rank order. It waits for the device, so it is for start-up."""
+        """Each rank's `own`, in rank order. It waits for the device, so it is for start-up.
+
+        `objects.dumps` lists the types that it takes.
+        """
         if self.rank.size == 1:
             return [own]
-        gathered: list[Any] = [None] * self.rank.size
-        distributed.all_gather_object(gathered, own)
-        return gathered
+        return objects.all_gather(own)
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's `x`. Ranks that chose different tokens, even once, would go on to mix different sequences."""
@@ -114,3 +119,12 @@ class Group:
 
 
 ALONE = Group()
+
+
+def _open_store(rank: Rank, meeting: Meeting) -> Store:
+    if isinstance(meeting, str):
+        return distributed.FileStore(meeting, rank.size)  # type: ignore[attr-defined]
+    # Until gloo has connected, it takes whoever reaches its port for a rank. So none listens until all are here.
+    meeting.set(f"present/{rank.number}", "")
+    meeting.wait([f"present/{number}" for number in range(rank.size)], _TIMEOUT)
+    return meeting

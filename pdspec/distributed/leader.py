@@ -1,109 +1,118 @@
-"""Rank 0's side: starts the other ranks, keeps them in step, and ends the worker if one of them dies."""
+"""Rank 0's side: starts the other ranks, keeps them in step, and ends the worker if one of them is lost."""
 
-import contextlib
 import itertools
 import logging
 import os
-import socket
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
 
 from pdspec.core.config import EngineConfig
+from pdspec.core.errors import PdspecError
 from pdspec.core.messages import Endpoint
 from pdspec.core.step import Masks, SchedulerOutput
-from pdspec.distributed.channel import Channel, Failed, ReadEnded, ReadPages, Start, Started, encode
+from pdspec.distributed.channel import (
+    Failed,
+    Load,
+    Message,
+    ReadEnded,
+    ReadPages,
+    Start,
+    Started,
+    StoreReply,
+    StoreRequest,
+    encode,
+)
+from pdspec.distributed.group import Meeting
+from pdspec.distributed.nodes import Node, Nodes
+from pdspec.distributed.processes import RankProcess
+from pdspec.distributed.store import RelayedStore, Table
 
 log = logging.getLogger(__name__)
 
-_STOP_SECONDS = 5
-
-
-class _Follower(NamedTuple):
-    process: subprocess.Popen[bytes]
-    channel: Channel
-    metadata: Future[bytes]  # of its transport, once it has loaded
-
 
 class Followers:
-    """Ranks 1 and up, as child processes. There are none without tensor parallelism."""
+    """Ranks 1 and up: child processes on this host, and the rest behind `nodes`. A lone rank has none."""
 
-    def __init__(self, config: EngineConfig, boot_id: str) -> None:
+    def __init__(self, config: EngineConfig, boot_id: str, nodes: Nodes | None = None) -> None:
+        self._nodes = nodes
+        self._table = Table()
         self._folder = None
-        self.meeting_file = ""  # through which the ranks' process group finds itself
-        if config.device.tp_size > 1:
+        meeting_file = ""
+        if config.device.tp_size > 1 and not nodes:
             self._folder = tempfile.TemporaryDirectory(prefix="pdspec-")
-            self.meeting_file = f"{self._folder.name}/ranks"
+            meeting_file = f"{self._folder.name}/ranks"
+        self.meeting: Meeting = RelayedStore(0, self._table.apply) if nodes else meeting_file
         self._closing = False
+        self._first_loss = threading.Lock()
         self._read_ids = itertools.count()
-        self._reads: dict[str, Future[str | None]] = {}
-        self._ranks: list[_Follower] = []
-        for rank in range(1, config.device.tp_size):
-            follower = _spawn()
-            self._ranks.append(follower)
-            follower.channel.send(encode(Start(config, rank, f"{boot_id}-{rank}", self.meeting_file)))
-            threading.Thread(target=self._listen, args=[rank], name=f"rank-{rank}", daemon=True).start()
+        self._reads: dict[tuple[str, int], Future[str | None]] = {}  # by id and rank
+        # Of each rank's transport, once it has loaded.
+        self._metadata: dict[int, Future[bytes]] = {rank: Future() for rank in range(1, config.device.tp_size)}
+
+        local_ranks = config.device.local_ranks[1:]
+        self._processes = [RankProcess(Start(config, rank, boot_id, meeting_file)) for rank in local_ranks]
+        self._peers: list[Node | RankProcess] = []
+        for node in nodes or ():  # first, as their messages have further to go
+            node.send(encode(Load(boot_id)))
+            self._peers.append(node)
+        self._peers += self._processes
+        for peer in self._peers:
+            threading.Thread(target=self._listen, args=[peer], name="followers", daemon=True).start()
 
     def metadata(self) -> list[bytes]:
         """Of each rank's transport, once all have loaded."""
-        return [follower.metadata.result() for follower in self._ranks]
+        return [future.result() for future in self._metadata.values()]
 
     def run(self, message: SchedulerOutput | Masks) -> None:
-        if not self._ranks:
-            return
-        encoded = encode(message)
-        for follower in self._ranks:
-            follower.channel.send(encoded)
+        self._send(message)
 
     def read(self, source: Endpoint, remote: Sequence[int], local: Sequence[int]) -> list[Future[str | None]]:
-        futures: list[Future[str | None]] = []
-        for follower in self._ranks:
-            read_id = str(next(self._read_ids))
-            future: Future[str | None] = Future()
-            self._reads[read_id] = future
-            futures.append(future)
-            follower.channel.send(encode(ReadPages(read_id, source, remote, local)))
-        return futures
+        read_id = str(next(self._read_ids))
+        futures: dict[tuple[str, int], Future[str | None]] = {(read_id, rank): Future() for rank in self._metadata}
+        self._reads.update(futures)
+        self._send(ReadPages(read_id, source, remote, local))
+        return list(futures.values())
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """The other nodes report `error` as the reason."""
         self._closing = True
-        for process, channel, _ in self._ranks:
-            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                channel.close()
-                process.wait(_STOP_SECONDS)
-            process.kill()
-            process.wait()
+        if self._nodes:
+            self._nodes.stop(error)
+        for process in self._processes:
+            process.close()
         if self._folder:
             self._folder.cleanup()
 
-    def _listen(self, rank: int) -> None:
-        process, channel, metadata = self._ranks[rank - 1]
-        reason = ""
-        for message in channel.receive():
+    def _send(self, message: Message) -> None:
+        if not self._peers:
+            return
+        line = encode(message)
+        for peer in self._peers:
+            peer.send(line)
+
+    def _listen(self, peer: Node | RankProcess) -> None:
+        for message in peer.receive():
             match message:
-                case Started():
-                    metadata.set_result(message.metadata)
-                case ReadEnded():
-                    self._reads.pop(message.id).set_result(message.error)
-                case Failed():
-                    reason = message.reason
-        if not self._closing:
-            # This rank may be stuck in a collective that nothing can interrupt. The others follow it out.
-            reason = reason or f"exit status {process.wait()}"
-            log.error("Rank %d has died, so this worker stops: %s", rank, reason)
-            self.close()
-            logging.shutdown()
-            os._exit(1)
+                case Started(rank, metadata):
+                    self._metadata[rank].set_result(metadata)
+                case ReadEnded(rank, read_id, error):
+                    self._reads.pop((read_id, rank)).set_result(error)
+                case StoreRequest(rank):
+                    peer.send(encode(StoreReply(rank, self._table.apply(message))))
+                case Failed(rank, reason):
+                    self._stop_worker(f"Rank {rank} has died", reason)
+                    return
+        if isinstance(peer, Node):
+            self._stop_worker("A host has gone", peer.loss)
 
-
-def _spawn() -> _Follower:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        command = [sys.executable, "-P", "-m", "pdspec.engine.follower"]
-        # In a group of its own, so that Ctrl-C reaches only rank 0, which first finishes its requests.
-        process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
-    return _Follower(process, Channel(ours), Future())
+    def _stop_worker(self, event: str, reason: str) -> None:
+        """This rank may be stuck in a collective that nothing can interrupt. The others follow it out."""
+        expected = self._closing or (self._nodes and self._nodes.stopped)
+        if expected or not self._first_loss.acquire(blocking=False):
+            return
+        log.error("%s, so this worker stops: %s", event, reason)
+        self.close(PdspecError(f"{event.lower()}: {reason}"))
+        logging.shutdown()
+        os._exit(1)

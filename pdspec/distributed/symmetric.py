@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from pdspec.distributed import objects
+
 MAX_BYTES = 8 << 20  # 512 tokens of a 70B model. Larger sums are bound by bandwidth, which NCCL uses well.
 # Up to here each rank sums everything. Above, it sums a share and reads the rest.
 _ONE_SHOT_BYTES = 256 << 10
@@ -102,9 +104,7 @@ def _on_all_ranks(action: Callable[[], _T], error_type: type[Exception]) -> _T:
     except Exception as error:  # a private part of PyTorch, over the driver: it raises many unrelated types
         first_line = str(error).partition("\n")[0]
         problem = f"on rank {distributed.get_rank()}, {first_line or type(error).__name__}"
-    problems: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(problems, problem)
-    for reported in problems:
+    for reported in objects.all_gather(problem):
         if reported:
             raise error_type(reported)
     return result

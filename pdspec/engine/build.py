@@ -12,6 +12,7 @@ from pdspec.core.layout import Rank
 from pdspec.core.messages import Endpoint
 from pdspec.core.worker import COLOCATED, PREFILL, PROTOCOL_VERSION, Fingerprint, TextAssets, WorkerInfo
 from pdspec.distributed.leader import Followers
+from pdspec.distributed.nodes import Nodes
 from pdspec.engine.costs import rough_costs, seed_costs
 from pdspec.engine.device import check_gpus, open_kernels
 from pdspec.engine.engine import Engine
@@ -33,23 +34,26 @@ def load(config: EngineConfig, aux_layers: tuple[int, ...] = ()) -> Loaded:
     return load_runner(config, open_kernels(config), aux_layers)
 
 
-def build_engine(config: EngineConfig, text: TextAssets, loaded: Loaded | None = None) -> Engine:
+def build_engine(
+    config: EngineConfig, text: TextAssets, loaded: Loaded | None = None, nodes: Nodes | None = None
+) -> Engine:
+    """`nodes` are the other hosts of a worker that has several. They have all joined."""
     choose_backend(config.transfer)
     if config.device.kind == "cuda":
         check_gpus(config)
     boot_id = secrets.token_hex(8)
     rank = Rank(0, config.device.tp_size)
     transport = None
-    followers = Followers(config, boot_id)
+    followers = Followers(config, boot_id, nodes)
     try:
-        loaded = loaded or load_runner(config, open_kernels(config, rank, followers.meeting_file))
+        loaded = loaded or load_runner(config, open_kernels(config, rank, followers.meeting))
         others = followers.metadata()
         if config.role != COLOCATED:
             own = open_transport(config.transfer, loaded.pool, boot_id)
             transport = ShardedTransport(own, loaded.layout, rank, others, followers.read)
             log.info("KV transport: %s, %s", transport.name, transport.link)
-    except BaseException:
-        followers.close()
+    except BaseException as error:
+        followers.close(error)
         raise
     loaded.runner.on_scheduled = followers.run
     return _assemble(config, text, loaded, transport, boot_id, followers)
@@ -64,7 +68,7 @@ def _assemble(
     followers: Followers,
 ) -> Engine:
     backend = choose_backend(config.transfer)
-    speculation = _speculation(config, loaded)
+    speculation = _speculation(config, loaded, text)
     pool = PagePool(len(loaded.pool) - 1)
     scheduler = Scheduler(config.scheduler, pool, speculation, loaded.sizes.tables, loaded.context_length)
     info = WorkerInfo(
@@ -97,7 +101,7 @@ def _assemble(
     )
 
 
-def _speculation(config: EngineConfig, loaded: Loaded) -> Speculation:
+def _speculation(config: EngineConfig, loaded: Loaded, text: TextAssets) -> Speculation:
     settings = config.speculation
     needs = dataclasses.replace(loaded.sizes.needs, lookahead=settings.lookahead)
     max_draft_tokens = settings.max_nodes - 1
@@ -111,7 +115,7 @@ def _speculation(config: EngineConfig, loaded: Loaded) -> Speculation:
         depths = range(shallowest, tree.steps + 1)
         topk = tree.topk
     # A prefill worker verifies nothing. If its role changes, it starts from a rough curve, which live steps refit.
-    costs = rough_costs(config.device.kind) if config.role == PREFILL else seed_costs(config, loaded)
+    costs = rough_costs(config.device.kind) if config.role == PREFILL else seed_costs(config, loaded, text)
     return Speculation(needs, max_draft_tokens, Budget(costs, depths, topk))
 
 

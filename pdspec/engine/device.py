@@ -7,21 +7,22 @@ import torch
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
-from pdspec.distributed.group import Group
+from pdspec.distributed.group import Group, Meeting
 from pdspec.kernels.interface import Kernels
 
 _MIN_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
 
 
-def open_kernels(config: EngineConfig, rank: Rank = Rank(), meeting_file: str = "") -> Kernels:  # noqa: B008
+def open_kernels(config: EngineConfig, rank: Rank = Rank(), meeting: Meeting = "") -> Kernels:  # noqa: B008
+    ranks_here = rank.size // config.device.nnodes
     if config.device.kind == "cuda":
         check_gpus(config)
         from pdspec.kernels.triton import TritonKernels
 
-        device = torch.device("cuda", config.device.first_gpu + rank.number)
+        device = torch.device("cuda", config.device.first_gpu + rank.number % ranks_here)
         torch.cuda.set_device(device)
-        group = Group.join(rank, device, meeting_file)
-        if config.device.custom_all_reduce:
+        group = Group.join(rank, device, meeting)
+        if config.device.custom_all_reduce and config.device.nnodes == 1:  # symmetric memory ends at the host
             group = group.with_symmetric_memory(device)
         return TritonKernels(device, group)
 
@@ -29,13 +30,13 @@ def open_kernels(config: EngineConfig, rank: Rank = Rank(), meeting_file: str = 
 
     # Torch's own threads would spin against the kernels', and only do small index arithmetic.
     torch.set_num_threads(1)
-    group = Group.join(rank, torch.device("cpu"), meeting_file)
-    return NativeKernels(max(1, config.threads // rank.size), group=group)
+    group = Group.join(rank, torch.device("cpu"), meeting)
+    return NativeKernels(max(1, config.threads // ranks_here), group=group)
 
 
 def check_gpus(config: EngineConfig) -> None:
     first = config.device.first_gpu
-    ranks = config.device.tp_size
+    ranks = config.device.local_size
     # The count comes from NVML, which sees GPUs that too old a driver does not let CUDA use.
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:
@@ -45,9 +46,10 @@ def check_gpus(config: EngineConfig) -> None:
         remedy = driver_problem(driver_version()) or "--device cpu needs none"
         raise ConfigError(f"--device cuda: {build} sees no GPU; {remedy}")
     if first + ranks > count:
-        raise ConfigError(
-            f"--base-gpu-id {first} with --tp-size {ranks} needs {first + ranks} GPUs; {count} are visible"
-        )
+        layout = f"--tp-size {config.device.tp_size}"
+        if config.device.nnodes > 1:
+            layout += f" over --nnodes {config.device.nnodes}"
+        raise ConfigError(f"--base-gpu-id {first} with {layout} needs {first + ranks} GPUs; {count} are visible")
     for index in range(first, first + ranks):
         major, minor = torch.cuda.get_device_capability(index)
         if major < 8:

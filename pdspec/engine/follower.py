@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. Its standard input is a socket to rank 0."""
+"""The process of a rank other than 0. Its standard input is a socket to rank 0, or on another host to its relay."""
 
 import os
 import queue
@@ -11,7 +11,19 @@ from pdspec.core.errors import PdspecError
 from pdspec.core.layout import Rank
 from pdspec.core.step import Masks, SchedulerOutput
 from pdspec.core.worker import COLOCATED
-from pdspec.distributed.channel import Channel, Failed, Message, ReadEnded, ReadPages, Start, Started, encode
+from pdspec.distributed.channel import (
+    Channel,
+    Failed,
+    Message,
+    ReadEnded,
+    ReadPages,
+    Start,
+    Started,
+    StoreReply,
+    StoreRequest,
+    encode,
+)
+from pdspec.distributed.store import RelayedStore
 from pdspec.engine.device import open_kernels
 from pdspec.runner.load import load_runner
 from pdspec.transfer.reader import KvReader, Read
@@ -20,28 +32,29 @@ from pdspec.transfer.sharded import ShardedTransport
 
 
 class _Follower:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, start: Start) -> None:
         self._channel = channel
+        self._start = start
+        self._store_replies: queue.SimpleQueue[StoreReply] = queue.SimpleQueue()
         self._scheduler_outputs: queue.SimpleQueue[SchedulerOutput] = queue.SimpleQueue()
         self._masks: queue.SimpleQueue[Masks] = queue.SimpleQueue()
         self._reader: KvReader | None = None
 
-    def run(self) -> None:
-        messages = self._channel.receive()
-        start = next(messages)
-        assert isinstance(start, Start)
+    def run(self, messages: Iterator[Message]) -> None:
         threading.Thread(target=self._listen, args=[messages], daemon=True).start()
 
+        start = self._start
         config = start.config
         rank = Rank(start.rank, config.device.tp_size)
         metadata = b""
-        loaded = load_runner(config, open_kernels(config, rank, start.meeting_file))
+        meeting = start.meeting_file or RelayedStore(start.rank, self._ask_store)
+        loaded = load_runner(config, open_kernels(config, rank, meeting))
         if config.role != COLOCATED:
-            transport = open_transport(config.transfer, loaded.pool, start.boot_id)
+            transport = open_transport(config.transfer, loaded.pool, f"{start.boot_id}-{start.rank}")
             metadata = transport.metadata
             sharded = ShardedTransport(transport, loaded.layout, rank)
-            self._reader = KvReader(sharded, lambda read: self._channel.send(encode(ReadEnded(read.id, read.error))))
-        self._channel.send(encode(Started(metadata)))
+            self._reader = KvReader(sharded, self._report)
+        self._channel.send(encode(Started(start.rank, metadata)))
         while True:
             scheduler_output = self._scheduler_outputs.get()
             if len(scheduler_output.entries.req_indices):
@@ -51,12 +64,21 @@ class _Follower:
             else:
                 loaded.runner.add_requests(scheduler_output)
 
+    def _report(self, read: Read) -> None:
+        self._channel.send(encode(ReadEnded(self._start.rank, read.id, read.error)))
+
+    def _ask_store(self, request: StoreRequest) -> bytes | None:
+        self._channel.send(encode(request))
+        return self._store_replies.get().value
+
     def _listen(self, messages: Iterator[Message]) -> None:
         for message in messages:
             if isinstance(message, SchedulerOutput):
                 self._scheduler_outputs.put(message)
             elif isinstance(message, Masks):
                 self._masks.put(message)
+            elif isinstance(message, StoreReply):
+                self._store_replies.put(message)
             elif isinstance(message, ReadPages) and self._reader:
                 self._reader.start(Read(message.id, message.source, message.remote, message.local))
         os._exit(0)  # rank 0 has gone, and the main thread may be waiting for it in a collective
@@ -64,10 +86,14 @@ class _Follower:
 
 def main() -> None:
     channel = Channel(socket.socket(fileno=0))
+    messages = channel.receive()
+    start = next(messages)
+    assert isinstance(start, Start)
     try:
-        _Follower(channel).run()
+        _Follower(channel, start).run(messages)
     except Exception as error:
-        channel.send(encode(Failed(str(error) if isinstance(error, PdspecError) else traceback.format_exc())))
+        reason = str(error) if isinstance(error, PdspecError) else traceback.format_exc()
+        channel.send(encode(Failed(start.rank, reason)))
     finally:
         os._exit(1)
 

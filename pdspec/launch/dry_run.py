@@ -120,7 +120,7 @@ def _check_worker(args: Namespace, findings: _Findings) -> None:
     with findings.check(certain=has_conflict):
         choose_backend(transfer)
     device = config.device
-    needed = device.first_gpu + device.tp_size
+    needed = device.first_gpu + device.local_size
     if device.kind == "cuda" and visible_gpus() < needed:
         findings.warnings.append(f"{visible_gpus()} GPUs are visible, and the line needs {needed}")
     if config.chat_template:

@@ -102,12 +102,12 @@ def keeps_split(config: EngineConfig, first_gpus: Sequence[int], divide: bool) -
 
 
 def _gpus(config: EngineConfig, first: int, divide: bool) -> list[_Gpu]:
-    """Those of the worker whose rank 0 is on `first`. Empty where their memory is unknown."""
-    size = config.device.tp_size
+    """Those of the worker whose ranks on this host start at `first`. Empty where their memory is unknown."""
+    size = config.device.local_size
     memories = gpu_memory()[first : first + size]
     if len(memories) < size:
         return []
-    footprints = read_footprints(config)
+    footprints = read_footprints(config)[config.device.local_ranks.start :]
     return [_Gpu(first + rank, memories[rank], footprints[rank], config, divide) for rank in range(size)]
 
 

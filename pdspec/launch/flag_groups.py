@@ -23,6 +23,8 @@ QUANTIZATIONS = (
     *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "mxfp4"),
 )
 
+DIST_TIMEOUT = 1800
+
 DEFAULT_HELP = "(default: %(default)s)"
 
 # SGLang's names for models that put their thoughts between <think> and </think>.
@@ -165,7 +167,7 @@ def add_model(parser: Parser, model: str | None) -> None:
     )
     add("--load-format", choices=["auto", "safetensors", "dummy"], default="auto")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: cuda where there is a GPU)")
-    add("--base-gpu-id", type=number(int, 0), default=0, help="the GPU of rank 0")
+    add("--base-gpu-id", type=number(int, 0), default=0, help="the GPU of the first rank on this host")
     add("--tp-size", "--tp", "--tensor-parallel-size", type=number(int, 1, 64), default=1, help="ranks in a worker")
     add(
         "--ep-size",
@@ -175,6 +177,10 @@ def add_model(parser: Parser, model: str | None) -> None:
         default=1,
         help="groups of those ranks, each with its share of whole experts",
     )
+    add("--nnodes", type=number(int, 1, 64), default=1, help="the hosts that a worker's ranks are spread over")
+    add("--node-rank", type=number(int, 0), default=0, help="which of them this is; node 0 serves")
+    add("--dist-init-addr", "--nccl-init-addr", metavar="HOST:PORT", help="where node 0 listens for the others")
+    add("--dist-timeout", type=seconds, help=f"seconds to wait for the other nodes (default: {DIST_TIMEOUT})")
     add("--threads", type=number(int, 1, 1024), help="of a CPU worker (default: one for each core)")
     add("--watchdog-timeout", type=seconds, default=300, help="seconds that one step may take")
 

@@ -76,21 +76,26 @@ async def serve_http(
     limits: BalancerConfig,
     drain: Callable[[], Awaitable[object]],
     *companions: Coroutine[Any, Any, None],
+    stopping: asyncio.Event | None = None,
 ) -> None:
     """Serves, with `companions` running beside it. If one of them raises, so does this.
 
     The first signal starts `drain`, during which probes are still served. A second one cuts that short.
+    That signal sets `stopping`, and setting it starts `drain` too.
     """
     server = http_server(app, security, limits)
-    signalled = asyncio.Event()
+    stopping = stopping or asyncio.Event()
+    signalled = False
 
     def on_signal() -> None:
-        if signalled.is_set():
+        nonlocal signalled
+        if signalled:
             server.should_exit = True
-        signalled.set()
+        signalled = True
+        stopping.set()
 
     async def drain_when_signalled() -> None:
-        await signalled.wait()
+        await stopping.wait()
         log.info("Draining; a second signal stops at once")
         await drain()
         server.should_exit = True

@@ -38,7 +38,10 @@ def parse_flags(keywords: dict[str, Any]) -> tuple[list[str], Namespace]:
         raise ConfigError("; ".join(problems))
     # A library is quiet unless asked. Of two values for a flag, the later wins.
     argv = ["--log-level=warning", *argv]
-    return argv, parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.nnodes > 1:
+        raise ConfigError("--nnodes is for a server, and not for an Engine, whose ranks share a host")
+    return argv, args
 
 
 def _is_for_server(parser: Parser, flag: str) -> bool:

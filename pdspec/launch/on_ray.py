@@ -8,6 +8,8 @@ from typing import Any
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError
 from pdspec.launch.children import Child
+from pdspec.launch.http import bind
+from pdspec.rpc import streams
 
 try:
     import ray
@@ -19,9 +21,15 @@ log = logging.getLogger(__name__)
 
 
 class _WorkerActor:
-    """An actor that runs one worker on its node. Ray shows it only the GPUs of its placement group."""
+    """An actor that runs one node of a worker. Ray shows it only the GPUs of its bundle."""
 
-    def start(self, flags: list[str], environment: Mapping[str, str]) -> str:
+    def free_address(self) -> str:
+        with bind(ray.util.get_node_ip_address(), 0) as sock:
+            return streams.address(*sock.getsockname()[:2])
+
+    def start(self, flags: list[str], environment: Mapping[str, str], node_rank: int, meeting: str | None) -> str:
+        if meeting:
+            flags = [*flags, f"--node-rank={node_rank}", f"--dist-init-addr={meeting}"]
         self._child = Child(flags, environment, ray.util.get_node_ip_address())
         return self._child.url
 
@@ -33,43 +41,50 @@ class _WorkerActor:
 
 
 class RayWorker:
-    """Like Child. Its `url` is empty until Ray has found it a node."""
+    """Like Child. Its `url` is empty until Ray has placed all its nodes, and it has ended once any of them has."""
 
-    def __init__(self, flags: list[str], environment: Mapping[str, str], needs: dict[str, int]) -> None:
-        # One bundle: a worker's ranks share a node, as their collectives need its fast links.
-        self._group = ray.util.placement_group([dict(needs)])
-        actor_class = ray.remote(_WorkerActor).options(
-            num_cpus=needs["CPU"],
-            num_gpus=needs.get("GPU", 0),
-            max_concurrency=2,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group),
-        )
-        self._actor: Any = actor_class.remote()
+    def __init__(self, flags: list[str], environment: Mapping[str, str], needs: dict[str, int], nnodes: int) -> None:
+        # A bundle for each node, whose ranks need its fast links. Ray grants all of them or none.
+        self._group = ray.util.placement_group([dict(needs) for _ in range(nnodes)], strategy="STRICT_SPREAD")
+        self._actors: list[Any] = []
+        for node_rank in range(nnodes):
+            actor_class = ray.remote(_WorkerActor).options(
+                num_cpus=needs["CPU"],
+                num_gpus=needs.get("GPU", 0),
+                max_concurrency=2,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, node_rank),
+            )
+            self._actors.append(actor_class.remote())
+        meeting = self._actors[0].free_address.remote() if nnodes > 1 else None
         self.url = ""
-        # The worker's URL, and once that has come, its exit status.
-        self._awaited = self._actor.start.remote(flags, dict(environment))
+        # Each node's URL, and once those have come, its exit status. Ray gives `start` the value of `meeting`.
+        self._awaited = [
+            actor.start.remote(flags, dict(environment), node_rank, meeting)
+            for node_rank, actor in enumerate(self._actors)
+        ]
 
     def status(self) -> int | None:
-        if not ray.wait([self._awaited], timeout=0)[0]:
-            return None
+        done, pending = ray.wait(self._awaited, num_returns=len(self._awaited), timeout=0)
         try:
-            result = ray.get(self._awaited)
+            results = ray.get(done)
         except ray.exceptions.RayError as error:
             log.warning("Ray lost a worker: %s", error)
             return 1
-        if self.url:
-            return int(result)
-        self.url = result
-        self._awaited = self._actor.wait.remote()
+        if self.url and results:
+            return int(results[0])
+        if not pending:
+            self.url = results[0]
+            self._awaited = [actor.wait.remote() for actor in self._actors]
         return None
 
     def terminate(self) -> None:
-        self._actor.terminate.remote()
+        self._actors[0].terminate.remote()  # node 0 drains, and then stops the others
 
     def stop(self, seconds: float) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
-            ray.wait([self._awaited], timeout=seconds if self.url else 0)
-            ray.kill(self._actor)
+            ray.wait(self._awaited, num_returns=len(self._awaited), timeout=seconds if self.url else 0)
+            for actor in self._actors:
+                ray.kill(actor)
             ray.util.remove_placement_group(self._group)
 
 
@@ -83,21 +98,27 @@ def connect(address: str) -> bool:
 
 
 def share_cluster(config: EngineConfig, threads: int | None, workers: int) -> tuple[dict[str, int], list[str]]:
-    """What each worker needs of Ray, and the flags that keep it within that."""
+    """What each node of a worker needs of Ray, and the flags that keep it within that."""
     resources = ray.cluster_resources()
-    ranks = config.device.tp_size
+    ranks = config.device.local_size
+    nnodes = config.device.nnodes
+    bundles = workers * nnodes
     if config.device.kind == "cuda":
         needs = {"CPU": ranks, "GPU": ranks}
         flags = ["--device=cuda", "--base-gpu-id=0"]
     else:
         node_cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         smallest_node = min(cpus for cpus in node_cpus if cpus)
-        threads = threads or max(1, min(smallest_node, int(resources["CPU"]) // workers))
+        threads = threads or max(1, min(smallest_node, int(resources["CPU"]) // bundles))
         needs = {"CPU": threads}
         flags = ["--device=cpu", f"--threads={threads}"]
     for name, count in needs.items():
-        needed = count * workers
+        needed = count * bundles
         present = resources.get(name, 0)
         if present < needed:
             log.warning("The workers need %d %ss and Ray has %d, so some wait", needed, name, present)
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    suitable = sum(all(has.get(name, 0) >= count for name, count in needs.items()) for has in alive)
+    if suitable < nnodes:
+        log.warning("A worker needs %d of Ray's nodes with %s, and there are %d, so it waits", nnodes, needs, suitable)
     return needs, flags

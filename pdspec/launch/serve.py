@@ -7,7 +7,6 @@ import gc
 import logging
 import os
 import socket
-import sys
 import threading
 from argparse import Namespace
 from typing import TYPE_CHECKING
@@ -22,15 +21,18 @@ from pdspec.balancer.registry import Member, Registry
 from pdspec.core.config import EngineConfig, Security
 from pdspec.core.errors import ConfigError, RequestError
 from pdspec.core.worker import COLOCATED, PREFILL, TextAssets
+from pdspec.distributed.nodes import Nodes
+from pdspec.launch import node
 from pdspec.launch.fit import check_worker_fits
+from pdspec.launch.hosts import admit_nodes, is_loopback, model_files
 from pdspec.launch.http import bind, serve_http, url_of
-from pdspec.launch.settings import balancer_config, engine_config, note_idle_flags, security_config
+from pdspec.launch.network import apply_network_settings
+from pdspec.launch.settings import balancer_config, dist_timeout, engine_config, note_idle_flags, security_config
 from pdspec.loader import hub
 from pdspec.loader.tokenizer import load_text_assets
 from pdspec.text.tokenizer import Tokenizer
 from pdspec.text.tools.registry import FORMATS as TOOL_FORMATS
-from pdspec.transfer.links import ipc_obstacles
-from pdspec.transfer.select import UCX_SHOW_READS, choose_backend, transport_settings
+from pdspec.transfer.select import choose_backend
 
 if TYPE_CHECKING:
     from pdspec.engine.engine import Engine
@@ -42,30 +44,49 @@ def run(args: Namespace, argv: list[str]) -> None:
     config = engine_config(args, args.disaggregation_mode)
     note_idle_flags(args, config)
     security = security_config(args)
-    if args.supervised_socket is None:
-        sock = bind(args.host, args.port)
-    else:
+    sock = None
+    if args.supervised_socket is not None:
         sock = socket.socket(fileno=args.supervised_socket)
         threading.Thread(target=exit_with_supervisor, daemon=True).start()
-    engine, text = load_engine(config, args)
-    # Otherwise each full collection would walk all that torch imported, in the middle of a stream.
-    gc.freeze()
+    if config.device.node_rank:
+        node.run(config, args, security, sock)
+        return
+    sock = sock or bind(args.host, args.port)
+    nodes = admit_nodes(config, args, security) if config.device.nnodes > 1 else None
     try:
-        uvloop.run(_serve(engine, text, sock, args, security))
+        engine, text = load_engine(config, args, nodes)
+        # Otherwise each full collection would walk all that torch imported, in the middle of a stream.
+        gc.freeze()
+        uvloop.run(_serve(engine, text, sock, args, security, nodes))
+    except BaseException as error:
+        if nodes:
+            nodes.stop(error)
+        raise
     finally:
         gc.unfreeze()
 
 
-def load_engine(config: EngineConfig, args: Namespace) -> tuple["Engine", TextAssets]:
+def load_engine(config: EngineConfig, args: Namespace, nodes: Nodes | None = None) -> tuple["Engine", TextAssets]:
     text = preflight(config)
     if args.tool_call_parser not in (None, "auto"):
         text = dataclasses.replace(text, tool_format=TOOL_FORMATS[args.tool_call_parser].name)
     check_worker_fits(config)
+    node_host = _await_nodes(nodes, config, args) if nodes else "127.0.0.1"
+    config = apply_network_settings(config, args.log_format, node_host)
 
     # The engine is slow to import, so all that can fail without it comes first.
     from pdspec.engine.build import build_engine
 
-    return build_engine(_apply_network_settings(config, args.log_format), text), text
+    return build_engine(config, text, nodes=nodes), text
+
+
+def _await_nodes(nodes: Nodes, config: EngineConfig, args: Namespace) -> str:
+    """Gives the address at which they reach this host."""
+    node_host = nodes.wait(dist_timeout(args))
+    if config.role != COLOCATED and is_loopback(args.host) and not is_loopback(node_host):
+        log.warning("With --host %s, KV cannot move between node 0 and other hosts; give it %s", args.host, node_host)
+    nodes.require_same_files(model_files(config))
+    return node_host
 
 
 def preflight(config: EngineConfig) -> TextAssets:
@@ -91,7 +112,9 @@ def load_text(config: EngineConfig) -> TextAssets:
     return text
 
 
-async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: Namespace, security: Security) -> None:
+async def _serve(
+    engine: "Engine", text: TextAssets, sock: socket.socket, args: Namespace, security: Security, nodes: Nodes | None
+) -> None:
     from pdspec.worker.service import WorkerService
     from pdspec.worker.supervisor import running
 
@@ -115,30 +138,15 @@ async def _serve(engine: "Engine", text: TextAssets, sock: socket.socket, args: 
         async with running(engine, args.watchdog_timeout):
             app = create_app(frontend, security, grpc_port, generates=role == COLOCATED)
             log.info("Serving %s at %s", engine.info.model_name, url)
-            await serve_http(app, sock, security, frontend.dispatcher.config, drain, registry.run())
+            stopping = asyncio.Event()
+            if nodes:
+                sock.listen()  # before a node on this machine can take the port for its probes
+                nodes.set_serving()
+                asyncio.wrap_future(nodes.leaving).add_done_callback(lambda _: stopping.set())
+            await serve_http(app, sock, security, frontend.dispatcher.config, drain, registry.run(), stopping=stopping)
             await server.stop(None)  # first, so that its streams move at once
     finally:
         await server.stop(None)
-
-
-def _apply_network_settings(config: EngineConfig, log_format: str) -> EngineConfig:
-    """A user's own setting wins."""
-    # A worker's ranks share a host, and nothing else calls them.
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    gpu = config.device.kind == "cuda"
-    defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    defaults |= transport_settings(config.transfer, gpu)
-    if gpu and log_format == "text":
-        defaults |= UCX_SHOW_READS
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
-    if gpu and config.role != COLOCATED and choose_backend(config.transfer) == "nixl":
-        for obstacle in ipc_obstacles(os.environ):
-            log.warning("KV cannot move between this machine's GPUs by CUDA IPC, as %s", obstacle)
-    transports = os.environ.get("UCX_TLS", "all")
-    devices = os.environ.get("UCX_NET_DEVICES", "all")
-    ucx = f"transports {transports} on devices {devices}"
-    return dataclasses.replace(config, transfer=dataclasses.replace(config.transfer, ucx=ucx))
 
 
 def exit_with_supervisor() -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import ssl
 from argparse import Namespace
 from pathlib import Path
@@ -27,7 +28,7 @@ from pdspec.core.config import (
 )
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import COLOCATED, PREFILL
-from pdspec.launch.flag_groups import DTYPE_ALIASES, UNQUANTIZED
+from pdspec.launch.flag_groups import DIST_TIMEOUT, DTYPE_ALIASES, UNQUANTIZED
 from pdspec.launch.machine import usable_cores, visible_gpus
 from pdspec.launch.sglang_flags import BUILT_IN_TEMPLATES, GRPC_TRACES, MTP, TEMPLATE_NAMES
 from pdspec.loader import hub
@@ -38,6 +39,7 @@ _MEMORY_FRACTION = {"cpu": MemoryConfig().fraction, "cuda": 0.85}
 _CHUNK_SIZE = {"cpu": SchedulerConfig().chunk_size, "cuda": 2048}
 _GRAPH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _OTLP_GRPC_PORT = 4317
+_HOST_AND_PORT = re.compile(r"(?:tcp://)?((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[\w:.%]+\]):(\d{1,5})", re.ASCII)
 
 _GPU_FLAGS = (
     "base_gpu_id",
@@ -130,6 +132,22 @@ def cluster_token(args: Namespace) -> str | None:
     return args.cluster_token or os.environ.get("PDSPEC_CLUSTER_TOKEN", "").strip() or None
 
 
+def meeting_address(args: Namespace) -> tuple[str, int]:
+    """Where node 0 listens for the other nodes."""
+    example = "as in 10.0.0.1:5000 or [fd00::1]:5000"
+    given = args.dist_init_addr
+    if not given:
+        raise ConfigError(f"--nnodes {args.nnodes} needs --dist-init-addr, node 0's address and a free port, {example}")
+    match = _HOST_AND_PORT.fullmatch(given)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise ConfigError(f"--dist-init-addr {given} is not a host and a port, {example}")
+    return match[1].strip("[]"), int(match[2])
+
+
+def dist_timeout(args: Namespace) -> float:
+    return float(args.dist_timeout or DIST_TIMEOUT)
+
+
 def traces_url(args: Namespace) -> str | None:
     """Where to post spans. SGLang takes HOST:PORT, which is a collector's gRPC port, and has one by default."""
     endpoint: str | None = getattr(args, "otlp_traces_endpoint", None)
@@ -181,6 +199,10 @@ def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
         note("this is a CPU worker", *_GPU_FLAGS)
     else:
         note("this is a GPU worker", "threads")
+    if config.device.nnodes == 1:
+        note("this worker's ranks share a host", "dist_init_addr", "dist_timeout")
+    elif config.device.kind == "cuda":
+        note("symmetric memory is only used within one host", "disable_custom_all_reduce")
     if config.role != COLOCATED:
         note("the balancer chooses the seeds", "random_seed")
     if config.role != PREFILL:
@@ -205,7 +227,14 @@ def _chat_template(value: str | None) -> str | None:
 
 def _device(args: Namespace) -> DeviceConfig:
     _require_divisor("--ep-size", args.ep_size, args.tp_size)
-    ranks = DeviceConfig(first_gpu=args.base_gpu_id, tp_size=args.tp_size, ep_size=args.ep_size)
+    _check_nodes(args)
+    ranks = DeviceConfig(
+        first_gpu=args.base_gpu_id,
+        tp_size=args.tp_size,
+        ep_size=args.ep_size,
+        nnodes=args.nnodes,
+        node_rank=args.node_rank,
+    )
     if args.device == "cpu" or (args.device == "auto" and not visible_gpus()):
         return ranks  # with no overlap, as a CPU's step is over when its launch returns
     return dataclasses.replace(
@@ -216,6 +245,20 @@ def _device(args: Namespace) -> DeviceConfig:
         overlap=not args.disable_overlap_schedule,
         custom_all_reduce=not args.disable_custom_all_reduce,
     )
+
+
+def _check_nodes(args: Namespace) -> None:
+    _require_divisor("--nnodes", args.nnodes, args.tp_size)
+    if args.node_rank >= args.nnodes:
+        raise ConfigError(f"--node-rank {args.node_rank} must be under --nnodes, which is {args.nnodes}")
+    if args.nnodes == 1:
+        return
+    if not hasattr(args, "ray_address"):
+        meeting_address(args)
+    elif not args.ray_address:
+        raise ConfigError("--nnodes needs --ray-address here; without Ray, run `pdspec serve` on each host")
+    elif args.node_rank or args.dist_init_addr:
+        raise ConfigError("--node-rank and --dist-init-addr are for `pdspec serve`; Ray chooses them for each host")
 
 
 def _require_divisor(flag: str, value: int, tp_size: int) -> None:
@@ -317,11 +360,11 @@ def _ngram(args: Namespace) -> NgramConfig:
 
 
 def _rdma_devices(value: str | None, device: DeviceConfig) -> tuple[str, ...]:
-    """Those of all this worker's GPUs. Among them, UCX gives each rank the nearest."""
+    """Those of all this worker's GPUs on this host. Among them, UCX gives each rank the nearest."""
     value = (value or "").strip()
     if value.startswith("{") or value.endswith(".json") or "/" in value:
         by_gpu = _rdma_map(value)
-        gpus = [str(gpu) for gpu in range(device.first_gpu, device.first_gpu + device.tp_size)]
+        gpus = [str(gpu) for gpu in range(device.first_gpu, device.first_gpu + device.local_size)]
         for gpu in gpus:
             if not by_gpu.get(gpu) or not isinstance(by_gpu[gpu], str):
                 raise ConfigError(f'--disaggregation-ib-device needs an entry for GPU {gpu}, as in "{gpu}": "mlx5_0"')

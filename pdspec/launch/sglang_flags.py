@@ -65,8 +65,7 @@ SERVER = SglangFlags(
         "there is no log of steps or of HTTP requests": """decode-log-interval log-level-http
             uvicorn-access-log-exclude-prefixes""",
         "a worker warms up without a request": "skip-server-warmup pre-warm-nccl",
-        "a worker's ranks share a host, and find each other": """dist-init-addr nccl-init-addr nccl-port dist-timeout
-            engine-info-bootstrap-port enable-p2p-check""",
+        "a worker's ranks find each other's ports and links": "nccl-port engine-info-bootstrap-port enable-p2p-check",
         "the balancer's --policy places requests": "load-balance-method",
         "text is handled on the balancer's own threads": """tokenizer-worker-num detokenizer-worker-num
             enable-tokenizer-batch-encode disable-tokenizer-batch-decode enable-dynamic-batch-tokenizer
@@ -87,9 +86,10 @@ SERVER = SglangFlags(
     neutral="""dp-size=1 dp=1 data-parallel-size=1 attn-dp-size=1 attention-data-parallel-size=1
         pp-size=1 pp=1 pipeline-parallel-size=1
         moe-dp-size=1 moe-data-parallel-size=1 dwdp-size=1 attn-cp-size=1 attention-context-parallel-size=1
-        dcp-size=1 decode-context-parallel-size=1 nnodes=1 node-rank=0 gpu-id-step=1
+        dcp-size=1 decode-context-parallel-size=1 gpu-id-step=1
         speculative-draft-kv-cache-dtype=auto fp8-gemm-backend=auto fp4-gemm-backend=auto
-        moe-a2a-backend=none moe-runner-backend=auto cpu-offload-gb=0 hicache-size=0
+        moe-a2a-backend=none moe-runner-backend=auto ep-num-redundant-experts=0 init-expert-location=trivial
+        speculative-moe-a2a-backend=none speculative-moe-runner-backend=auto cpu-offload-gb=0 hicache-size=0
         attention-backend=triton prefill-attention-backend=triton decode-attention-backend=triton
         speculative-draft-attention-backend=triton speculative-attention-mode=prefill grammar-backend=llguidance
         cuda-graph-backend-decode=full cuda-graph-backend-prefill=full
@@ -99,6 +99,10 @@ SERVER = SglangFlags(
         disaggregation-decode-allocation-policy=early tokenizer-mode=auto tokenizer-backend=huggingface
         model-impl=auto model-config-parser=auto model-loader-extra-config={} sampling-defaults=model""",
     absent=(
+        Absent(
+            "sparse indexers, as in DeepSeek's sparse attention",
+            "nsa-* dsa-* *-dsa-* dsv4-* *indexer* c128-page-size",
+        ),
         Absent(
             "other schemes of quantisation",
             """quantize-and-serve modelopt-* rl-quant-profile enable-quant-communications torchao-config""",
@@ -140,21 +144,38 @@ SERVER = SglangFlags(
             image-processor-backend enable-token-space-processor enable-precise-embedding-interpolation""",
         ),
         Absent(
-            "mixtures of experts or expert parallelism",
-            """ep ep-* *-ep-* *expert* moe-* *-moe-* *megamoe* *eplb* deepep-* fuseep-mode kt-* *dwdp-size
-            enable-waterfill flashinfer-a2a-dispatch-type mooncake-ib-device *-batch-overlap tbo-*""",
+            "all-to-all backends for experts, such as DeepEP",
+            "*moe-a2a-backend deepep-* fuseep-mode flashinfer-a2a-dispatch-type *-batch-overlap tbo-*",
+            advice="leave the flag out, and --ep-size adds the experts' outputs by an all-reduce",
         ),
         Absent(
-            "data parallelism inside a worker",
-            "dp dp-size *-dp-* *data-parallel-size *attn-tp* *prefill-delayer*",
-            advice="add workers",
+            "expert load balancing, or redundant or elastic experts",
+            """*eplb* ep-num-redundant-experts ep-dispatch-algorithm ep-join-* init-expert-location enable-waterfill
+            expert-distribution-* enable-expert-distribution-metrics expert-balancedness-* elastic-ep-* max-ep-size
+            enable-elastic-expert-backup mooncake-ib-device""",
+            advice="each expert has one fixed place",
         ),
+        Absent(
+            "other kernels for experts",
+            "*moe-runner-backend *megamoe* *-moe-precision moe-ascend-* enable-fused-moe-* enforce-shared-experts-*",
+            advice="leave the flag out",
+        ),
+        Absent(
+            "offloaded experts, or other layouts of them",
+            "kt-* *paged-experts* *dwdp-size moe-dense-tp-size *shared-experts-* moe-dp-size moe-data-parallel-size",
+            advice="see --tp-size and --ep-size",
+        ),
+        Absent(
+            "data-parallel attention",
+            "*-dp-attention* *-dp-lm-head attn-dp-size attention-data-parallel-size *attn-tp* *prefill-delayer*",
+            advice="attention is tensor-parallel over all of a worker's ranks",
+        ),
+        Absent("data parallelism inside a worker", "dp dp-size *-dp-* data-parallel-size", advice="add workers"),
         Absent("pipeline parallelism", "pp pp-* pipeline-parallel-size enable-dynamic-chunking"),
         Absent(
             "context or sequence parallelism",
             "cp-* *-cp *-cp-* dcp-* *context-parallel-size *layernorm-sp* enable-kv-cache-sharding",
         ),
-        Absent("one worker over several hosts", "nnodes node-rank gated-launch-port"),
         Absent(
             "a hierarchical cache",
             """enable-hierarchical-cache *hicache* *hisparse* hierarchical-sparse-* *lmcache* *flexkv*
@@ -163,14 +184,14 @@ SERVER = SglangFlags(
         ),
         Absent("automatic changes of role", "auto-balance"),
         Absent(
-            "recurrent, sparse-attention, looped or diffusion models",
-            """*mamba* linear-attn-* *replayssm* hybrid-cache-* dsa-* *-dsa-* dsv4-* *indexer* c128-page-size *engram*
-            ple-offload-* *-swa-bounded-replay inkling2-* training-free-loop enable-scattered-sconv dllm-*""",
+            "recurrent, looped or diffusion models",
+            """*mamba* linear-attn-* *replayssm* hybrid-cache-* *engram* ple-offload-* *-swa-bounded-replay inkling2-*
+            training-free-loop enable-scattered-sconv dllm-*""",
         ),
         Absent(
             "embeddings, scoring or returned internals",
             """is-embedding disable-normalize-embedding enable-mis prefill-only-disable-kv-cache *hidden-state*
-            sampling-mask-max-tokens""",
+            sampling-mask-max-tokens enable-return-routed-experts""",
         ),
         Absent("devices other than CPUs and NVIDIA GPUs", "mlx-*", {"device": "npu xpu hpu musa mps"}),
         Absent(
@@ -269,7 +290,7 @@ SERVER = SglangFlags(
         ),
         Absent(
             "other settings for processes",
-            "use-ray gpu-id-step numa-node gc-* soft-watchdog-timeout",
+            "use-ray gated-launch-port gpu-id-step numa-node gc-* soft-watchdog-timeout",
             advice="see --base-gpu-id, --watchdog-timeout and `pdspec up --ray-address`",
         ),
         Absent(

@@ -125,7 +125,7 @@ def run(args: argparse.Namespace, argv: list[str]) -> None:
         if args.device == "auto":
             args.device = "cuda" if has_gpus else "cpu"
         needs, share = on_ray.share_cluster(engine_config(args, DECODE), args.threads, len(roles))
-        start = functools.partial(on_ray.RayWorker, environment=environment, needs=needs)
+        start = functools.partial(on_ray.RayWorker, environment=environment, needs=needs, nnodes=args.nnodes)
         shares = [share] * len(roles)
     else:
         config = engine_config(args, DECODE)

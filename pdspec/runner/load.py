@@ -134,7 +134,7 @@ def _require_room(sizes: Sizes, device: torch.device) -> None:
     needed = sizes.weight_bytes
     remedy = "raise --tp-size, or stop what else is using the GPU"
     if device.type == "cpu":
-        needed *= sizes.rank.size  # the ranks share the host's memory
+        needed *= sizes.rank.size // sizes.config.device.nnodes  # the ranks share the host's memory
         remedy = "give --dtype bfloat16" if sizes.dtype == torch.float32 else "use a smaller model or a larger host"
     if not sizes.quantization:
         remedy += "; --quantization int8 or int4 makes them smaller"

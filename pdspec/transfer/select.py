@@ -50,7 +50,7 @@ def transport_settings(config: TransferConfig, gpu: bool = False) -> dict[str, s
     """Defaults for the environment variables of the library under the chosen transport."""
     if config.backend != "libfabric":
         return ucx_settings(config, gpu)
-    interface = _interface_of(config.host)
+    interface = interface_of(config.host)
     if not interface:
         return {}
     return {"FI_TCP_IFACE": interface}  # for a host without EFA or Slingshot
@@ -71,7 +71,7 @@ def ucx_settings(config: TransferConfig, gpu: bool = False) -> dict[str, str]:
         return settings
     settings["UCX_TCP_TX_SEG_SIZE"] = "256k"  # with the next, over twice the default's bandwidth
     settings["UCX_TCP_RX_SEG_SIZE"] = "256k"
-    interface = _interface_of(config.host)
+    interface = interface_of(config.host)
     if interface == "lo":
         settings["UCX_TLS"] = ",".join(["sm", "tcp", *gpu_transports])
         settings["UCX_NET_DEVICES"] = "lo"
@@ -98,10 +98,10 @@ def open_transport(config: TransferConfig, pool: "Tensor", boot_id: str) -> Tran
         return NixlTransport(pool, boot_id, config.ucx, backend)
     from pdspec.transfer.zeromq import ZmqTransport
 
-    return ZmqTransport(pool, config.host, config.timeout, config.encrypted)
+    return ZmqTransport(pool, config.host, config.timeout, config.encrypted, config.names_host)
 
 
-def _interface_of(host: str) -> str | None:
+def interface_of(host: str) -> str | None:
     """The network interface that has the host's address. None for a wildcard address."""
     address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

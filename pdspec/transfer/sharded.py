@@ -55,7 +55,7 @@ class ShardedTransport:
 class _Connection:
     def __init__(self, parts: list[Connection], peer: Endpoint, delegate: Delegate) -> None:
         self.parts = parts
-        self.link = parts[0].link  # a worker's ranks share a host
+        self.link = parts[0].link  # the links to a worker's ranks are taken to be alike
         self._peer = peer
         self._delegate = delegate
 

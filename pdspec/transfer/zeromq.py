@@ -22,7 +22,7 @@ from pdspec.core.messages import Endpoint
 from pdspec.transfer.links import LinkInfo
 from pdspec.transfer.staging import Buffers, HostPages, StagedPages
 
-_METADATA = struct.Struct("<H16s40s")  # port, secret, and a CURVE public key or zeros
+_METADATA = struct.Struct("<H16s40s")  # port, secret, and a CURVE public key or zeros. A host may follow.
 _BYTES_AT_ONCE = 16 << 20
 _PAGES_AT_ONCE = 1024
 
@@ -32,7 +32,9 @@ _Socket = zmq.Socket[bytes]
 class ZmqTransport:
     name = "zmq"
 
-    def __init__(self, pool: Tensor, host: str, timeout: float, encrypted: bool = False) -> None:
+    def __init__(
+        self, pool: Tensor, host: str, timeout: float, encrypted: bool = False, names_host: bool = False
+    ) -> None:
         self._pages = StagedPages(pool) if pool.is_cuda else HostPages(pool)
         self._timeout = timeout
         self._secret = secrets.token_bytes(16)
@@ -48,6 +50,8 @@ class ZmqTransport:
         port = server.bind_to_random_port(_url(host))
         self.link = f"ZeroMQ over {_url(host)}:{port}"
         self.metadata = _METADATA.pack(port, self._secret, public_key)
+        if names_host:
+            self.metadata += host.encode()
         threading.Thread(target=self._serve, args=[server], name="zmq-pages", daemon=True).start()
 
     def connect(self, peer: Endpoint, spans: Sequence[Span] = ()) -> "_Connection":
@@ -95,7 +99,8 @@ class _Connection:
     ) -> None:
         advice = "zmq copies through host memory, so install nixl-cu13 and use the nixl transport"
         self.link = LinkInfo("ZeroMQ over TCP", pages.pool.is_cuda, advice)
-        port, self._secret, key = _METADATA.unpack(peer.metadata)
+        port, self._secret, key = _METADATA.unpack_from(peer.metadata)
+        host = peer.metadata[_METADATA.size :].decode() or peer.host
         if any(key):
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
             socket.curve_serverkey = key
@@ -109,8 +114,8 @@ class _Connection:
         self._spans = spans
         self._timeout = timeout
         self._lost = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-        socket.setsockopt(zmq.IPV6, ":" in peer.host)
-        socket.connect(f"{_url(peer.host)}:{port}")
+        socket.setsockopt(zmq.IPV6, ":" in host)
+        socket.connect(f"{_url(host)}:{port}")
         self._poller = zmq.Poller()
         self._poller.register(socket, zmq.POLLIN)
         self._poller.register(self._lost, zmq.POLLIN)

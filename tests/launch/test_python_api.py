@@ -123,6 +123,7 @@ def test_a_bad_argument_is_refused_by_name(engine, arguments, field):
         ({"disaggregation_mode": "prefill"}, "--disaggregation-mode is for a server"),
         ({"disable_radix_cahce": False}, "did you mean --disable-radix-cache"),
         ({"tp_size": 0}, "--tp-size"),
+        ({"tp_size": 2, "nnodes": 2}, "--nnodes is for a server"),
         ({"model_path": "/no/such/folder"}, "/no/such/folder"),
     ],
 )

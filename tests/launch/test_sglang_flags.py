@@ -16,9 +16,8 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "sglang.md").read_text()
 # Each row of the tables of absent features: its name, and its examples.
 LISTED = dict(re.findall(r"^\| (.+?) \| (`--.+?) \|", MANUAL.partition("## Absent features")[2], re.MULTILINE))
 
-HOSTS = "one worker over several hosts"
-DATA = "data parallelism inside a worker"
-EXPERTS = "mixtures of experts or expert parallelism"
+DATA = "data-parallel attention"
+EXPERTS = "all-to-all backends for experts, such as DeepEP"
 KERNELS = "a choice of kernels or of grammar backend"
 DRAFTERS = "the DFLASH, DSPARK, UNO and CLOVER drafters"
 SCHEMES = "other schemes of quantisation"
@@ -56,10 +55,10 @@ LINES = {
     f"{DECODE} --port 2 --base-gpu-id 1 {NIXL}": set(),
     f"{PREFILL} --tp 4 --trust-remote-code {IB},mlx5_1": set(),
     f"{DECODE} --tp 4 --attn-dp-size 4 --trust-remote-code {IB},mlx5_1": {DATA},
-    f"{PREFILL} {WIDE} --node-rank 0 {IB}": {HOSTS, DATA, EXPERTS},
-    f"{DECODE} {WIDE} --node-rank 1 --max-running-requests 128 {IB}": {HOSTS, DATA, EXPERTS},
-    f"{PREFILL} {WIDE} --node-rank 1 {NIXL}": {HOSTS, DATA, EXPERTS},
-    f"{DECODE} {WIDE} --node-rank 0 --max-running-requests 128 {NIXL}": {HOSTS, DATA, EXPERTS},
+    f"{PREFILL} {WIDE} --node-rank 0 {IB}": {DATA, EXPERTS},
+    f"{DECODE} {WIDE} --node-rank 1 --max-running-requests 128 {IB}": {DATA, EXPERTS},
+    f"{PREFILL} {WIDE} --node-rank 1 {NIXL}": {DATA, EXPERTS},
+    f"{DECODE} {WIDE} --node-rank 0 --max-running-requests 128 {NIXL}": {DATA, EXPERTS},
     f"{PREFILL} {NPU} --chunked-prefill-size -1 --disaggregation-bootstrap-port 4 --base-gpu-id 0 "
     "--disable-radix-cache --disable-cuda-graph": ASCEND,
     f"{DECODE} {NPU} {spec('EAGLE', 3, 1, 4, '')} --cuda-graph-bs-decode 1 2 4 --enable-multi-layer-eagle "
@@ -68,6 +67,8 @@ LINES = {
     "--dtype bfloat16": {*ASCEND, MTP, DATA, SCHEMES},
     f"{DECODE} {NPU} {NPU_MTP} {spec('NEXTN', 3, 1, 4, '')} --enable-dp-lm-head --watchdog-timeout 9000 "
     "--tokenizer-worker-num 4 --load-balance-method round_robin": {*ASCEND, MTP, DATA, SCHEMES},
+    f"{DECODE} --tp 16 --ep 16 --nnodes 2 --node-rank 1 --dist-init-addr [fd00::1]:5 --dist-timeout 3600": set(),
+    f"{SERVE} --quantization mxfp4 --nnodes 1 --node-rank 0 --moe-a2a-backend none --moe-runner-backend auto": set(),
     ROUTER: set(),
     f"{ROUTER} --health-check-interval-secs 3600 --mini-lb": set(),
     "lb --pd-disaggregation --prefill 127.0.0.1:1 --decode 127.0.0.1:2 --health-check-interval-secs 3600": {
@@ -122,7 +123,7 @@ def test_each_example_in_the_manual_is_refused_for_its_feature(capsys):
 
 
 HARMLESS = (
-    "--dp-size 1 --pp-size=1 --nnodes 1 --node-rank 0 --fp8-gemm-backend auto --log-requests "
+    "--dp-size 1 --pp-size=1 --dist-init-addr any --fp8-gemm-backend auto --log-requests "
     "--skip-server-warmup --enable-cache-report --no-enable-tf32-matmul"
 )
 

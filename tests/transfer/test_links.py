@@ -11,7 +11,7 @@ import torch
 
 from pdspec.core.config import TransferConfig
 from pdspec.core.errors import ConfigError, TransferError
-from pdspec.launch.serve import _apply_network_settings
+from pdspec.launch.network import apply_network_settings
 from pdspec.transfer import measure, select
 from pdspec.transfer.links import Location, ipc_obstacles, ucx_link
 from pdspec.transfer.measure import measure_link
@@ -76,7 +76,7 @@ def test_libfabric_is_a_transport_of_its_own_and_takes_no_devices(host):
 def test_a_gpu_worker_turns_cuda_ipc_on_and_warns_of_what_defeats_it(environment, caplog, log_format):
     environment |= {"UCX_CUDA_IPC_CACHE": "y", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     with caplog.at_level(logging.WARNING, "pdspec"):
-        _apply_network_settings(make_config("m", "--device cuda", "prefill"), log_format)
+        apply_network_settings(make_config("m", "--device cuda", "prefill"), log_format)
     assert environment["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] == "on"
     assert environment["UCX_CUDA_IPC_CACHE"] == "y"
     assert ("UCX_PROTO_INFO" in environment) == (log_format == "text")

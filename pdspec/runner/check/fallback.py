@@ -84,14 +84,14 @@ def _failures(sizes: Sizes, kernels: Kernels) -> dict[str, str]:
 
 
 def _other_instruction_sets(sizes: Sizes, kernels: Kernels) -> Iterator[Kernels]:
-    """The slower C++ sets that this processor runs. A worker's ranks share a host, so all find the same."""
+    """The slower C++ sets that this processor runs. A worker's hosts must be alike, so that all find the same."""
     if isinstance(kernels, ReferenceKernels):  # as Triton's are; a GPU host need not have the C++ build
         return
     from pdspec import _kernels
     from pdspec.kernels.native import NativeKernels
 
     names = _kernels.Cpu.instruction_sets()
-    threads = max(1, sizes.config.threads // sizes.rank.size)
+    threads = max(1, sizes.config.threads * sizes.config.device.nnodes // sizes.rank.size)
     for name in names[names.index(kernels.name.removeprefix("C++ ")) + 1 :]:
         yield NativeKernels(threads, name, kernels.group)
 
