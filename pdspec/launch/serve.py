@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import gc
 import logging
 import os
@@ -30,8 +29,8 @@ from pdspec.launch.network import apply_network_settings
 from pdspec.launch.settings import balancer_config, dist_timeout, engine_config, note_idle_flags, security_config
 from pdspec.loader import hub
 from pdspec.loader.tokenizer import load_text_assets
+from pdspec.text.parser_flags import with_parsers
 from pdspec.text.tokenizer import Tokenizer
-from pdspec.text.tools.registry import FORMATS as TOOL_FORMATS
 from pdspec.transfer.select import choose_backend
 
 if TYPE_CHECKING:
@@ -67,9 +66,7 @@ def run(args: Namespace, argv: list[str]) -> None:
 
 
 def load_engine(config: EngineConfig, args: Namespace, nodes: Nodes | None = None) -> tuple["Engine", TextAssets]:
-    text = preflight(config)
-    if args.tool_call_parser not in (None, "auto"):
-        text = dataclasses.replace(text, tool_format=TOOL_FORMATS[args.tool_call_parser].name)
+    text = with_parsers(preflight(config), args.tool_call_parser, args.reasoning_parser)
     check_worker_fits(config)
     node_host = _await_nodes(nodes, config, args) if nodes else "127.0.0.1"
     config = apply_network_settings(config, args.log_format, node_host)
