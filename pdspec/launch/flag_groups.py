@@ -11,6 +11,7 @@ from typing import Any
 
 from pdspec.core.config import BalancerConfig, BatchTable, NgramConfig, SchedulerConfig, TransferConfig
 from pdspec.launch.parser import Parser
+from pdspec.text.parser_flags import OTHER_REASONING_PARSERS
 from pdspec.text.tools.registry import FORMATS
 
 DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
@@ -27,10 +28,10 @@ DIST_TIMEOUT = 1800
 
 DEFAULT_HELP = "(default: %(default)s)"
 
-# SGLang's names for models that put their thoughts between <think> and </think>.
+# SGLang's and vLLM's names for models that put their thoughts between <think> and </think>.
 _THINK_PARSERS = """auto qwen3 qwen3-thinking qwen4 deepseek-r1 deepseek-v3 deepseek-v4 deepseek-v41 dots flint
     gigachat35 gigachat4 glm45 granite_thinking_parser interns1 iquest_q1 kimi_k2 ling3 mimo minimax nanbeige nemotron_3
-    poolside_v1 step3 step3p5 step5 xing4_0"""
+    poolside_v1 step3 step3p5 step5 xing4_0 deepseek_r1 deepseek_v3 glm47"""
 _MULTIPLIERS = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?/?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -163,7 +164,10 @@ def add_model(parser: Parser, model: str | None) -> None:
     add("--chat-template", metavar="FILE", help="a Jinja file")
     add("--tool-call-parser", choices=["auto", *FORMATS], help="(default: from the chat template)")
     add(
-        "--reasoning-parser", choices=_THINK_PARSERS.split(), metavar="NAME", help="no effect: <think> is always parsed"
+        "--reasoning-parser",
+        choices=[*_THINK_PARSERS.split(), *OTHER_REASONING_PARSERS],
+        metavar="NAME",
+        help="(default: from the chat template)",
     )
     add("--load-format", choices=["auto", "safetensors", "dummy"], default="auto")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: cuda where there is a GPU)")
