@@ -32,6 +32,7 @@ from pdspec.launch.flag_groups import DIST_TIMEOUT, DTYPE_ALIASES, UNQUANTIZED
 from pdspec.launch.machine import usable_cores, visible_gpus
 from pdspec.launch.sglang_flags import BUILT_IN_TEMPLATES, GRPC_TRACES, MTP, TEMPLATE_NAMES
 from pdspec.loader import hub
+from pdspec.text.parser_flags import OTHER_REASONING_PARSERS
 
 log = logging.getLogger(__name__)
 
@@ -194,7 +195,8 @@ def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
 
     note_sglang_flags(args)
     note("a model's own code is never run", "trust_remote_code")
-    note("thoughts are always set apart", "reasoning_parser")
+    if getattr(args, "reasoning_parser", None) not in OTHER_REASONING_PARSERS:
+        note("thoughts are always set apart", "reasoning_parser")
     if config.device.kind == "cpu":
         note("this is a CPU worker", *_GPU_FLAGS)
     else:
