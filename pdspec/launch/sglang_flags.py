@@ -245,9 +245,9 @@ SERVER = SglangFlags(
         Absent(
             "other formats of tool calls",
             values={
-                "tool-call-parser": """apertus2509 beam cohere_command4 deepseekv3 deepseekv31 deepseekv32 deepseekv4
-                    deepseekv41 dots ergo ernie55 flint gemma4 gigachat3 gigachat35 gigachat4 glm glm45 glm47 gpt-oss
-                    granite_toolcall_parser hunyuan inkling inkling2 interns1 iquest_q1 k2_horizon kimi_k2 kimi_k3 lfm2
+                "tool-call-parser": """apertus2509 beam cohere_command4 deepseekv32 deepseekv4
+                    deepseekv41 dots ergo ernie55 flint gemma4 gigachat3 gigachat35 gigachat4
+                    granite_toolcall_parser hunyuan inkling inkling2 interns1 iquest_q1 k2_horizon kimi_k3 lfm2
                     ling3 mimo minicpm5 minimax-m2 minimax-m3 muse nanbeige poolside_v1 pythonic qwen3_coder qwen4
                     response_template spark25 step3 step3p5 step5 trinity xing4_0 zyphra_xml"""
             },
@@ -257,10 +257,10 @@ SERVER = SglangFlags(
             "other formats of thoughts",
             "enable-strict-thinking",
             {
-                "reasoning-parser": """apertus2509 beam cohere_command4 ergo ernie55 gemma4 gpt-oss hunyuan inkling
+                "reasoning-parser": """apertus2509 beam cohere_command4 ergo ernie55 gemma4 hunyuan inkling
                     k2_horizon kimi kimi_k3 minimax-m3 minimax-append-think mistral muse response_template"""
             },
-            "it sets apart what stands between <think> and </think>",
+            "it sets apart what stands between <think> and </think>, and reads gpt-oss's and Granite's thoughts",
         ),
         Absent(
             "a server-wide switch for incremental output",
