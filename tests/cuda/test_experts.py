@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from pdspec.core.moe_config import Routing
 from pdspec.kernels.experts import ExpertWeights, Router, Routes, SharedExpert
 from pdspec.kernels.reference import ReferenceKernels
+from pdspec.loader.checkpoint import open_weights
 from pdspec.runner.check import Sizes, check_kernels
 from pdspec.runner.check import kernels as checked
 from pdspec.runner.check.made_up import coarsen, made_up_matrix
@@ -186,9 +187,10 @@ def test_the_dense_gate_clamps(triton_kernels, device):
     assert_close(actual.cpu(), reference.linear(x, reference.pack(weight, gate="clamped_swiglu")), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("case", ["gpt-oss-mxfp4", "kimi-k2-w4a16"])
+@pytest.mark.parametrize("case", ["gpt-oss-mxfp4", "qwen2-moe-gptq"])
 def test_the_launch_check_passes_in_16_bits(case, triton_kernels, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(checked, "CASES", {name: checked.CASES[name] for name in ("route", "experts")})
     config = cases.write(case, tmp_path_factory.getbasetemp()).config()
-    results = check_kernels(Sizes.read(config, triton_kernels), triton_kernels)
+    sizes = Sizes.read(config, triton_kernels)
+    results = check_kernels(sizes.checked(open_weights(config.model, sizes.dtype)), triton_kernels)
     assert [result.passed for result in results] == [True, True], list(map(str, results))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
-from pdspec.kernels.matrix import Gate
 from pdspec.kernels.quantized import Quantized, Weight
 from pdspec.layers.base import MatrixShape
 from pdspec.layers.experts import ExpertsShape
@@ -84,15 +83,18 @@ def _lightened(shape: ExpertsShape, top_k: int) -> ExpertsShape:
     return ExpertsShape(shape.held[: top_k + 1], shape.gate_up._replace(outputs=size), shape.down._replace(inputs=size))
 
 
+def made_up_layer(trial: Trial, shape: ExpertsShape) -> tuple[Experts, list[ExpertWeights]]:
+    """Experts that the kernels packed, and the few kinds that they repeat in turn, by their numbers."""
+    assert shape.gate_up.gate
+    kinds = [_made_up_expert(trial, shape, kind) for kind in range(min(_KINDS, len(shape.held)))]
+    on_device = [trial.on_device(kind) for kind in kinds]
+    weights = (_repeated(trial, on_device[number % len(kinds)], shape) for number in shape.held)
+    return trial.kernels.pack_experts(weights, shape.held, shape.gate_up.gate), kinds
+
+
 def _compare_experts(trial: Trial, shape: ExpertsShape, top_k: int) -> Iterator[Comparison]:
     held = shape.held
-    gate = shape.gate_up.gate
-    assert gate
-    kinds = [_made_up_expert(trial, shape, kind) for kind in range(min(_KINDS, len(held)))]
-    on_device = [trial.on_device(kind) for kind in kinds]
-    weights = (_repeated(trial, on_device[number % len(kinds)], shape) for number in held)
-    packed = trial.kernels.pack_experts(weights, held, gate)
-
+    packed, kinds = made_up_layer(trial, shape)
     hidden_size = shape.down.outputs
     x = coarsen(trial.normal(_TOKENS, hidden_size, scale=2))  # some tokens are large enough to meet a clamp
     routes = _made_up_routes(trial, held, top_k)
@@ -100,7 +102,7 @@ def _compare_experts(trial: Trial, shape: ExpertsShape, top_k: int) -> Iterator[
     is_held = (routes.experts >= held.start) & (routes.experts < held.stop)
     for index, kind in enumerate(kinds):
         is_chosen = is_held & (routes.experts % len(kinds) == index)
-        routed += _output(trial, x, kind, shape, gate) * (routes.weights * is_chosen).sum(1, keepdim=True)
+        routed += _output(trial, x, kind, shape) * (routes.weights * is_chosen).sum(1, keepdim=True)
 
     name = f"{len(held)} experts of {shape.down.inputs} x {hidden_size}"
     if shape.down.form:
@@ -178,10 +180,10 @@ def _repeated(trial: Trial, expert: ExpertWeights, shape: ExpertsShape) -> Exper
     )
 
 
-def _output(trial: Trial, x: Tensor, expert: ExpertWeights, shape: ExpertsShape, gate: Gate) -> Tensor:
+def _output(trial: Trial, x: Tensor, expert: ExpertWeights, shape: ExpertsShape) -> Tensor:
     """[tokens, hidden_size]: what the reference gives for the expert at its full size."""
     reference = trial.reference
-    gated = reference.linear(x.float(), reference.pack(expert.gate_up, expert.gate_up_bias, gate))
+    gated = reference.linear(x.float(), reference.pack(expert.gate_up, expert.gate_up_bias, shape.gate_up.gate))
     output = reference.linear(gated[:, _repeats(shape.gate_up)], reference.pack(expert.down, expert.down_bias))
     return output[:, _repeats(shape.down)]
 

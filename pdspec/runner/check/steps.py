@@ -2,7 +2,7 @@
 
 Both sides run the same kernels at the same padded shapes, so they should be equal bit for bit. A
 collective may round differently inside a graph, so numbers have a tolerance, and tokens are sampled so hot
-that rounding does not choose them.
+that rounding does not choose them. It can still choose a token's experts, so their tolerance is wider.
 """
 
 import copy
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 # The sampler's noise then decides each token. A draft model shares that noise, so its tokens are accepted.
 _TEMPERATURE = 1e4
 _LONGEST_PROMPT = 5
+# In tolerances. Another expert replaces only a token's least one, while a stale input changes all of its values.
+_REROUTED_ERROR = 4
 
 
 class _Observed(NamedTuple):
@@ -104,16 +106,23 @@ def _graph_difference(captured: Runner, networks: Networks, pool: Tensor, kernel
     problems = []
     for requests in sorted({1, min(3, largest), largest}):  # to the end, since every rank must take the same steps
         expected = _observe(eager, pool, networks.sizes, requests)
-        problems.append(_difference(_observe(captured, pool, networks.sizes, requests), expected))
+        actual = _observe(captured, pool, networks.sizes, requests)
+        problems.append(_difference(actual, expected, _allowed_error(networks.sizes)))
     return next(filter(None, problems), "")
 
 
-def _difference(actual: list[_Observed], expected: list[_Observed]) -> str:
+def _allowed_error(sizes: Sizes) -> float:
+    """A lone rank has no collectives, so its routes are the same on both sides."""
+    has_experts = any(network.moe for network in sizes.networks)
+    return _REROUTED_ERROR if has_experts and sizes.rank.size > 1 else 1
+
+
+def _difference(actual: list[_Observed], expected: list[_Observed], allowed: float = 1) -> str:
     for ours, theirs in zip(actual, expected, strict=True):
         matches = {
             "tokens": ours.tokens == theirs.tokens,
-            "KV": error_of(ours.kv, theirs.kv) <= 1,
-            "logprobs": error_of(ours.logprobs, theirs.logprobs) <= 1,
+            "KV": error_of(ours.kv, theirs.kv) <= allowed,
+            "logprobs": error_of(ours.logprobs, theirs.logprobs) <= allowed,
             "draft tokens": ours.trees == theirs.trees,
         }
         if wrong := [name for name, equal in matches.items() if not equal]:
