@@ -5,6 +5,7 @@ READY := .venv/.ready
 DEV := .venv/.dev
 SOURCES := pyproject.toml constraints.txt scripts/setup.sh $(shell find csrc -type f)
 BUILDS := tests/csrc/test_programs.py $(addprefix tests/cuda/,test_compile.py test_kernels.py test_quantized.py test_conformance.py)
+BUILDS += $(addprefix tests/cuda/,test_compile_experts.py test_experts.py)
 DEPLOY := tests/deploy tests/release/test_chart.py
 CLIENTS := .venv-clients
 FORMATS := .venv-formats

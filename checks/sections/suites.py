@@ -17,6 +17,8 @@ _STEP_FILES = ("test_graphs.py",)
 _CONFORMANCE_FILES = ("test_conformance.py",)
 _LEFT_OUT = (
     "test_compile.py",  # needs no GPU
+    "test_compile_experts.py",
+    "test_large_models.py",
     "test_kv_transfer.py",  # the split sections cover it
 )
 _MOST_PROCESSES = 8  # most of the time goes to Triton's compiler, on the host
