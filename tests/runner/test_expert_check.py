@@ -37,12 +37,11 @@ def repeats_an_expert_for_nan(right, x, *rest):
     return routes._replace(experts=routes.experts * x[:, :1].isfinite())
 
 
-def with_the_first_order(right, weights, held, gate):
-    first, *others = weights
-    for index, expert in enumerate(others):
-        if expert.down.order.shape == first.down.order.shape:
-            others[index] = expert._replace(down=dataclasses.replace(expert.down, order=first.down.order))
-    return right([first, *others], held, gate)
+def without_the_order(right, weights, held, gate):
+    def unordered(weight):
+        return dataclasses.replace(weight, order=weight.order.sort().values)
+
+    return right((each._replace(down=unordered(each.down)) for each in weights), held, gate)
 
 
 def without_weights(right, x, routes, *rest):
@@ -81,7 +80,7 @@ FAULTS = {
         "pack_experts",
         lambda right, weights, *rest: right((each._replace(down_bias=None) for each in weights), *rest),
     ),
-    "one order for all": ("qwen2-moe-gptq", "pack_experts", with_the_first_order),
+    "no order": ("qwen2-moe-gptq", "pack_experts", without_the_order),
 }
 
 
