@@ -58,7 +58,10 @@ def admit_nodes(config: EngineConfig, args: Namespace, security: Security) -> No
             f"cannot listen on --dist-init-addr {args.dist_init_addr}: {error.strerror}; "
             "it must be an address of the host that has --node-rank 0, with a free port"
         ) from error
+    name = host
     host = listener.getsockname()[0]
+    if is_loopback(host) and not is_loopback(name):  # as Debian's /etc/hosts has it for the host's own name
+        log.warning("%s is %s here, which no other host can reach; give --dist-init-addr an address", name, host)
     log.info("This is node 0 of %d; the others join at %s", config.device.nnodes, address(host, port))
     if not security.token and not is_loopback(host):
         log.warning("With no --cluster-token, whoever reaches --dist-init-addr can join this worker, and read prompts")

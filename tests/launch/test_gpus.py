@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from pdspec.core.errors import ConfigError
-from pdspec.launch import machine, serve, settings, up
+from pdspec.core.errors import ConfigError, PdspecError
+from pdspec.launch import dry_run, machine, serve, settings, up
 from pdspec.launch.cli import main
 from pdspec.launch.flags import serve_parser, up_parser
 from pdspec.launch.http import bind
@@ -15,7 +15,7 @@ from pdspec.launch.up import share_machine
 from pdspec.transfer.select import ucx_settings
 from tests.support.client import generate_body
 from tests.support.cluster import make_config
-from tests.support.processes import Process
+from tests.support.processes import Process, free_port
 
 H100 = "NVIDIA H100 80GB HBM3, Disabled, 81559, 81000"
 LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -137,6 +137,20 @@ def test_memory_is_read_only_where_it_is_surely_that_gpus(install_gpus, monkeypa
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert machine.gpu_memory() == [(9 << 20, mebibytes << 20) for mebibytes in free]
+
+
+def test_a_node_needs_only_its_own_share_of_gpus(launch, monkeypatch, capsys):
+    layout = f"--nnodes 2 --node-rank 1 --dist-init-addr 127.0.0.1:{free_port()} --dist-timeout 0.01"
+    with pytest.raises(ConfigError, match="the model does not fit: GPU 1 has"):
+        launch("70B", [H100, H100.replace("81000", "20000")], f"serve --tp 4 {layout}")
+    with pytest.raises(PdspecError, match="cannot join node 0"):  # which comes after that check
+        launch("70B", [H100] * 2, f"serve --tp 4 {layout}")
+
+    monkeypatch.setattr(dry_run, "visible_gpus", lambda: 2)
+    assert main(f"serve --model owner/model --tp 16 {layout} --dry-run".split()) == 0
+    assert "2 GPUs are visible, and the line needs 8" in capsys.readouterr().out
+    by_gpu = '--disaggregation-ib-device {"0":"a","1":"b"}'
+    assert make_config("m", f"--tp 4 {layout} {by_gpu}").transfer.rdma_devices == ("a", "b")
 
 
 def test_up_says_nothing_where_each_worker_has_its_own_gpus(launch, caplog):
