@@ -21,7 +21,8 @@ drafter:  # an empty or 0 value takes pdspec's default
 
 prefill:
   replicas: 1
-  gpus: 1  # of each pod, and so its --tp-size; 0 runs on CPU
+  nodes: 1  # pods of each worker. Over 1 needs the LeaderWorkerSet controller
+  gpus: 1  # of each pod, so --tp-size is nodes x gpus; 0 runs on CPU, with one rank in each pod
   args: []
   resources: {}
   nodeSelector: {}
@@ -31,11 +32,12 @@ prefill:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
-    target: "16384"  # queued prompt tokens for each pod
+    target: "16384"  # queued prompt tokens for each worker
 
 decode:
   replicas: 1
-  gpus: 1  # of each pod, and so its --tp-size; 0 runs on CPU
+  nodes: 1  # pods of each worker. Over 1 needs the LeaderWorkerSet controller
+  gpus: 1  # of each pod, so --tp-size is nodes x gpus; 0 runs on CPU, with one rank in each pod
   args: []
   resources: {}
   nodeSelector: {}
@@ -64,6 +66,7 @@ service:
 
 workers:
   port: 30000
+  joinPort: 29500  # where a worker's first pod listens for its others
   gpuResource: nvidia.com/gpu  # the CUDA image needs nodes with driver 580 or later
   sharedMemory: 16Gi  # a limit, for NCCL and UCX
   startupSeconds: 1800  # to download, load and capture graphs

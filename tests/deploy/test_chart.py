@@ -58,7 +58,9 @@ def kube(run, tmp_path):
         yield lambda command, **options: run(*command.split(), env=environment, **options)
 
 
-@pytest.mark.parametrize("values", ["values", "examples/cpu", "examples/llama-8b-eagle3-rdma"])
+@pytest.mark.parametrize(
+    "values", ["values", "examples/cpu", "examples/llama-8b-eagle3-rdma", "examples/deepseek-v3-two-nodes"]
+)
 def test_it_lints(run, values):
     assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "-f", f"{CHART}/{values}.yaml")
 
@@ -69,6 +71,8 @@ def test_it_lints(run, values):
         ("decode.replica=2", "replica"),
         ("workers.port=99999", "port"),
         ("drafter.algorithm=EAGLE3", "drafter.path"),
+        ("decode.nodes=0", "nodes"),
+        ("decode.nodes=2,workers.joinPort=30000", "workers.joinPort"),
         ("ingress.enabled=true", "ingress.host"),
         ("serviceMonitor.enabled=true", "networkPolicy.monitoring"),
     ],
@@ -108,3 +112,32 @@ def test_install_upgrade_and_roll_back_keep_the_secrets(kube):
     assert state() == (installed, secrets)
     test_pod = kube(f"helm template {CHART} -s templates/tests/generate.yaml")
     assert "created" in kube("kubectl create -f -", input=test_pod)
+
+
+def test_a_worker_of_several_pods_is_one_group_that_scales_and_restarts_together(kube):
+    values = f"-f {CHART}/examples/deepseek-v3-two-nodes.yaml --set {EVERYTHING},prefill.nodes=1"
+    rendered = yaml.safe_load_all(kube(f"helm template pdspec {CHART} {values}"))
+    objects = {(each["kind"], each["metadata"]["name"]): each for each in rendered}
+    assert ("Deployment", "pdspec-prefill") in objects
+    assert ("Deployment", "pdspec-decode") not in objects
+    group = objects.pop(("LeaderWorkerSet", "pdspec-decode-group"))
+    assert ("Service", "pdspec-decode-group") not in objects  # the controller makes that one
+    scaled = objects["HorizontalPodAutoscaler", "pdspec-decode"]["spec"]["scaleTargetRef"]
+    assert scaled == {"apiVersion": group["apiVersion"], "kind": group["kind"], "name": "pdspec-decode-group"}
+    pods = group["spec"]["leaderWorkerTemplate"]
+    assert (pods["size"], pods["restartPolicy"]) == (2, "RecreateGroupOnPodRestart")
+    template = pods["workerTemplate"]
+    (container,) = template["spec"]["containers"]
+    assert {"--tp-size=16", "--nnodes=2"} <= set(container["args"])
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == 8
+
+    # The network policy covers every pod of the group, and lets each reach the others on any port.
+    labels = template["metadata"]["labels"]
+    policy = objects["NetworkPolicy", "pdspec-workers"]["spec"]
+    assert labels["app.kubernetes.io/component"] in policy["podSelector"]["matchExpressions"][0]["values"]
+    own_release = policy["ingress"][0]
+    assert own_release["from"][0]["podSelector"]["matchLabels"].items() <= labels.items()
+    assert "ports" not in own_release
+
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "node", "labels": labels}, "spec": template["spec"]}
+    kube("kubectl create -f -", input=yaml.safe_dump_all([pod, *objects.values()]))

@@ -5,6 +5,7 @@ Each pod has a loopback address of its own, and a file stands in for the cluster
 
 import base64
 import contextlib
+import copy
 import functools
 import itertools
 import json
@@ -13,12 +14,13 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import yaml
 
 from pdspec.launch.cli import main
-from tests.support.client import Client, wait_until
+from tests.support.client import Client, generate_body, wait_until
 from tests.support.cluster import PLAIN, colocated
 from tests.support.processes import free_port
 
@@ -30,7 +32,10 @@ def resolve(host, *args, **options):
     if not str(host).endswith(".svc"):
         return real(host, *args, **options)
     with open(os.environ["TEST_DNS"]) as file:
-        return [entry for address in json.load(file).get(host, ()) for entry in real(address, *args, **options)]
+        addresses = json.load(file).get(host)
+    if not addresses:
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+    return [entry for address in addresses for entry in real(address, *args, **options)]
 
 socket.getaddrinfo = resolve
 """
@@ -41,6 +46,7 @@ class Kubelet(contextlib.ExitStack):
         super().__init__()
         self.pods = {}  # by address: the pod's template and its process
         self.port = free_port()
+        self._pod_names = {}
         self._run = run
         self._folder = folder
         self._addresses = (f"127.0.0.{n}" for n in itertools.count(10))
@@ -48,8 +54,8 @@ class Kubelet(contextlib.ExitStack):
         self._settings += f",balancer.port={self.port},service.port={self.port}"
         (folder / "sitecustomize.py").write_text(RESOLVER)
 
-    def apply(self, model):
-        values = f"{self._settings},model.path={model}"
+    def apply(self, model, *settings):
+        values = ",".join([self._settings, f"model.path={model}", *settings])
         values += ",model.args={--max-total-tokens=2048,--threads=1}"
         values += ",secrets.apiKey=key,secrets.clusterToken=token"
         example = "helm/pdspec/examples/cpu.yaml"
@@ -57,10 +63,10 @@ class Kubelet(contextlib.ExitStack):
         objects = yaml.safe_load_all(self._run(*command))
         self.objects = {(each["kind"], each["metadata"]["name"]): each for each in objects}
 
-    def launch(self, spec, address):
+    def launch(self, spec, address, **injected):
         (container,) = spec["containers"]
         # What Kubernetes gives every pod near a Service named pdspec, unless told not to.
-        environment = {"PDSPEC_PORT": "tcp://10.0.0.1:8000", "PDSPEC_SERVICE_HOST": "10.0.0.1"}
+        environment = {"PDSPEC_PORT": "tcp://10.0.0.1:8000", "PDSPEC_SERVICE_HOST": "10.0.0.1"} | injected
         for variable in container["env"]:
             source = variable.get("valueFrom", {})
             if secret := source.get("secretKeyRef"):
@@ -91,6 +97,22 @@ class Kubelet(contextlib.ExitStack):
         self.pods[address] = template, self.launch(template["spec"], address)
         return address
 
+    def start_group(self, role):
+        """As the LeaderWorkerSet controller does. Gives the pods' addresses."""
+        group = self.objects["LeaderWorkerSet", f"pdspec-{role}-group"]["spec"]["leaderWorkerTemplate"]
+        addresses = [next(self._addresses) for _ in range(group["size"])]
+        leader = f"pdspec-{role}-group-0.default.svc"
+        for index, address in enumerate(addresses):
+            template = copy.deepcopy(group["workerTemplate"])
+            template["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/worker-index"] = str(index)
+            process = self.launch(template["spec"], address, LWS_LEADER_ADDRESS=leader, LWS_WORKER_INDEX=str(index))
+            self.pods[address] = template, process
+        # DNS learns of a pod only after it has started.
+        time.sleep(3)
+        self._pod_names[leader] = addresses[:1]
+        self._publish()
+        return addresses
+
     def wait_ready(self, address):
         (container,) = self.pods[address][0]["spec"]["containers"]
         ports = {port["name"]: port["containerPort"] for port in container["ports"]}
@@ -106,7 +128,7 @@ class Kubelet(contextlib.ExitStack):
         assert process.wait(template["spec"]["terminationGracePeriodSeconds"]) == 0
 
     def _publish(self):
-        names = {}
+        names = dict(self._pod_names)
         for (kind, name), each in self.objects.items():
             if kind != "Service":
                 continue
@@ -156,6 +178,32 @@ def test_they_serve_and_change_model_under_load_in_either_order_of_roles(run, tm
         for each in loads:
             each.result()
         assert client.metric("answers_total", outcome="error") == 0
+
+
+def test_a_worker_of_two_pods_serves_and_stops_as_one(run, tmp_path, tiny):
+    with colocated(tiny, f"{PLAIN} --dtype float32") as server:
+        expected = server.ids("Hello")
+    with Kubelet(run, tmp_path) as kubelet:
+        kubelet.apply(tiny, "decode.nodes=2", f"workers.joinPort={free_port()}", "model.dtype=float32")
+        others = [kubelet.start("balancer"), kubelet.start("prefill")]
+        group = kubelet.start_group("decode")
+        for address in others + group:
+            kubelet.wait_ready(address)
+        assert json.loads((tmp_path / "dns").read_text())["pdspec-decode.default.svc"] == group[:1]
+        client = Client(f"http://127.0.0.1:{kubelet.port}", "key")
+        wait_until(lambda: len(client.workers()) == 2 and not client.ok("/server_info")["problems"])
+        assert client.ids("Hello") == expected
+        assert client.total("handoff_bytes") > 0 == client.total("handoff_failures")
+
+        # Both pods of a deleted group get SIGTERM, and a response under way still ends.
+        stream = client.stream("/generate", generate_body("Hello", 400))
+        next(event for event in stream if len(event["output_ids"]) > 5)
+        processes = [kubelet.pods[address][1] for address in reversed(group)]
+        for process in processes:
+            process.terminate()
+            time.sleep(0.1)
+        assert len(list(stream)[-1]["output_ids"]) == 400
+        assert [process.wait(60) for process in processes] == [0, 0]
 
 
 def test_the_rdma_example_is_accepted_and_an_absent_device_fails_the_launch(run, capsys):

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ TWO_NODES = """
 import sys
 from ray.cluster_utils import Cluster
 
-options = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_dashboard": False}
+options = {"num_cpus": int(sys.argv[1]), "object_store_memory": 100 << 20, "include_dashboard": False}
 cluster = Cluster(initialize_head=True, head_node_args=options)
 cluster.add_node(**options)
 print(cluster.address, flush=True)
@@ -22,7 +23,9 @@ cluster.shutdown()
 """
 
 
-def test_two_nodes_serve_and_serve_again_after_a_worker_is_killed(tiny):
+@contextlib.contextmanager
+def up_on_two_nodes(model, flags="", cpus=1):
+    """Gives `pdspec up`, and a function that lists a role's `pdspec serve` processes."""
     with tempfile.TemporaryDirectory() as home:  # short, for Ray's sockets
         # Without these Ray asks cloud metadata addresses, and listens beyond loopback.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -33,32 +36,51 @@ def test_two_nodes_serve_and_serve_again_after_a_worker_is_killed(tiny):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", TWO_NODES], env=os.environ | quiet, **pipes) as nodes:
+        with subprocess.Popen([sys.executable, "-c", TWO_NODES, str(cpus)], env=os.environ | quiet, **pipes) as nodes:
             address = next(line.strip() for line in nodes.stdout if line.startswith("127.0.0.1:"))
 
-            def workers():
+            def serving(role):
                 descendants = psutil.Process(nodes.pid).children(recursive=True)
-                return {
-                    word[-6:]: process
-                    for process in descendants
-                    if not gone([process])
-                    for word in process.cmdline()
-                    if word.startswith("--disaggregation-mode")
-                }
+                flag = f"--disaggregation-mode={role}"
+                return [process for process in descendants if not gone([process]) and flag in process.cmdline()]
 
-            command = f"pdspec up --model {tiny} --max-total-tokens 2048 --ray-address {address}"
+            command = f"pdspec up --model {model} --max-total-tokens 2048 --ray-address {address} {flags}"
             with Process(command, env=quiet) as cluster:
-                expected = cluster.wait_for_all_roles().ids("Hello")
-                first = workers()
-                # Each is under its own node.
-                assert len({process.parent().ppid() for process in first.values()}) == 2
-                first["decode"].kill()
-                wait_until(lambda: "Restarting" in cluster.log())
-                wait_until(lambda: len(cluster.workers()) == 2 and not cluster.ok("/server_info")["problems"], 120)
-                assert cluster.ids("Hello") == expected
-                assert cluster.total("handoff_bytes") > 0
-                assert cluster.workers()[1]["transfer_backend"] == "nixl"
-                last = workers()
+                yield cluster.wait_for_all_roles(), serving
+                last = serving("prefill") + serving("decode")
                 cluster.process.terminate()
                 assert cluster.process.wait(60) == 0
-                wait_until(lambda: gone(last.values()))
+                wait_until(lambda: gone(last))
+
+
+def ray_nodes_of(processes):
+    return {process.parent().ppid() for process in processes}
+
+
+def kill_and_await_restart(cluster, process):
+    process.kill()
+    wait_until(lambda: "Restarting" in cluster.log())
+    wait_until(lambda: len(cluster.workers()) == 2 and not cluster.ok("/server_info")["problems"], 120)
+
+
+def test_two_nodes_serve_and_serve_again_after_a_worker_is_killed(tiny):
+    with up_on_two_nodes(tiny) as (cluster, serving):
+        expected = cluster.ids("Hello")
+        assert len(ray_nodes_of(serving("prefill") + serving("decode"))) == 2
+        kill_and_await_restart(cluster, *serving("decode"))
+        assert cluster.ids("Hello") == expected
+        assert cluster.total("handoff_bytes") > 0
+        assert cluster.workers()[1]["transfer_backend"] == "nixl"
+
+
+def test_a_worker_over_both_nodes_is_placed_again_as_a_group(tiny):
+    with up_on_two_nodes(tiny, "--tp-size 2 --nnodes 2", cpus=2) as (cluster, serving):
+        expected = cluster.ids("Hello")
+        first = serving("decode")
+        assert len(ray_nodes_of(first)) == len(ray_nodes_of(serving("prefill"))) == 2
+        (node_1,) = (process for process in first if "--node-rank=1" in process.cmdline())
+        kill_and_await_restart(cluster, node_1)
+        assert gone(first)
+        assert len(ray_nodes_of(serving("decode"))) == 2
+        assert cluster.ids("Hello") == expected
+        assert cluster.total("handoff_bytes") > 0 == cluster.total("handoff_failures")

@@ -3,23 +3,38 @@
 {{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $own := index $.Values $role }}
-{{- $limits := dict }}
-{{- if $own.gpus }}{{ $_ := set $limits $.Values.workers.gpuResource $own.gpus }}{{ end }}
-{{- if and $.Values.rdma.enabled $.Values.rdma.resource }}{{ $_ := set $limits $.Values.rdma.resource $.Values.rdma.count }}{{ end }}
-{{- $flags := dict
-  "model-path" $.Values.model.path
-  "revision" $.Values.model.revision
-  "served-model-name" $.Values.model.servedName
-  "dtype" $.Values.model.dtype
-  "tp-size" $own.gpus
-  "speculative-algorithm" $.Values.drafter.algorithm
-  "speculative-draft-model-path" $.Values.drafter.path
-  "speculative-draft-model-revision" $.Values.drafter.revision
-  "speculative-num-steps" $.Values.drafter.steps
-  "speculative-eagle-topk" $.Values.drafter.topk
-  "speculative-num-draft-tokens" $.Values.drafter.tokens
-  "disaggregation-ib-device" (and $.Values.rdma.enabled $.Values.rdma.devices)
-}}
+{{- $grouped := gt ($own.nodes | default 1 | int) 1 }}
+{{- $target := dict "apiVersion" "apps/v1" "kind" "Deployment" "name" (printf "%s-%s" (include "pdspec.name" $) $role) }}
+{{- if $grouped }}
+{{- /* Its controller makes a Service of its name, so that cannot be the role's. */}}
+{{- $target = dict "apiVersion" "leaderworkerset.x-k8s.io/v1" "kind" "LeaderWorkerSet" "name" (printf "%s-group" $target.name) }}
+{{- if gt (len $target.name) 48 }}
+{{- fail (printf "with %s.nodes over 1, %s is too long to name pods; use a shorter release name" $role $target.name) }}
+{{- end }}
+{{- if eq (int $.Values.workers.joinPort) (int $.Values.workers.port) }}
+{{- fail "workers.joinPort must differ from workers.port" }}
+{{- end }}
+---
+apiVersion: {{ $target.apiVersion }}
+kind: {{ $target.kind }}
+metadata:
+  {{- include "pdspec.metadata" (list $ (printf "%s-group" $role)) | nindent 2 }}
+spec:
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ $own.replicas }}
+  {{- end }}
+  startupPolicy: LeaderCreated  # node 0 cannot be ready before the others have joined
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: {{ $.Values.upgrade.spareGpus | ternary 1 0 }}
+      maxUnavailable: {{ $.Values.upgrade.spareGpus | ternary 0 1 }}
+  leaderWorkerTemplate:
+    size: {{ $own.nodes }}
+    restartPolicy: RecreateGroupOnPodRestart
+    workerTemplate:
+      {{- include "pdspec.workerPod" (list $ $role) | nindent 6 }}
+{{- else }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -39,73 +54,8 @@ spec:
     matchLabels:
       {{- include "pdspec.selector" (list $ $role) | nindent 6 }}
   template:
-    {{- include "pdspec.pod" (list $ $role) | nindent 4 }}
-      containers:
-        - name: worker
-          image: {{ include "pdspec.image" $ }}
-          imagePullPolicy: {{ $.Values.image.pullPolicy }}
-          command: [pdspec, serve]
-          args:
-            - --disaggregation-mode={{ $role }}
-            - --host=$(POD_IP)
-            - --port={{ $.Values.workers.port }}
-            - --device={{ $own.gpus | empty | ternary "cpu" "cuda" }}
-            - --drain-timeout={{ $.Values.drainSeconds }}
-            - --log-format=json
-            {{- range $flag, $value := $flags }}
-            {{- if $value }}
-            - {{ printf "--%s=%v" $flag $value | quote }}
-            {{- end }}
-            {{- end }}
-            {{- range concat $.Values.model.args $own.args }}
-            - {{ quote . }}
-            {{- end }}
-          env:
-            - name: POD_IP
-              valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            - {name: HOME, value: /cache}
-            {{- include "pdspec.secretEnv" (list $ "PDSPEC_CLUSTER_TOKEN" "cluster-token" false) | nindent 12 }}
-            {{- include "pdspec.secretEnv" (list $ "PDSPEC_API_KEY" "cluster-token" false) | nindent 12 }}
-            {{- include "pdspec.secretEnv" (list $ "HF_TOKEN" "hub-token" true) | nindent 12 }}
-            {{- with $.Values.workers.env }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
-          ports:
-            - {name: http, containerPort: {{ $.Values.workers.port }}}
-          startupProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 5
-            failureThreshold: {{ div $.Values.workers.startupSeconds 5 }}
-          readinessProbe:
-            httpGet: {path: /ready, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /health, port: http}
-            timeoutSeconds: 10
-            failureThreshold: 6
-          resources: {{ merge (deepCopy $own.resources) (dict "limits" $limits) | toJson }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-              {{- if $.Values.rdma.enabled }}
-              add: [IPC_LOCK]
-              {{- end }}
-          volumeMounts:
-            - {name: cache, mountPath: /cache}
-            - {name: shm, mountPath: /dev/shm}
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        - name: cache
-          {{- with $.Values.cache.existingClaim }}
-          persistentVolumeClaim: {claimName: {{ quote . }}}
-          {{- else }}
-          emptyDir: {}
-          {{- end }}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $.Values.workers.sharedMemory }}}}
-        - {name: tmp, emptyDir: {}}
+    {{- include "pdspec.workerPod" (list $ $role) | nindent 4 }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -116,6 +66,9 @@ spec:
   publishNotReadyAddresses: true  # balancers judge health themselves, and must still reach a cordoned worker
   selector:
     {{- include "pdspec.selector" (list $ $role) | nindent 4 }}
+    {{- if $grouped }}
+    leaderworkerset.sigs.k8s.io/worker-index: "0"  # only node 0 serves
+    {{- end }}
   ports:
     - {name: http, port: {{ $.Values.workers.port }}}
 {{- if $own.autoscaling.enabled }}
@@ -125,7 +78,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "pdspec.metadata" (list $ $role) | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "pdspec.name" $ }}-{{ $role }}}
+  scaleTargetRef: {{ toJson $target }}
   minReplicas: {{ $own.autoscaling.minReplicas }}
   maxReplicas: {{ $own.autoscaling.maxReplicas }}
   metrics:
