@@ -15,6 +15,7 @@ from pdspec.core.worker import COLOCATED
 from pdspec.launch import flags, logs, settings
 from pdspec.launch.config_file import expand_config
 from pdspec.launch.dry_run import dry_run
+from pdspec.launch.flag_groups import PLANNING_FLAGS
 
 _COMMANDS = {
     "up": flags.up_parser,
@@ -51,6 +52,9 @@ def main(argv: list[str] | None = None) -> int:
         if problems:
             raise ConfigError("; ".join(problems))
         args = parser.parse_args(argv)
+        for flag in PLANNING_FLAGS:
+            if getattr(args, flag.removeprefix("--").replace("-", "_"), None):
+                raise ConfigError(f"{flag} is for --dry-run, and a launch would not use it")
         prepare_process(_process_name(command, args), args)
         module = importlib.import_module(f"pdspec.launch.{command.replace('-', '_')}")
         module.run(args, argv)

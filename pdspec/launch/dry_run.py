@@ -1,7 +1,7 @@
 """`--dry-run`: all that a launch line would be refused for, rather than only the first thing.
 
-It downloads nothing and opens no device. A line is often checked on one machine and run on another, so what only this
-machine lacks, such as a GPU or a token in the environment, is a warning.
+It opens no device, and downloads only the configs that --device-memory needs. A line is often checked on one machine
+and run on another, so what only this machine lacks, such as a GPU or a token in the environment, is a warning.
 """
 
 import dataclasses
@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pdspec.core import tracing
-from pdspec.core.config import EngineConfig, ModelSource, SpeculationConfig
+from pdspec.core.config import DraftConfig, EngineConfig, ModelSource, SpeculationConfig
 from pdspec.core.errors import ConfigError
-from pdspec.core.layout import Rank
 from pdspec.core.worker import DECODE
 from pdspec.launch import settings
+from pdspec.launch.flag_groups import PLANNED_PROMPT
 from pdspec.launch.machine import visible_gpus
 from pdspec.launch.parser import Parser, by_flag, split_flag
 from pdspec.loader import hub
@@ -110,9 +110,19 @@ def _check_members(args: Namespace, findings: _Findings) -> None:
 
 
 def _check_worker(args: Namespace, findings: _Findings) -> None:
+    if args.device_memory:
+        if args.device == "cpu":
+            raise ConfigError("--device-memory is a GPU's, but --device is cpu")
+        args.device = "cuda"  # whatever this machine has
     config = settings.engine_config(args, getattr(args, "disaggregation_mode", DECODE))
     settings.note_idle_flags(args, config)
-    if getattr(args, "ray_address", None):
+    is_on_ray = bool(getattr(args, "ray_address", None))
+    if args.device_memory or (hub.is_local(config.model.path) and not is_on_ray):
+        with findings.check():
+            _print_plan(config, args, findings)
+    elif args.prompt_tokens:
+        raise ConfigError("--prompt-tokens needs the model's config; give --device-memory too, which fetches it")
+    if is_on_ray:
         return  # the workers' files and devices are on other machines
 
     transfer = config.transfer
@@ -126,10 +136,43 @@ def _check_worker(args: Namespace, findings: _Findings) -> None:
     if config.chat_template:
         with findings.check(_is_specific(config.chat_template)):
             read_template(Path(config.chat_template))
-    _check_local_files(config, findings)
+    if not args.device_memory:
+        _check_local_files(config, args, findings)
 
 
-def _check_local_files(config: EngineConfig, findings: _Findings) -> None:
+def _print_plan(config: EngineConfig, args: Namespace, findings: _Findings) -> None:
+    hub.read_config(config.model)  # first, as torch is slow to import
+
+    from pdspec.launch.plan import Plan
+
+    plan = Plan(dataclasses.replace(config, speculation=SpeculationConfig()), args.device_memory)
+    if draft := config.speculation.draft:
+        planned = _local_draft(config)
+        if args.device_memory:  # made-up weights, as none may be here yet
+            planned = dataclasses.replace(draft, source=dataclasses.replace(draft.source, dummy=True), token_map=None)
+        try:
+            plan = Plan(dataclasses.replace(config, speculation=SpeculationConfig(planned)), args.device_memory)
+        except ConfigError as error:
+            planned = None
+            if args.device_memory:  # otherwise the check of its files says so
+                findings.warnings.append(str(error))
+        if not planned:
+            print("The draft model is left out of these figures.")
+    for line in plan.describe(args.prompt_tokens or PLANNED_PROMPT):
+        print(line)
+
+
+def _local_draft(config: EngineConfig) -> DraftConfig | None:
+    """Without whatever may be on the hub."""
+    draft = config.speculation.draft
+    if not draft or not hub.is_local(draft.source.path):
+        return None
+    if draft.token_map and not draft.token_map.startswith((".", "/", "~")):
+        return dataclasses.replace(draft, token_map=None)
+    return draft
+
+
+def _check_local_files(config: EngineConfig, args: Namespace, findings: _Findings) -> None:
     """Of the target, the draft and the tokenizer, those that are not on the hub."""
     draft = config.speculation.draft
     if draft and hub.is_local(draft.source.path):
@@ -143,11 +186,13 @@ def _check_local_files(config: EngineConfig, findings: _Findings) -> None:
         return
     with findings.check():
         _check_networks(config)
-    if config.chat_template and hub.is_local(tokenizer.path) and not findings.refusals:
+    names_parser = args.tool_call_parser or args.reasoning_parser
+    if (config.chat_template or names_parser) and hub.is_local(tokenizer.path) and not findings.refusals:
         from pdspec.launch.serve import load_text
+        from pdspec.text.parser_flags import with_parsers
 
-        with findings.check(_is_specific(config.chat_template)):
-            load_text(config)
+        with findings.check(not config.chat_template or _is_specific(config.chat_template)):
+            with_parsers(load_text(config), args.tool_call_parser, args.reasoning_parser)
 
 
 def _check_checkpoint(source: ModelSource) -> None:
@@ -163,22 +208,11 @@ def _check_networks(config: EngineConfig) -> None:
     hub.read_config(config.model)  # first, as torch is slow to import
 
     from pdspec.kernels.reference import ReferenceKernels
-    from pdspec.layers.attention import require_heads
     from pdspec.loader.checkpoint import open_weights
-    from pdspec.runner.footprint import read_footprint
     from pdspec.runner.sizes import Sizes
 
-    draft = config.speculation.draft
-    if draft and not hub.is_local(draft.source.path):
-        draft = None
-    if draft and draft.token_map and not draft.token_map.startswith((".", "/", "~")):
-        draft = dataclasses.replace(draft, token_map=None)  # it may be on the hub
-    local = dataclasses.replace(config, speculation=SpeculationConfig(draft))
-    sizes = Sizes.read(local, ReferenceKernels("meta"))
-    require_heads(sizes.target, config.device.tp_size)
-    if sizes.draft:
-        require_heads(sizes.draft.config, config.device.tp_size)
-    for number in range(config.device.tp_size):
-        read_footprint(local, Rank(number, config.device.tp_size))  # refuses a group of weights that this rank cuts
+    speculation = SpeculationConfig(_local_draft(config))
+    device = dataclasses.replace(config.device, ep_size=1)  # the plan has judged the layout, and this is one rank
+    sizes = Sizes.read(dataclasses.replace(config, speculation=speculation, device=device), ReferenceKernels("meta"))
     _check_checkpoint(config.model)
-    sizes.checked(open_weights(config.model, sizes.dtype)).matrices()
+    sizes.checked(open_weights(config.model, sizes.dtype)).forms()

@@ -14,9 +14,9 @@ log = logging.getLogger(__name__)
 
 # A worker's memory beside its weights and pool. Nothing is refused unless it fails even with the least.
 _MIN_OVERHEAD = 512 << 20
-_USUAL_OVERHEAD = 1536 << 20
+USUAL_OVERHEAD = 1536 << 20
 # A split that leaves a worker less KV than this, and less than one context, is of no use.
-_USEFUL_TOKENS = 4096
+USEFUL_TOKENS = 4096
 
 
 class _Gpu:
@@ -50,8 +50,8 @@ class _Gpu:
         return self.tokens(workers, _MIN_OVERHEAD) >= self._config.scheduler.page_size
 
     def suits(self, workers: int) -> bool:
-        useful = self._config.memory.max_tokens or min(_USEFUL_TOKENS, self.footprint.context_length)
-        return self.tokens(workers, _USUAL_OVERHEAD) >= useful
+        useful = self._config.memory.max_tokens or min(USEFUL_TOKENS, self.footprint.context_length)
+        return self.tokens(workers, USUAL_OVERHEAD) >= useful
 
     def describe(self, workers: int) -> str:
         settings = self._config.memory
@@ -125,8 +125,8 @@ def _warn_of_sharing(config: EngineConfig, first: int, workers: int, gpus: list[
     names = f"GPU {first}" if last == first else f"GPUs {first} to {last}"
     pools = ""
     if gpus and not config.memory.max_tokens:
-        each = min(gpu.tokens(workers, _USUAL_OVERHEAD) for gpu in gpus)
-        alone = min(gpu.tokens(1, _USUAL_OVERHEAD) for gpu in gpus)
+        each = min(gpu.tokens(workers, USUAL_OVERHEAD) for gpu in gpus)
+        alone = min(gpu.tokens(1, USUAL_OVERHEAD) for gpu in gpus)
         pools = f" (about {alone:,} tokens, against {each:,})"
     log.warning(
         "%d workers share %s, so each loads the model and they take turns. "

@@ -25,6 +25,8 @@ QUANTIZATIONS = (
 )
 
 DIST_TIMEOUT = 1800
+PLANNED_PROMPT = 4096
+PLANNING_FLAGS = ("--device-memory", "--prompt-tokens")
 
 DEFAULT_HELP = "(default: %(default)s)"
 
@@ -129,6 +131,9 @@ def add_worker(parser: Parser, model: str | None) -> None:
     add_model(parser, model)
     add_memory(parser)
     add_speculation(parser)
+    add = parser.add_argument_group("planning, with --dry-run").add_argument
+    add("--device-memory", type=_memory, metavar="SIZE", help="of one GPU, as in 80GiB; plans from config.json alone")
+    add("--prompt-tokens", type=_tokens, help=f"of the prompt whose transfer is sized (default: {PLANNED_PROMPT})")
     add = parser.add_argument_group("transfer").add_argument
     add(
         "--disaggregation-transfer-backend",
@@ -293,6 +298,13 @@ def _tokens(text: str) -> int:
     if match and match[2] in _MULTIPLIERS:
         text = str(int(Fraction(match[1]) * _MULTIPLIERS[match[2]]))
     return int(count(text))
+
+
+def _memory(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MG]i?)B?", text)
+    if not match or not Fraction(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size with its unit, such as 80GiB or 141GB")
+    return int(Fraction(match[1]) * _MULTIPLIERS[match[2]])
 
 
 def _chunk(text: str) -> int:

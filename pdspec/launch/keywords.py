@@ -10,13 +10,14 @@ from pdspec.api.fields import Body
 from pdspec.api.parsing import validate
 from pdspec.core.errors import ConfigError, RequestError
 from pdspec.launch.config_file import as_words, expand_config
+from pdspec.launch.flag_groups import PLANNING_FLAGS
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.parser import Parser, by_flag, split_flag
 
 Parsed = TypeVar("Parsed", bound=Body)
 
 _SERVER_GROUPS = ("server", "role", "transfer")
-_COMMAND_FLAGS = ("--help", "--dry-run")
+_COMMAND_FLAGS = ("--help", "--dry-run", *PLANNING_FLAGS)
 
 
 def parse_flags(keywords: dict[str, Any]) -> tuple[list[str], Namespace]:
