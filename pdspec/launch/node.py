@@ -92,7 +92,8 @@ async def _serve(relay: Relay, sock: socket.socket, args: Namespace, security: S
 
     async def drain() -> None:
         """No worker can run without this node, so all of it drains."""
-        relay.send(Leave())
+        if not ended.done():
+            relay.send(Leave())
         await asyncio.shield(ended)
 
     app = _probes(args.node_rank, stopping)
