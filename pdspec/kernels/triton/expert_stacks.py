@@ -79,7 +79,8 @@ class _Stacker:
             _corner(self._with_room(name, part)[index], part.shape).copy_(part)
 
     def finish(self) -> MatrixStack:
-        return MatrixStack(*self._kind, **self._stacks)
+        outputs, inputs, gate, form = self._kind
+        return MatrixStack(outputs, inputs, gate, form, **self._stacks)
 
     def _with_room(self, name: str, part: Tensor) -> Tensor:
         """That stack. It grows only for a reordered matrix that is the widest so far."""

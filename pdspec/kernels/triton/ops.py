@@ -1,5 +1,7 @@
 """The Triton kernel set. Activations have the model's dtype, and products with plain matrices go to cuBLAS."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,14 +9,17 @@ from torch.nn import functional
 from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
 from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
-from pdspec.kernels.interface import KvCache, Rotary, require_activations
-from pdspec.kernels.matrix import Matrix
+from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
+from pdspec.kernels.interface import KvCache, LatentUp, Rotary, require_activations
+from pdspec.kernels.matrix import Gate, Matrix
 from pdspec.kernels.quantized import Form
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.kernels.reference.quantized import QuantizedMatrix
+from pdspec.kernels.triton import latent, routing, rowwise, sampler, tree
 from pdspec.kernels.triton import logits as logit_ops
-from pdspec.kernels.triton import rowwise, sampler, tree
 from pdspec.kernels.triton.attention import Attention
+from pdspec.kernels.triton.expert_stacks import ExpertStacks, stack_experts
+from pdspec.kernels.triton.experts import ExpertProducts
 from pdspec.kernels.triton.fp8 import as_bytes
 from pdspec.kernels.triton.indexing import TritonIndexing
 from pdspec.kernels.triton.quantized import QuantizedProduct, multiplies_fp8
@@ -34,6 +39,8 @@ class TritonKernels(ReferenceKernels):
             processors = torch.cuda.get_device_properties(self.device).multi_processor_count
         self._attention = Attention(processors, self.tiles)
         self._quantized_product = QuantizedProduct(processors)
+        self._expert_products = ExpertProducts()
+        self._processors = processors
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -70,7 +77,25 @@ class TritonKernels(ReferenceKernels):
         require_activations(q, batch)
         if scale is None:
             scale = kv.data.shape[5] ** -0.5
-        return self._attention(q.contiguous(), batch, kv, layer, window, scale, tiling)
+        return self._attention(q.contiguous(), batch, kv, layer, window, scale, sinks, tiling)
+
+    def store_latent(self, compressed: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> None:
+        latent.store_latent(compressed, batch, rotary, kv.layer(layer))
+
+    def latent_attention(
+        self, q: Tensor, batch: ForwardBatch, rotary: Rotary, up: LatentUp, kv: KvCache, layer: int, scale: float
+    ) -> Tensor:
+        return latent.latent_attention(self._attention, q, batch, rotary, up, kv, layer, scale)
+
+    def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> Experts:
+        return stack_experts(weights, held, gate, self.pack)
+
+    def route(self, x: Tensor, router: Router, slots: Tensor, page_size: int) -> Routes:
+        return routing.route(x, router, slots, page_size, self._processors)
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts, shared: SharedExpert | None = None) -> Tensor:
+        assert isinstance(experts, ExpertStacks)
+        return self._expert_products(x, routes, experts, shared)
 
     def adjust(self, logits: Tensor, processors: LogitsProcessors) -> Tensor:
         return logit_ops.adjust(logits.contiguous(), processors)

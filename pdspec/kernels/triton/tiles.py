@@ -112,6 +112,20 @@ def for_fp8_pages(tilings: list[Tiling]) -> list[Tiling]:
     return [tilings[0], tilings[-1]]
 
 
+def latent_tilings(dtype: torch.dtype, fp8_pages: bool) -> list[Tiling]:
+    """For vectors of 512 + 64, from small to large. No sweep tunes them.
+
+    A query's running sum has 512 values, so a tile of 64 queries spills. Widening FP8 takes registers too.
+    """
+    if dtype == torch.float32:
+        return [Tiling(16, 16, 8, 1)]
+    if _capability() != _HOPPER:
+        return [Tiling(16, 32, 8 if fp8_pages else 4, _STAGES), Tiling(32, 16, 8, _STAGES)]
+    if fp8_pages:
+        return [Tiling(16, 64, 8, _STAGES), Tiling(32, 32, 8, _STAGES)]
+    return [Tiling(16, 32, 4, _STAGES), Tiling(32, 64, 8, _STAGES)]
+
+
 def candidates(shape: AttentionShape) -> list[Tiling]:
     """What a sweep should try, the defaults first. Some may need more shared memory than a GPU has."""
     found = defaults(shape)

@@ -103,8 +103,8 @@ def _accept(tokens, parents, depths, masks, num_draft_tokens, samples, paths, pa
 
 
 def copy_slots(data: Tensor, source: Tensor, destination: Tensor) -> None:
-    _, heads, layers, _, page_size, dim = data.shape
-    planes = heads * layers * 2
+    _, heads, layers, planes_each, page_size, dim = data.shape
+    planes = heads * layers * planes_each
     block_dim = triton.next_power_of_2(dim)
     block = max(_COPIED_AT_ONCE // block_dim, 1)
     _copy_slots[(len(source), triton.cdiv(planes, block))](
