@@ -1,4 +1,4 @@
-"""Step times on one GPU, for made-up Llama-3.1-8B and EAGLE-3 weights: `python -m benchmarks.gpu`.
+"""Step and kernel times on one GPU, for made-up weights: `python -m benchmarks.gpu`.
 
 These are the speed sections of `make check-cuda`, and take its flags. With `--rehearse` they run a
 toy model on CPU, where the figures mean nothing.
@@ -7,6 +7,8 @@ toy model on CPU, where the figures mean nothing.
 import sys
 
 from checks.__main__ import main
+from checks.sections import SECTIONS
 
 if __name__ == "__main__":
-    sys.exit(main(["speed", "speed-graphs", "speed-attention", "speed-quantized", *sys.argv[1:]]))
+    names = [section.name for section in SECTIONS if section.name.startswith("speed")]
+    sys.exit(main([*names, *sys.argv[1:]]))

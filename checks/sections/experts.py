@@ -1,29 +1,19 @@
-"""One expert layer of each model in checks/published.py, as a rank of eight holds it. One GPU is enough."""
+"""One expert layer of each model in checks/published.py, as a rank of eight holds it."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from checks import published, timing
-from checks.engines import RoundingKernels
+from checks import one_rank, timing
 from checks.model import device_of
 from checks.run import Run
-from pdspec.core.config import DeviceConfig, EngineConfig
-from pdspec.core.layout import Rank
-from pdspec.distributed.group import Group
 from pdspec.kernels.experts import Router, Routes
 from pdspec.kernels.interface import Kernels
-from pdspec.kernels.triton import TritonKernels
 from pdspec.runner.check import Sizes, expert_cases
 from pdspec.runner.check.trial import Trial
-from pdspec.runner.graphs import CudaRecorder
-from tests.support import tape
 
-_RANK = Rank(7, 8)
-_LAYERS = 4  # every model has experts by then
 # Each model, with an --ep-size.
 _LAYOUTS = (
     ("DeepSeek-V3", 8),
@@ -75,12 +65,12 @@ class _Layer:
 
 def check(run: Run) -> None:
     torch.manual_seed(0)
-    kernels = TritonKernels(device_of(run), Group(_RANK))
+    kernels = one_rank.triton_kernels(run)
     for name, sizes in _layouts(run, kernels):
         trial = Trial(sizes, kernels, thorough=not run.rehearsal)
         for case, error in (*expert_cases.route(trial), *expert_cases.experts(trial)):
             run.expect(error <= 1, f"{name}: {case}: {error:.2g} times the tolerance")
-        layer = _Layer(sizes, _graph_kernels(run))
+        layer = _Layer(sizes, one_rank.graph_kernels(run))
         for num_tokens in (1, 200):
             claim = f"{name}: a graph of {num_tokens} tokens gives the eager bits for other tokens and routes"
             run.expect(_replays_exactly(run, layer, num_tokens), claim)
@@ -88,7 +78,7 @@ def check(run: Run) -> None:
 
 def _replays_exactly(run: Run, layer: _Layer, num_tokens: int) -> bool:
     x = layer.tokens(num_tokens)
-    replay = _record(run, lambda: layer(x))
+    replay = one_rank.record(run, lambda: layer(x))
     for _ in range(8):
         x.copy_(layer.tokens(num_tokens))
         if not torch.equal(replay(), layer(x)):
@@ -99,7 +89,7 @@ def _replays_exactly(run: Run, layer: _Layer, num_tokens: int) -> bool:
 def check_speed(run: Run) -> None:
     """Routing is included. A rehearsal's figures mean nothing."""
     torch.manual_seed(0)
-    kernels = _graph_kernels(run)
+    kernels = one_rank.graph_kernels(run)
     bandwidth = timing.bandwidth(kernels.device)
     for name, sizes in _layouts(run, kernels):
         layer = _Layer(sizes, kernels)
@@ -122,24 +112,11 @@ def check_speed(run: Run) -> None:
 
 
 def _seconds_each(run: Run, layer: _Layer, batches: list[Tensor]) -> float:
-    replay = _record(run, lambda: [layer(x) for x in batches])
+    replay = one_rank.record(run, lambda: [layer(x) for x in batches])
     return timing.seconds(replay, device_of(run), 1 if run.rehearsal else 15) / len(batches)
 
 
 def _layouts(run: Run, kernels: Kernels) -> Iterator[tuple[str, Sizes]]:
     for model, ep_size in _TOY_LAYOUTS if run.rehearsal else _LAYOUTS:
-        raw = published.with_layers(published.MODELS[model], _LAYERS)
-        source = published.write_config(run.scratch / f"experts-{model}", raw | _TOY if run.rehearsal else raw)
-        config = EngineConfig(source, device=DeviceConfig(tp_size=_RANK.size, ep_size=ep_size))
+        config = one_rank.config(run, model, _TOY, ep_size)
         yield f"{model} with --ep-size {ep_size}", Sizes.read(config, kernels)
-
-
-def _graph_kernels(run: Run) -> Kernels:
-    """A rehearsal can record only PyTorch's operations."""
-    kind = RoundingKernels if run.rehearsal else TritonKernels
-    return kind(device_of(run), Group(_RANK))
-
-
-def _record(run: Run, function: Callable[[], Any]) -> Callable[[], Any]:
-    record = tape.record if run.rehearsal else CudaRecorder()
-    return record(function)

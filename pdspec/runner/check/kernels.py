@@ -9,7 +9,15 @@ import torch
 
 from pdspec.core.errors import PdspecError
 from pdspec.kernels.interface import Kernels
-from pdspec.runner.check import expert_cases, index_cases, kv_cases, latent_cases, layer_cases, sampling_cases, tree_cases
+from pdspec.runner.check import (
+    expert_cases,
+    index_cases,
+    kv_cases,
+    latent_cases,
+    layer_cases,
+    sampling_cases,
+    tree_cases,
+)
 from pdspec.runner.check.trial import Comparison, Trial
 from pdspec.runner.sizes import Sizes
 
