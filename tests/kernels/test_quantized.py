@@ -67,8 +67,18 @@ def test_the_largest_sums_do_not_saturate(native, codes):
     form = Form(codes, 128, torch.float32)
     extremes = {"int4": [0, 15], "int8": [0, 255], "fp4": [7, 15]}[codes]
     weight = Quantized(form, torch.bfloat16, torch.tensor(extremes).byte()[:, None].repeat(1, 256), torch.ones(2, 2))
-    x = torch.tensor([[127.0], [-127.0]]).repeat(1, 256)
-    assert torch.equal(native.linear(x, native.pack(weight)), x @ weight.dequantize().T)
+    x = torch.tensor([[127.0, 127], [-127, -127], [127, 0], [0, -127], [127, -127]]).repeat(1, 128)
+    assert_close(native.linear(x, native.pack(weight)), x @ weight.dequantize().T, atol=0, rtol=2e-6)
+
+
+def test_no_pair_of_activations_saturates_the_largest_eight_bit_code(native):
+    """Its products must stay 127 times those of the code for 1. Many of these pairs are at a tie between two codes."""
+    codes = torch.tensor([[255], [129]]).byte().repeat(1, 2)
+    packed = native.pack(Quantized(Form("int8", 64, torch.float32), torch.bfloat16, codes, torch.ones(2, 1)))
+    first = torch.arange(0, 128, 0.5).repeat(200)
+    x = torch.stack([first, 128 - first], 1) * torch.randn(len(first), 1)
+    largest, unit = native.linear(x, packed).T
+    assert_close(largest, 127 * unit, atol=0, rtol=1e-6)
 
 
 @forms

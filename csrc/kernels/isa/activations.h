@@ -26,14 +26,23 @@ PDSPEC_INLINE void store_bytes(int8_t* to, Vec integers) {
 #endif
 }
 
+// What must have a code of at most 127, for each pair's codes to add up to at most 128. Rounding can add 1 to a sum, so
+// before it the sum stays just under 128.
+PDSPEC_INLINE Vec pair_bounds(Vec x) {
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof(Vec))));
+  const Vec neighbours = Vec(Pairs(x) << 32 | Pairs(x) >> 32);
+  return magnitude(x + neighbours) * (127 / 127.9999f);
+}
+
 // One token's block, of which `count` values exist. Its steps are written `step_stride` apart.
-template <int Size>
-PDSPEC_INLINE BlockScale round_block(const float* x, int64_t count, int offset, int8_t* codes, int64_t step_stride) {
+template <Codes C, int Size>
+PDSPEC_INLINE BlockScale round_block(const float* x, int64_t count, int8_t* codes, int64_t step_stride) {
   Vec values[Size / kLanes];
   Vec largest = splat(1e-30f);
   for (int i = 0; i < Size / kLanes; ++i) {
     values[i] = load(x + i * kLanes, count - i * kLanes);
     largest = larger(magnitude(values[i]), largest);
+    if constexpr (kBoundsPairs<C>) largest = larger(pair_bounds(values[i]), largest);
   }
   largest = across_lanes(largest, larger);
   const Vec inverse = splat(127.f / largest[0]);
@@ -47,33 +56,31 @@ PDSPEC_INLINE BlockScale round_block(const float* x, int64_t count, int offset, 
   // A value that is not finite has no code. It makes the sum NaN, and so the scale.
   if (sum != sum) return {sum, 0, 0};
   const float scale = largest[0] * (1.f / 127);
-  return {scale, -offset * int32_t(sum), sum * scale};
+  return {scale, -Dot<C>::kOffset * int32_t(sum), sum * scale};
 }
 
 // `x` is the vector of one token of a tile.
-template <int Size>
-void round_token(const Packed& weight, const float* x, const IntegerActivations& out, Range tile, int64_t token) {
-  const Codes kind = weight.quant.codes;
-  int offset = 0;
-  with_codes(kind, [&](auto codes) { offset = Dot<decltype(codes)::value>::kOffset; });
-  const int64_t inputs = weight.inputs;
+template <Codes C, int Size = Dot<C>::kMostInputs>
+void round_token(int64_t inputs, const float* x, const IntegerActivations& out, Range tile, int64_t token) {
+  if constexpr (Size > kStep)
+    if (out.block_size < Size) return round_token<C, Size / 2>(inputs, x, out, tile, token);
+
   const int64_t rows = tile.size();
   const int64_t row = token - tile.begin;
   int8_t* codes = out.codes + tile.begin * out.blocks * Size;
   BlockScale* scales = out.scales + tile.begin * out.blocks;
   for (int64_t block = 0, blocks = out.blocks; block < blocks; ++block) {
     int8_t* own_codes = codes + block * rows * Size + row * kStep;
-    BlockScale scale = round_block<Size>(x + block * Size, inputs - block * Size, offset, own_codes, rows * kStep);
-    scale.scale *= value_of_level(kind);
+    BlockScale scale = round_block<C, Size>(x + block * Size, inputs - block * Size, own_codes, rows * kStep);
+    scale.scale *= value_of_level(C);
     scales[block * rows + row] = scale;
   }
 }
 
 inline void round_activations(const Packed& weight, const float* x, const IntegerActivations& out, Range tile,
                               int64_t token) {
-  if (out.block_size == 16) return round_token<16>(weight, x, out, tile, token);
-  if (out.block_size == 32) return round_token<32>(weight, x, out, tile, token);
-  return round_token<kLargestBlock>(weight, x, out, tile, token);
+  with_codes(weight.quant.codes,
+             [&](auto codes) { round_token<decltype(codes)::value>(weight.inputs, x, out, tile, token); });
 }
 
 }  // namespace

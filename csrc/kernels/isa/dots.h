@@ -11,6 +11,10 @@ namespace {
 
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
+// Whether a block's scale must also cover the sum of inputs 0 and 1, that of 2 and 3, and so on.
+template <Codes C>
+constexpr bool kBoundsPairs = false;
+
 #if defined(PDSPEC_avx512_vnni)
 constexpr int kIntegerRows = 6;
 
@@ -35,17 +39,11 @@ constexpr int kIntegerRows = 6;
 
 PDSPEC_INLINE Shorts pair_products(Words a, Ints b) { return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 PDSPEC_INLINE Ints pair_sums(Shorts x) { return Ints(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1))); }
-PDSPEC_INLINE Words byte_magnitudes(Words x) { return Words(_mm512_abs_epi8(__m512i(x))); }
-PDSPEC_INLINE Ints with_signs(Ints x, Words signs) {
-  return Ints(_mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(signs)), __m512i{}, __m512i(x)));
-}
 #else
 constexpr int kIntegerRows = 4;
 
 PDSPEC_INLINE Shorts pair_products(Words a, Ints b) { return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 PDSPEC_INLINE Ints pair_sums(Shorts x) { return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1))); }
-PDSPEC_INLINE Words byte_magnitudes(Words x) { return Words(_mm256_abs_epi8(__m256i(x))); }
-PDSPEC_INLINE Ints with_signs(Ints x, Words signs) { return Ints(_mm256_sign_epi8(__m256i(x), __m256i(signs))); }
 #endif
 
 // Or the compiler regroups the additions, keeps every product alive, and spills.
@@ -68,19 +66,21 @@ struct Dot {
   }
 };
 
-// Eight-bit levels would saturate even one pair. So they are made signed, and their signs move to the activations.
+// Eight-bit levels could saturate even one pair. They cannot if its activations add up to at most 128, either way.
+template <>
+constexpr bool kBoundsPairs<Codes::int8> = true;
+
 template <>
 struct Dot<Codes::int8> {
-  static constexpr int kOffset = 0;
+  static constexpr int kOffset = middle_level(Codes::int8);
   static constexpr int64_t kMostInputs = kLargestBlock;
 
   Words levels;
 
-  PDSPEC_INLINE static Ints begin(int32_t) { return Ints{}; }
+  PDSPEC_INLINE static Ints begin(int32_t start) { return start + Ints{}; }
   PDSPEC_INLINE static Ints end(Ints sums, int32_t) { return sums; }
   PDSPEC_INLINE void add(Ints& sums, Ints x) const {
-    const Words values = levels ^ 0x80808080u;
-    sums += pair_sums(pair_products(byte_magnitudes(values), with_signs(x, values)));
+    sums += pair_sums(pair_products(levels, x));
     settle(sums);
   }
 };
