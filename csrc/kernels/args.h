@@ -235,6 +235,9 @@ struct Isa {
   // widened.
   void (*pair_up)(const float* x, int64_t count, float* pairs);
   void (*linear)(const Linear&, Range tokens, Range panels);
+  // For at most `twin_tokens`, and plain weights. Each of `panels` runs beside its twin, `distance` panels on.
+  int64_t twin_tokens;
+  void (*twin_linear)(const Linear&, int64_t num_tokens, Range panels, int64_t distance);
   int64_t integer_tile_rows;
   int64_t (*block_size)(const Quantization&);
   void (*round_activations)(const Packed&, const float* x, const IntegerActivations&, Range tile, int64_t token);

@@ -39,6 +39,10 @@ class Product {
       tiles_ = ceil_div(num_tokens, kFloatTile);
       block_ = std::clamp<int64_t>(kActivationBlockBytes / (4 * token_floats()) / kBlockStep, 1, 4) * kBlockStep;
       run_ = ceil_div(kWeightTaskBytes, 4 * isa.lanes * inputs);
+      if (num_tokens <= isa.twin_tokens && op.weight.quant.codes == Codes::none) {
+        twins_ = layout_.panels / 2;
+        run_ = ceil_div(run_, 2);
+      }
     }
   }
 
@@ -83,15 +87,17 @@ class Product {
     const int64_t first = task / runs() * block_;
     const int64_t first_panel = task % runs() * run_;
     const Range block{first, least(rows(), first + block_)};
-    const Range panels{first_panel, least(layout_.panels, first_panel + run_)};
+    const Range panels{first_panel, least(layout_.panels - twins_, first_panel + run_)};
     if (on_integers()) return isa_->integer_linear(op_, x_, block, panels);
-    isa_->linear(op_, block, panels);
+    if (!twins_) return isa_->linear(op_, block, panels);
+    isa_->twin_linear(op_, num_tokens_, {panels.begin, least(panels.end, twins_)}, twins_);
+    if (panels.end > twins_) isa_->linear(op_, block, {2 * twins_, layout_.panels});  // the odd one
   }
 
  private:
   bool on_integers() const { return op_.weight.quant.integer_dots; }
   int64_t rows() const { return on_integers() ? tiles_ : num_tokens_; }  // what a block is counted in
-  int64_t runs() const { return ceil_div(layout_.panels, run_); }
+  int64_t runs() const { return ceil_div(layout_.panels - twins_, run_); }
   int64_t token_floats() const { return layout_.paired ? layout_.depth : op_.weight.inputs; }
   int64_t code_floats() const { return round_up(num_tokens_ * x_.blocks * x_.block_size / 4, 16); }
 
@@ -100,6 +106,7 @@ class Product {
   PanelLayout layout_;
   int64_t num_tokens_, tiles_;
   int64_t block_, run_;  // of one task: its rows, and its panels
+  int64_t twins_ = 0;    // if the panels' halves run side by side, how many each has
   float* space_ = nullptr;
   IntegerActivations x_{};
 };

@@ -29,15 +29,20 @@ inline void multiply_groups(const Packed& weight, int64_t first_group, int64_t c
 }
 
 template <class T>
-void linear_block(const Linear& op, Range tokens, Range panels) {
-  alignas(64) float sums[kTokensAtOnce * kPanel];
-  const PanelLayout layout(op.weight, kLanes, kMultipliesPairs);
-  const int64_t depth = layout.depth;
-  const int64_t count = tokens.size();
-  Tile<T> tile{op.x + tokens.begin * depth, depth, nullptr, depth, sums, kPanel};
+PDSPEC_INLINE Tile<T> tile_of(const Linear& op, const PanelLayout& layout, Range tokens, float* sums) {
+  Tile<T> tile{op.x + tokens.begin * layout.depth, layout.depth, nullptr, layout.depth, sums, kPanel};
   tile.turn_stride = layout.stream_stride;
   tile.round_stride = kTurn * kPanel;
   tile.ahead_step = kTurn * kPanel;
+  return tile;
+}
+
+template <class T>
+void linear_block(const Linear& op, Range tokens, Range panels) {
+  alignas(64) float sums[kTokensAtOnce * kPanel];
+  const PanelLayout layout(op.weight, kLanes, kMultipliesPairs);
+  const int64_t count = tokens.size();
+  Tile<T> tile = tile_of<T>(op, layout, tokens, sums);
   for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
     tile.panel = static_cast<const T*>(op.weight.data) + panel * layout.panel_stride;
     // A lone tile streams its panel. Several tiles reuse it from cache, and fetch the next one as they go.
@@ -48,6 +53,33 @@ void linear_block(const Linear& op, Range tokens, Range panels) {
       multiply(count, tile);
     write_panel(op, tokens, panel, sums);
   }
+}
+
+template <int Rows, class T>
+void twin_block(const Linear& op, Range panels, int64_t distance) {
+  alignas(64) float sums[2 * Rows * kPanel];
+  const PanelLayout layout(op.weight, kLanes, false);
+  const Range tokens{0, Rows};
+  Tile<T> tile = tile_of<T>(op, layout, tokens, sums);
+  for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+    tile.panel = static_cast<const T*>(op.weight.data) + panel * layout.panel_stride;
+    tile.ahead = tile.panel + prefetch_bytes(1) / layout.unit_bytes;
+    multiply_tile<Rows, 2>(tile, distance * layout.panel_stride);
+    write_panel(op, tokens, panel, sums);
+    write_panel(op, tokens, panel + distance, sums + Rows * kPanel);
+  }
+}
+
+// Each multiply-add of a chain waits for the last. For a token or two, narrow vectors then take weights more slowly
+// than memory gives them. So two panels run side by side.
+constexpr int64_t kTwinTokens = kLanes < 16 ? 2 : 0;
+
+inline void twin_linear(const Linear& op, int64_t num_tokens, Range panels, int64_t distance) {
+  if constexpr (kTwinTokens > 0)
+    with_type(op.weight.dtype, [&](auto type) {
+      using T = decltype(type);
+      (num_tokens == 1 ? twin_block<1, T> : twin_block<2, T>)(op, panels, distance);
+    });
 }
 
 // Integer and FP4 codes, for activations that must not be rounded. The weights are worked out a step at a time.

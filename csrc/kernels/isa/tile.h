@@ -55,31 +55,43 @@ PDSPEC_INLINE void add_input(Vec (&sums)[Rows][2], const float* x, int64_t x_str
   }
 }
 
-template <int Rows, class T>
-__attribute__((noinline)) void multiply_tile(const Tile<T> tile) {
-  Vec sums[Rows][2];
+// Several `Panels` lie `panel_stride` apart, and the rows of each one's results follow those of the last.
+template <int Rows, int Panels = 1, class T>
+__attribute__((noinline)) void multiply_tile(const Tile<T> tile, int64_t panel_stride = 0) {
+  Vec sums[Panels][Rows][2];
 #pragma GCC unroll 32
-  for (int i = 0; i < 2 * Rows; ++i)
-    sums[i / 2][i % 2] = tile.accumulate ? load(tile.out + i / 2 * tile.out_stride + i % 2 * kLanes) : Vec{};
+  for (int i = 0; i < 2 * Rows * Panels; ++i) {
+    const float* out = tile.out + i / 2 * tile.out_stride + i % 2 * kLanes;
+    sums[i / 2 / Rows][i / 2 % Rows][i % 2] = tile.accumulate ? load(out) : Vec{};
+  }
 
   const float* x = tile.x;
+  const auto add_next_input = [&](const T* panel_row) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int p = 0; p < Panels; ++p) add_input(sums[p], x, tile.x_stride, panel_row + p * panel_stride);
+    ++x;
+  };
   const T* panel = tile.panel;
   const T* ahead = tile.ahead;
   for (int64_t round = tile.depth / kRound; round > 0; --round, panel += tile.round_stride, ahead += tile.ahead_step) {
 #pragma GCC unroll 1
     for (int64_t at = 0; at != kStreams * tile.turn_stride; at += tile.turn_stride) {
 #pragma GCC unroll 4
-      for (int i = 0; i < kTurn * kPanel; i += 64 / sizeof(T)) __builtin_prefetch(ahead + at + i, 0, 2);
+      for (int p = 0; p < Panels; ++p)
+#pragma GCC unroll 4
+        for (int i = 0; i < kTurn * kPanel; i += 64 / sizeof(T))
+          __builtin_prefetch(ahead + p * panel_stride + at + i, 0, 2);
 #pragma GCC unroll 2
-      for (int i = 0; i < kTurn; ++i) add_input(sums, x++, tile.x_stride, panel + at + i * kPanel);
+      for (int i = 0; i < kTurn; ++i) add_next_input(panel + at + i * kPanel);
     }
   }
 #pragma GCC unroll 1
   for (int64_t i = 0; i < tile.depth % kRound; ++i)
-    add_input(sums, x++, tile.x_stride, panel + i / kTurn * tile.turn_stride + i % kTurn * kPanel);
+    add_next_input(panel + i / kTurn * tile.turn_stride + i % kTurn * kPanel);
 
 #pragma GCC unroll 32
-  for (int i = 0; i < 2 * Rows; ++i) store(tile.out + i / 2 * tile.out_stride + i % 2 * kLanes, sums[i / 2][i % 2]);
+  for (int i = 0; i < 2 * Rows * Panels; ++i)
+    store(tile.out + i / 2 * tile.out_stride + i % 2 * kLanes, sums[i / 2 / Rows][i / 2 % Rows][i % 2]);
 }
 
 template <int MostRows = kTileRows, class T>
