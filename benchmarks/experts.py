@@ -15,7 +15,7 @@ def contenders(ggufs: Path) -> dict[str, Contender]:
     eight = {}
     for name, gguf in GGUF_NAMES.items():
         theirs = f"-t 2 --jinja -m {ggufs}/granite-{gguf}.gguf"
-        ik = f"{theirs} -fa off"
+        ik = f"{theirs} -rtr"
         alone[name] = f"serve {ours} {plain} --quantization {name}"
         alone[f"{name}-serve"] = f"serve {ours} --quantization {name}"
         alone[f"{name}-up"] = f"up {ours} --quantization {name}"

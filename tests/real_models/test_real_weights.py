@@ -59,7 +59,7 @@ def test_float32_gives_the_greedy_tokens_of_transformers(name, is_split, tmp_pat
 
 def test_a_mixture_of_experts_answers_with_one_flag():
     download(GRANITE_MOE)
-    body = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 40}
+    body = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 300}
     with Process(f"pdspec up --model {GRANITE_MOE}") as server:
         response = loaded(server).ok("/v1/chat/completions", body | {"temperature": 0})
         assert "Paris" in response["choices"][0]["message"]["content"]
