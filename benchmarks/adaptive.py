@@ -20,12 +20,15 @@ from pdspec.launch.settings import engine_config
 from pdspec.text.tokenizer import Tokenizer
 
 _FIXED = "--no-speculative-adaptive --speculative-num-draft-tokens"
-SETTINGS = {
-    "none": "--speculative-algorithm NONE",
-    "none again": "--speculative-algorithm NONE",
-    **{f"fixed {n}": f"{_FIXED} {n}" for n in (2, 4, 8)},
-    "adaptive": "",
-}
+
+
+def settings(fixed_sizes: list[int]) -> dict[str, str]:
+    return {
+        "none": "--speculative-algorithm NONE",
+        "none again": "--speculative-algorithm NONE",
+        **{f"fixed {size}": f"{_FIXED} {size}" for size in fixed_sizes},
+        "adaptive": "",
+    }
 
 
 @dataclasses.dataclass
@@ -91,9 +94,10 @@ def run_races(engines: dict[str, Engine], requests: list[Request]) -> dict[str, 
 
 def summarise(runs: list[dict[str, float]]) -> list[str]:
     """Each ratio is taken within a run, and shown as the median of the runs with their range."""
-    fixed = [name for name in SETTINGS if "fixed" in name]
-    best = max(fixed, key=lambda name: sum(run[name] for run in runs))
-    cells = [f"{statistics.median(run[name] for run in runs):.0f}" for name in SETTINGS]
+    names = list(runs[0])
+    fixed = [name for name in names if "fixed" in name]
+    best = max(fixed, key=lambda name: sum(run[name] for run in runs), default="none")
+    cells = [f"{statistics.median(run[name] for run in runs):.0f}" for name in names]
     for over, under in (("adaptive", "none"), ("adaptive", best), ("none again", "none")):
         ratios = [run[over] / run[under] for run in runs]
         cells.append(f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})")
@@ -104,19 +108,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
+    parser.add_argument("--fixed", type=int, nargs="*", default=[2, 4, 8], help="tree sizes; none saves memory")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=1)
     args, flags = parser.parse_known_args()
     common = [f"--model={args.model}", "--max-total-tokens=32768", "--chunked-prefill-size=-1"]
     configs = {}
-    for name, own in SETTINGS.items():
+    for name, own in settings(args.fixed).items():
         parsed = serve_parser().parse_args([*common, *flags, *own.split()])
         configs[name] = engine_config(parsed, "null")
     text = preflight(configs["none"])
     tokenizer = Tokenizer(text)
     engines = {name: build_engine(config, text) for name, config in configs.items()}
 
-    columns = ["Prompts", "At once", *SETTINGS, "Against none", "Against the best fixed", "Noise"]
+    columns = ["Prompts", "At once", *engines, "Against none", "Against the best fixed", "Noise"]
     print("|", " | ".join(columns), "|\n|" + " --- |" * len(columns))
     for kind in ("copy", "random"):
         for count in args.concurrency:
