@@ -77,12 +77,12 @@ class Budget:
         """
         requests = len(accept_probs)
         plain = Load(requests, requests, context)
-        rate = self._tokens_per_second(plain)
-        without_drafts = plain._replace(num_tokens=requests + num_prompt_tokens)
+        without_drafts = Load(requests, requests + num_prompt_tokens, context)
         base_seconds = self.costs.seconds(without_drafts)
         num_draft_tokens = np.zeros(requests, np.int64)
         accepted = 0.0
         added_seconds = 0.0
+        saved_seconds = 0.0
 
         is_candidate = accept_probs > _MIN_ACCEPT_PROB
         owners = is_candidate.nonzero()[0]  # [candidates]: the request of each
@@ -93,14 +93,15 @@ class Budget:
             expected = candidates[order].cumsum()
             seconds = self.costs.with_more_tokens(without_drafts, len(order))
             extra_seconds = np.maximum(seconds - base_seconds, 0)
+            rate = self._tokens_per_second(plain)
             net_gain = expected - rate * extra_seconds
             best = int(net_gain.argmax())
             if net_gain[best] > 0:
                 num_draft_tokens = np.bincount(owners[order[: best + 1]], minlength=requests)
                 accepted = float(expected[best])
                 added_seconds = float(extra_seconds[best])
+                saved_seconds = accepted / rate - added_seconds
 
-        saved_seconds = max(accepted / rate - added_seconds, 0)
         self.forecast = StepForecast(base_seconds + added_seconds, accepted, saved_seconds)
         if not num_prompt_tokens:
             overhead = added_seconds + self._drafting_seconds(plain, self._depth)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pdspec.core.step import Ints
 
-_PROPOSING_SHARE = 0.01
+_PROPOSING_SHARE = 0.005
 _WAITING_SHARE = 0.005
 _MAX_CREDIT = 0.5  # of a step: how much of past gains can be spent on losses
 _HIDDEN_COST = 0.1  # host time that the device hides still takes the GIL from other threads

@@ -38,6 +38,9 @@ class Speculation:
         """How many of each request's proposed draft tokens to verify."""
         if not self.max_draft_tokens or not self.enabled:
             return np.zeros(len(req_indices), np.int64)
+        context = int(table.computed[req_indices].sum())
+        if self.budget and not np.count_nonzero(table.tree_sizes):
+            return self.budget.allocate(np.empty((len(req_indices), 0), np.float32), context, num_prompt_tokens)
         sizes = np.minimum(table.tree_sizes, table.max_draft_tokens)[req_indices]
         sizes = np.minimum(sizes, pool_tokens - table.longest(req_indices))
         if not self.budget:
@@ -46,7 +49,6 @@ class Speculation:
         sizes = np.minimum(sizes, table.room(req_indices) - 1)
         usable = np.arange(self.max_draft_tokens) < sizes[:, None]  # [requests, draft tokens]
         accept_probs = table.accept_probs[req_indices] * usable
-        context = int(table.computed[req_indices].sum())
         return self.budget.allocate(accept_probs, context, num_prompt_tokens)
 
     def drafters(self, table: RequestTable, req_indices: Ints) -> Flags:

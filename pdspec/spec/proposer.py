@@ -113,10 +113,13 @@ class Proposer:
         """Puts the size and acceptance probabilities of each decoding request's tree in the table."""
         if not self._max_draft_tokens:
             return self._latest
+        began = time.perf_counter()
         table = self._table
         proposal = self.empty_proposal()
         table.tree_sizes[:] = 0
         self._await_trie()
+        if not (self.host.proposes or self._speculation.needs.tree or self._refiner):
+            return proposal
         decoding, _ = table.active()
         req_indices = decoding[self._speculation.wanted(table, decoding)]
         if not len(req_indices):
@@ -129,8 +132,8 @@ class Proposer:
             pending_sizes = table.pending_tree_size[req_indices]
             table.tree_sizes[req_indices] = np.where(settled, read_sizes, pending_sizes)
             table.accept_probs[req_indices] = self._model.accept_probs[req_indices]
+            began = time.perf_counter()  # the draft model needed the above too, so n-grams are not charged for it
         if self._ngram and self.host.proposes:
-            began = time.perf_counter()
             batch_size = len(req_indices)
             proposal.on_time = on_time
             self._propose_ngrams(proposal, self._ngram, on_time, batch_size)
@@ -148,6 +151,9 @@ class Proposer:
         if not self._max_draft_tokens:
             return
         self._latest = proposal
+        if self._budget and not (len(proposal.on_time) or proposal.by_source or self._speculation.needs.tree):
+            self.host.stepped(self._budget.forecast.seconds, saved=0)
+            return
         entries = scheduler_output.entries
         num_host_tokens = entries.num_draft_tokens * proposal.host_made[entries.req_indices]
         if num_host_tokens.any():

@@ -119,7 +119,7 @@ def proposing(host, steps, cost, saved):
 def test_the_host_stops_proposing_when_its_time_does_not_pay_probes_and_comes_back():
     host = HostBudget(1)
     assert proposing(host, 1000, cost=0.2, saved=0.3) == 1
-    assert proposing(host, 1000, cost=0.2, saved=0) == pytest.approx(0.05, abs=0.01)
+    assert proposing(host, 1000, cost=0.2, saved=0) == pytest.approx(0.025, abs=0.005)
     assert proposing(host, 1000, cost=0.2, saved=0.3) > 0.97
     host.hidden = True
     assert proposing(host, 1000, cost=0.09, saved=0) == 1
