@@ -12,7 +12,7 @@ from pdspec.core.step import Ints
 _PROPOSING_SHARE = 0.005
 _WAITING_SHARE = 0.005
 _MAX_CREDIT = 0.5  # of a step: how much of past gains can be spent on losses
-_HIDDEN_COST = 0.1  # host time that the device hides still takes the GIL from other threads
+_HIDDEN_COST = 0.05  # host time that the device hides still takes the GIL from other threads
 _LOOK_AHEAD_KEEPS = 0.5  # of the gain, where n-grams are proposed a step early
 _LONGEST_IDLE = 4  # steps. A longer wait was an interruption, and says little about the next
 _SMOOTHING = 0.25  # the weight of the latest value in a moving mean
