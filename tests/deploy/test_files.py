@@ -6,6 +6,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from pdspec.launch.cli import main
+from tests.conformance import cases
+from tests.support.client import wait_until
 from tests.support.cluster import split
 
 DEPLOY = Path("deploy")
@@ -20,7 +22,7 @@ def test_the_compose_commands_are_accepted():
     assert [main([*service["command"].split(), "--dry-run"]) for service in services] == [0, 0, 0]
 
 
-def test_rules_and_panels_parse_and_name_only_metrics_that_a_live_cluster_has(run, tiny, tmp_path):
+def test_rules_and_panels_parse_and_name_only_metrics_that_a_live_cluster_has(run, tmp_path):
     panels = json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
     targets = [target for panel in panels for target in panel["targets"]]
     queries = [target["expr"].replace("$__rate_interval", "1m") for target in targets]
@@ -30,8 +32,9 @@ def test_rules_and_panels_parse_and_name_only_metrics_that_a_live_cluster_has(ru
     checked = run("promtool", "check", "rules", DEPLOY / "alerts.yaml", panel_rules)
     assert checked.count("SUCCESS") == 2
 
-    with split(tiny, "--no-speculative-adaptive") as cluster:
-        cluster.ids("abc" * 9)
+    with split(cases.write("mixtral", tmp_path).target, "--no-speculative-adaptive") as cluster:
+        cluster.ids("abc" * 9, 100)
+        wait_until(lambda: cluster.metric("expert_imbalance"))
         exported = cluster.ok("/metrics")
     metrics = text_string_to_metric_families(exported)
     live = {sample.name for metric in metrics for sample in metric.samples}
