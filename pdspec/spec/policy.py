@@ -9,6 +9,7 @@ from pdspec.spec.budget import Budget
 from pdspec.spec.cost import Load
 
 _MAX_BACKLOG = 2048  # tokens that a draft model catches up on in one step
+_REFIT_EVERY = 8  # steps, of those with no speculation. They say little that is new, and a refit takes host time
 
 
 class Speculation:
@@ -22,6 +23,7 @@ class Speculation:
         self.enabled = True  # an operator's switch
         self.deepest = needs.tree.steps if needs.tree else 0
         self.depth = self.deepest  # of the trees that were last scheduled
+        self._plain_steps = 0
 
     def wanted(self, table: RequestTable, req_indices: Ints) -> Flags:
         """Whether neither the request nor the operator has turned speculation off."""
@@ -74,6 +76,10 @@ class Speculation:
         if not self.budget:
             return
         entries = scheduler_output.entries
+        if not self.needs.tree and scheduler_output.nodes is None:
+            self._plain_steps += 1
+            if self._plain_steps % _REFIT_EVERY != 1:
+                return
         requests = len(entries.req_indices)
         num_tokens = requests + int(entries.num_draft_tokens.sum())
         context = int(table.computed[entries.req_indices].sum())
