@@ -12,6 +12,7 @@ class Qwen3Moe(MoeLM):
     @classmethod
     def read_config(cls, config: ConfigReader) -> ModelConfig:
         config.require("hidden_act", "silu")
+        config.require("use_qk_norm", True)  # Qwen3-Coder spells out what the family always does
         attention_bias = config.flag("attention_bias")
         sliding = [config.flag("use_sliding_window")] * config.size("num_hidden_layers")
         return ModelConfig.read(

@@ -165,6 +165,8 @@ def test_experts_of_one_layer_in_two_forms_are_refused(tmp_path):
         ("gpt-oss", {"swiglu_limit": 10}, "swiglu_limit"),
         ("gpt-oss", {"experts_per_token": 1}, "experts_per_token"),
         ("qwen3-moe", {"mlp_only_layers": "all"}, "mlp_only_layers"),
+        ("qwen3-moe", {"use_qk_norm": False}, "use_qk_norm"),
+        ("qwen3-moe", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
         ("mixtral", {"num_local_experts": 2000}, "only up to 1024"),
         ("mixtral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     ],
@@ -174,3 +176,9 @@ def test_a_config_that_would_be_computed_wrongly_is_refused(name, changes, messa
     parse_config(raw)
     with pytest.raises(ConfigError, match=message):
         parse_config(raw | changes)
+
+
+def test_the_further_keys_of_qwen3_coder_change_nothing():
+    raw = json.loads(CASES["qwen3-moe"].oracle().config.to_json_string(use_diff=False))
+    further = {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}
+    assert parse_config(raw | further) == parse_config(raw)
