@@ -1,15 +1,13 @@
 """The configs of three large mixtures of experts. They are REBUILT, and are not the published files.
 
-DeepSeek-V3: the sizes and the format are from config_671B.json and README_WEIGHTS.md, in the GitHub repository
-deepseek-ai/DeepSeek-V3. The other keys are from third parties' quotations of its config.json.
+The sizes are in their makers' repositories on GitHub:
 
-gpt-oss-120b: the sizes are from ModelConfig in gpt_oss/torch/model.py, in openai/gpt-oss. The format and the other keys
-are from third parties' quotations of gpt-oss-20b's config.json.
+- DeepSeek-V3: config_671B.json and README_WEIGHTS.md, in deepseek-ai/DeepSeek-V3.
+- gpt-oss-120b: ModelConfig in gpt_oss/torch/model.py, in openai/gpt-oss.
+- Qwen3-235B-A22B: examples/qwen3/run_mcore_qwen3.sh, in alibaba/Pai-Megatron-Patch.
 
-Qwen3-235B-A22B: from its config.json as pull request 871 of google/tunix quotes it, and not from a source of Qwen's.
-Its FP8 release is known to have blocks of 128 and plain routers; the rest of that format is taken to be DeepSeek's.
-
-Keys that no source showed are left out.
+The formats and the other keys agree with the copies of each config.json in ai-dynamo/aiconfigurator at 095f58a. These
+leave out `transformers_version`, and the norms on the skip list of Qwen's FP8 release.
 """
 
 import json
@@ -75,11 +73,8 @@ DEEPSEEK_V3: dict[str, Any] = {
     "routed_scaling_factor": 2.5,
     # Of no effect on serving
     "attention_dropout": 0.0,
-    "aux_loss_alpha": 0.001,
     "ep_size": 1,
     "initializer_range": 0.02,
-    "pretraining_tp": 1,
-    "seq_aux": True,
     "use_cache": True,
 }
 
@@ -139,6 +134,7 @@ GPT_OSS_120B: dict[str, Any] = {
         ],
     },
     "vocab_size": 201088,
+    "eos_token_id": 200002,
     "pad_token_id": 199999,
     "tie_word_embeddings": False,
     "hidden_size": 2880,
@@ -171,6 +167,7 @@ GPT_OSS_120B: dict[str, Any] = {
     "experts_per_token": 4,
     # Of no effect on serving
     "attention_dropout": 0.0,
+    "initializer_range": 0.02,
     "output_router_logits": False,
     "router_aux_loss_coef": 0.9,
     "use_cache": True,
