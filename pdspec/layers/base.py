@@ -3,7 +3,7 @@
 So its tensors' names and shapes, and the memory that it will take, can be checked before anything is read.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -30,6 +30,7 @@ class Placement:
     scales_kv: bool = False  # whether the cache is FP8, and so takes a checkpoint's scales
     specs: Mapping[str, TensorSpec] = field(default_factory=dict)  # of the checkpoint's tensors, once it is open
     ep_size: int = 1
+    skip_list: Container[str] = ()  # the modules that are taken to be plain while there are no `specs`
 
 
 @dataclass(frozen=True)

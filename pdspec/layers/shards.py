@@ -11,9 +11,12 @@ from pdspec.kernels.quantized import Form, Quantized, Weight, stack
 from pdspec.layers.base import Placement, Source
 from pdspec.quant.interface import Module, Role, Scheme, Shard, StoredTensor, as_slice
 from pdspec.quant.reading import require_finite
+from pdspec.quant.unquantized import Plain
 
 
 def scheme_of(shard: Shard, placement: Placement, role: Role = "projection") -> Scheme:
+    if not placement.specs and shard.name in placement.skip_list:
+        return Plain()
     return placement.weight_format.scheme(Module(shard.name, placement.specs, role))
 
 

@@ -35,7 +35,7 @@ def formats() -> Mapping[str, _Factory]:
 
 def read_format(raw: Mapping[str, Any], requested: str | None = None, flag: str = "--quantization") -> WeightFormat:
     """`requested` is the value of `flag`."""
-    settings = _settings(raw)
+    settings = settings_of(raw)
     if not settings:
         if requested and requested not in Unquantized.names:
             raise ConfigError(
@@ -55,7 +55,7 @@ def read_format(raw: Mapping[str, Any], requested: str | None = None, flag: str 
 
 def format_identity(raw: Mapping[str, Any], requested: str | None) -> str:
     """Equal for two workers that make the same matrices from the same tensors. Empty if nothing is quantised."""
-    if settings := _settings(raw):
+    if settings := settings_of(raw):
         return f"{_method(settings)} {identify(json.dumps(settings, sort_keys=True))}"
     return f"{requested} v{VERSION}" if requested else ""
 
@@ -64,7 +64,7 @@ def unsupported(what: str, supported: str) -> ConfigError:
     return ConfigError(f"{what} is not supported, only {supported}. {_REMEDY}")
 
 
-def _settings(raw: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(raw: Mapping[str, Any]) -> dict[str, Any]:
     config = ConfigReader(raw)
     return config.section("quantization_config") or config.section("compression_config")  # the second is an old name
 

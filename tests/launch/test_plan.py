@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from checks import published
 from pdspec.core.layout import Rank
@@ -11,6 +12,7 @@ from pdspec.launch.cli import main
 from pdspec.runner.load import load_runner
 from pdspec.runner.plan import Planner
 from tests.conformance import cases
+from tests.support import formats
 from tests.support.client import random_prompt
 from tests.support.cluster import PLAIN, make_config, split
 from tests.support.ranks import on_ranks
@@ -108,3 +110,40 @@ def test_the_plan_agrees_with_real_workers(tmp_path_factory, name):
     workers = on_ranks(2, lambda group: load_runner(config, NativeKernels(1, group=group), check=False))
     for rank, loaded in zip(planner.ranks(2, 1), workers, strict=True):
         assert (rank.weight_bytes, rank.page_bytes) == (loaded.sizes.weight_bytes, loaded.pool.shape[1])
+
+
+DENSE_MLP = [f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")]
+
+
+@pytest.mark.parametrize(
+    "skip_list",
+    [
+        {"ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"]},
+        {"quantization": {"exclude_modules": ["model.layers.0*", "*.self_attn*", "*.mlp.shared_experts.*"]}},
+        {"modules_to_not_convert": ["gate", "model.layers.0.", "model.layers.*.self_attn", "shared_experts"]},
+        {"ignored_layers": [*DENSE_MLP, "self_attn", "mlp.shared_experts"]},
+    ],
+)
+def test_a_plan_counts_the_modules_that_are_left_in_16_bits(tmp_path, skip_list):
+    def pack_experts_alone(name, weight):
+        if ".experts." in name:
+            return formats.pack_fp8_blocks(name, weight)
+        return {"weight": weight}, weight
+
+    settings, _ = formats.FORMATS["fp8-blocks"]
+    oracle = cases.CASES["deepseek-v3-fp8"].oracle()
+    config = make_config(formats.write(tmp_path, oracle, torch.float32, settings, pack_experts_alone), PLAIN)
+    loaded = load_runner(config, NativeKernels(1), check=False).sizes.weight_bytes
+    assert Planner(config).sizes.weight_bytes < 0.9 * loaded
+
+    formats.change_config(tmp_path, quantization_config=settings | skip_list)
+    assert Planner(config).sizes.weight_bytes == loaded
+
+
+def test_the_tensors_overrule_a_skip_list(tmp_path):
+    settings, pack = formats.FORMATS["fp8-blocks"]
+    oracle = cases.CASES["deepseek-v3-fp8"].oracle()
+    config = make_config(formats.write(tmp_path, oracle, torch.float32, settings, pack), PLAIN)
+    expected = Planner(config).sizes.weight_bytes
+    formats.change_config(tmp_path, quantization_config=settings | {"ignore": ["self_attn"]})
+    assert load_runner(config, NativeKernels(1), check=False).sizes.weight_bytes == expected
