@@ -30,7 +30,7 @@ class Placement:
     scales_kv: bool = False  # whether the cache is FP8, and so takes a checkpoint's scales
     specs: Mapping[str, TensorSpec] = field(default_factory=dict)  # of the checkpoint's tensors, once it is open
     ep_size: int = 1
-    skip_list: Container[str] = ()  # the modules that are taken to be plain while there are no `specs`
+    skip_list: Container[str] = ()  # in a plan, the modules that are taken to be plain
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,16 @@ from pdspec.kernels.quantized import Form, Quantized, Weight, stack
 from pdspec.layers.base import Placement, Source
 from pdspec.quant.interface import Module, Role, Scheme, Shard, StoredTensor, as_slice
 from pdspec.quant.reading import require_finite
-from pdspec.quant.unquantized import Plain
 
 
 def scheme_of(shard: Shard, placement: Placement, role: Role = "projection") -> Scheme:
-    if not placement.specs and shard.name in placement.skip_list:
-        return Plain()
     return placement.weight_format.scheme(Module(shard.name, placement.specs, role))
 
 
 def common_form(shards: Sequence[Shard], placement: Placement, role: Role = "projection") -> Form | None:
     """Refuses shards that one kernel cannot take together."""
+    if all(shard.name in placement.skip_list for shard in shards):
+        return None
     first, *others = (scheme_of(shard, placement, role).form(shard) for shard in shards)
     for shard, form in zip(shards[1:], others, strict=True):
         if form != first:
@@ -31,7 +30,7 @@ def common_form(shards: Sequence[Shard], placement: Placement, role: Role = "pro
 
 def cut_size(shard: Shard, placement: Placement) -> int:
     """A module's inputs can be cut between ranks only at multiples of this, where a new scale starts."""
-    form = scheme_of(shard, placement).form(shard)
+    form = common_form([shard], placement)
     if form is None or form.reordered:
         return 1
     return form.group_size or 1

@@ -1,6 +1,6 @@
 """The modules that a quantised checkpoint's config says are left in 16 bits.
 
-Such lists have errors, so a checkpoint's tensors overrule them. They count only for a plan, and for made-up weights.
+Such lists have errors, so a launch goes by the checkpoint's tensors. They count only for a plan, which has none.
 """
 
 import re

@@ -13,7 +13,6 @@ from pdspec.core.model_config import resolve_dtype
 from pdspec.kernels.quantized import FP8
 from pdspec.layers.base import Placement
 from pdspec.quant.registry import read_format
-from pdspec.quant.skip_list import SkipList
 
 
 def target_placement(config: EngineConfig, raw: Mapping[str, Any], rank: Rank) -> Placement:
@@ -23,20 +22,15 @@ def target_placement(config: EngineConfig, raw: Mapping[str, Any], rank: Rank) -
             f"--kv-cache-dtype is {config.kv_cache_dtype}, but the model runs in {name}; "
             f"give --dtype {config.kv_cache_dtype} too, or leave the flag out"
         )
-    return Placement(
-        rank=rank,
-        dtype=getattr(torch, name),
-        weight_format=read_format(raw, config.model.quantization),
-        scales_kv=config.kv_cache_dtype == "fp8_e4m3",
-        ep_size=config.device.ep_size,
-        skip_list=SkipList(raw),
-    )
+    weight_format = read_format(raw, config.model.quantization)
+    scales_kv = config.kv_cache_dtype == "fp8_e4m3"
+    return Placement(rank, getattr(torch, name), weight_format, scales_kv, ep_size=config.device.ep_size)
 
 
 def draft_placement(target: Placement, raw: Mapping[str, Any], source: ModelSource) -> Placement:
     """A draft has the target's dtype and KV dtype, and weights in a format of its own."""
     weight_format = read_format(raw, source.quantization, "--speculative-draft-model-quantization")
-    return dataclasses.replace(target, weight_format=weight_format, skip_list=SkipList(raw))
+    return dataclasses.replace(target, weight_format=weight_format)
 
 
 def kv_dtype_of(placement: Placement) -> torch.dtype:

@@ -7,6 +7,8 @@ from pdspec.core.config import EngineConfig
 from pdspec.core.layout import Rank
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.layers.attention import require_heads
+from pdspec.loader import hub
+from pdspec.quant.skip_list import SkipList
 from pdspec.runner.sizes import Sizes
 
 
@@ -18,7 +20,15 @@ class RankPlan:
 
 class Planner:
     def __init__(self, config: EngineConfig) -> None:
-        self.sizes = Sizes.read(config, ReferenceKernels("meta"))
+        sizes = Sizes.read(config, ReferenceKernels("meta"))
+        sources = [config.model]
+        if config.speculation.draft:
+            sources.append(config.speculation.draft.source)
+        placements = {
+            network: dataclasses.replace(placement, skip_list=SkipList(hub.read_config(source)))
+            for (network, placement), source in zip(sizes.placements.items(), sources, strict=True)
+        }
+        self.sizes = dataclasses.replace(sizes, placements=placements)
 
     def ranks(self, tp_size: int, ep_size: int) -> list[RankPlan]:
         """Refuses a layout that the networks cannot be cut to."""

@@ -9,6 +9,7 @@ from checks import published
 from pdspec.core.layout import Rank
 from pdspec.kernels.native import NativeKernels
 from pdspec.launch.cli import main
+from pdspec.launch.footprints import read_footprints
 from pdspec.runner.load import load_runner
 from pdspec.runner.plan import Planner
 from tests.conformance import cases
@@ -140,10 +141,14 @@ def test_a_plan_counts_the_modules_that_are_left_in_16_bits(tmp_path, skip_list)
     assert Planner(config).sizes.weight_bytes == loaded
 
 
-def test_the_tensors_overrule_a_skip_list(tmp_path):
+@pytest.mark.parametrize("entry", ["self_attn", "up_proj", "re:("])
+def test_the_tensors_overrule_a_skip_list(tmp_path, entry):
     settings, pack = formats.FORMATS["fp8-blocks"]
     oracle = cases.CASES["deepseek-v3-fp8"].oracle()
     config = make_config(formats.write(tmp_path, oracle, torch.float32, settings, pack), PLAIN)
     expected = Planner(config).sizes.weight_bytes
-    formats.change_config(tmp_path, quantization_config=settings | {"ignore": ["self_attn"]})
+    formats.change_config(tmp_path, quantization_config=settings | {"ignore": [entry]})
     assert load_runner(config, NativeKernels(1), check=False).sizes.weight_bytes == expected
+    assert read_footprints(config)[0].weight_bytes == expected
+    if entry == "up_proj":  # half of a matrix
+        assert Planner(config).sizes.weight_bytes == expected
