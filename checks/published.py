@@ -6,8 +6,8 @@ The sizes are in their makers' repositories on GitHub:
 - gpt-oss-120b: ModelConfig in gpt_oss/torch/model.py, in openai/gpt-oss.
 - Qwen3-235B-A22B: examples/qwen3/run_mcore_qwen3.sh, in alibaba/Pai-Megatron-Patch.
 
-The formats and the other keys agree with the copies of each config.json in ai-dynamo/aiconfigurator at 095f58a. These
-leave out `transformers_version`, and the norms on the skip list of Qwen's FP8 release.
+The formats and the other keys agree with the copies of each config.json in ai-dynamo/aiconfigurator at 095f58a.
+The configs here leave out `transformers_version`, and the norms on the skip list of Qwen's FP8 release.
 """
 
 import json
