@@ -128,10 +128,11 @@ class TreeShape:
 
 @dataclass(frozen=True, slots=True)
 class DraftConfig:
-    algorithm: str | None  # EAGLE, EAGLE3 or STANDALONE; None takes whatever the checkpoint is
+    algorithm: str | None  # a value of --speculative-algorithm; None takes whatever the checkpoint is
     source: ModelSource
     tree: TreeShape
     token_map: str | None = None
+    unset: frozenset[str] = frozenset()  # the fields of `tree` that no flag gave, which the checkpoint may choose
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,11 +150,6 @@ class SpeculationConfig:
         if self.ngram:
             nodes = max(nodes, self.ngram.max_nodes)
         return nodes
-
-    @property
-    def lookahead(self) -> int:
-        """The slots past a step's last verified token that its drafter may write."""
-        return 1 + self.draft.tree.scratch_slots if self.draft else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """Puts an engine together from its config."""
 
-import dataclasses
 import logging
 import secrets
 
@@ -56,7 +55,7 @@ def build_engine(
         followers.close(error)
         raise
     loaded.runner.on_scheduled = followers.run
-    return _assemble(config, text, loaded, transport, boot_id, followers)
+    return _assemble(loaded.sizes.settle(config), text, loaded, transport, boot_id, followers)
 
 
 def _assemble(
@@ -103,7 +102,7 @@ def _assemble(
 
 def _speculation(config: EngineConfig, loaded: Loaded, text: TextAssets) -> Speculation:
     settings = config.speculation
-    needs = dataclasses.replace(loaded.sizes.needs, lookahead=settings.lookahead)
+    needs = loaded.sizes.needs
     max_draft_tokens = settings.max_nodes - 1
     if not settings.adaptive or not max_draft_tokens:
         return Speculation(needs, max_draft_tokens)

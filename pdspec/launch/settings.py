@@ -298,7 +298,7 @@ def _speculation(args: Namespace, target: ModelSource) -> SpeculationConfig:
     models = [name for name in names if name != "NGRAM"]
     if names == ["NONE"]:
         return SpeculationConfig()
-    if len(models) > 1 or not set(models) <= {"EAGLE", "EAGLE3", "STANDALONE"}:
+    if len(models) > 1 or not set(models) <= {"EAGLE", "EAGLE3", "STANDALONE", "DFLASH", "DSPARK"}:
         raise ConfigError(
             f"--speculative-algorithm {given} is not supported; use NONE, NGRAM, one of EAGLE, EAGLE3 and STANDALONE, "
             "or one of those with NGRAM, as in EAGLE3,NGRAM"
@@ -310,7 +310,7 @@ def _speculation(args: Namespace, target: ModelSource) -> SpeculationConfig:
     draft = None
     if source and (models or not names):
         algorithm = models[0] if models else None
-        draft = DraftConfig(algorithm, source, _tree_shape(args), args.speculative_token_map)
+        draft = DraftConfig(algorithm, source, _tree_shape(args), args.speculative_token_map, _unset(args))
     ngram = _ngram(args) if "NGRAM" in names else None
     return SpeculationConfig(draft, ngram, args.speculative_adaptive)
 
@@ -336,6 +336,15 @@ def _tree_shape(args: Namespace) -> TreeShape:
     if isinstance(args.speculative_num_draft_tokens, BatchTable):
         raise ConfigError("--speculative-num-draft-tokens can be set by batch size only for NGRAM alone")
     return TreeShape(steps, topk, args.speculative_num_draft_tokens or min(1 + steps * topk, 64))
+
+
+def _unset(args: Namespace) -> frozenset[str]:
+    given = {
+        "steps": args.speculative_num_steps,
+        "topk": args.speculative_eagle_topk,
+        "nodes": args.speculative_num_draft_tokens,
+    }
+    return frozenset(field for field, value in given.items() if not value)
 
 
 def _ngram(args: Namespace) -> NgramConfig:

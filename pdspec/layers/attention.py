@@ -81,6 +81,11 @@ class Attention(Layer):
             self.kernels.scale(attended, self._rotary.value_scale)
         return self.o_proj(attended)
 
+    def store(self, x: Tensor, cache: LayerCache) -> None:
+        """Only writes the tokens' KV."""
+        kv, layer, batch = cache
+        self.kernels.rope_and_store(self.qkv_proj(x), batch, self._rotary, kv, layer)
+
 
 def require_heads(config: ModelConfig, ranks: int) -> None:
     for number in range(ranks):

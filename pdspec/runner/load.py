@@ -75,6 +75,7 @@ def load_runner(
     largest = largest and check and device.type == "cuda"
     # A draft that does not fit is refused here, before the target's weights are read.
     sizes = Sizes.read(config, kernels, keep_pages=bool(aux_layers))
+    config = sizes.config
     _require_room(sizes, device)
     weights = open_weights(config.model, sizes.dtype)
     sizes = sizes.checked(weights)

@@ -7,7 +7,7 @@ import torch
 
 from pdspec.cache.grouping import group_layers, one_table
 from pdspec.cache.tables import PageTables
-from pdspec.core.config import MASK_BITS, EngineConfig, TreeShape
+from pdspec.core.config import MASK_BITS, DraftConfig, EngineConfig, TreeShape
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Part, Rank
@@ -35,7 +35,7 @@ from pdspec.spec.registry import build_draft
 
 @dataclass(frozen=True)
 class Sizes:
-    config: EngineConfig
+    config: EngineConfig  # with the draft that will run, and its tree as the checkpoint chose it
     rank: Rank
     dtype: torch.dtype  # of the weights that are not quantised
     kv_dtype: torch.dtype
@@ -77,6 +77,8 @@ class Sizes:
             placements[draft.network] = draft_placement(placements[model], draft_raw, settings.source)
             draft_quantization = format_identity(draft_raw, settings.source.quantization)
             require_heads(draft.config, rank.size)
+            assert draft.needs.tree
+            config = _with_draft(config, dataclasses.replace(settings, tree=draft.needs.tree, unset=frozenset()))
 
         page_size = config.scheduler.page_size
         tables = one_table(len(model.cache_specs()), page_size)
@@ -106,6 +108,10 @@ class Sizes:
             assert own
             placements[network] = check_network(network, own, placement)
         return dataclasses.replace(self, placements=placements)
+
+    def settle(self, config: EngineConfig) -> EngineConfig:
+        """`config`, with what its flags left for the checkpoints to decide."""
+        return _with_draft(config, self.config.speculation.draft)
 
     @property
     def precision(self) -> str:
@@ -221,6 +227,10 @@ class Sizes:
 
     def _layers(self) -> list[Layer]:
         return [module for network in self.placements for module in network.modules() if isinstance(module, Layer)]
+
+
+def _with_draft(config: EngineConfig, draft: DraftConfig | None) -> EngineConfig:
+    return dataclasses.replace(config, speculation=dataclasses.replace(config.speculation, draft=draft))
 
 
 def _page_tables(target: CausalLM, draft: Draft | None, page_size: int) -> PageTables:

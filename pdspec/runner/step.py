@@ -111,11 +111,19 @@ class Step:
         results = [committed.results]
 
         if (drafter := self._drafter) and shape.num_extend_tokens:
+            leaves = shape.phase is Phase.PROMPT  # only then may a request's pages move to another worker
             verified = Verified(
-                batch.req_indices, batch.num_scheduled_tokens, batch.draft_extends, accepted, root_indices, outputs
+                batch.req_indices,
+                batch.num_scheduled_tokens,
+                batch.draft_extends,
+                accepted,
+                root_indices,
+                outputs,
+                kv_only=not (leaves or shape.drafting),
             )
             last_hidden = drafter.extend(verified, shape.num_extend_tokens)
-            drafter.store(batch.req_indices, last_hidden)
+            if leaves:
+                drafter.store(batch.req_indices, last_hidden)
             if shape.drafting:
                 results.append(self._draft_decode(drafter, batch.req_indices, last_hidden, shape))
 

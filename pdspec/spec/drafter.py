@@ -28,6 +28,7 @@ class Verified(NamedTuple):
     accepted: Accepted
     root_indices: Tensor
     outputs: tuple[Tensor, ...]  # of the target's forward pass, each [tokens, hidden_size]
+    kv_only: bool = False  # whether nothing will use the last hidden states, so that `extend` may return any
 
 
 class Drafter(Protocol):

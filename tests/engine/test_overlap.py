@@ -45,7 +45,8 @@ def test_tokens_and_steps_are_equal_and_survive_preemption(tiny, tiny_draft, rol
 def test_requests_that_arrive_together_in_a_full_pool_do_not_put_the_engine_to_sleep(tiny, tiny_draft):
     flags = f"{fixed_tree(tiny_draft)} --page-size 4 --disaggregation-transfer-backend zmq"
     config = make_config(tiny, flags, "prefill")
-    length = 32 - 1 - config.speculation.lookahead  # so that two prompts fill decode's pool, and neither can grow
+    lookahead = 1 + config.speculation.draft.tree.scratch_slots
+    length = 32 - 1 - lookahead  # so that two prompts fill decode's pool, and neither can grow
     requests = {str(seed): Request(tuple(random_prompt(length, seed)), length, Sampling(8)) for seed in range(2)}
     small = with_device(make_config(tiny, f"{flags} --max-total-tokens 64", "decode"), overlap=True)
     with (

@@ -62,7 +62,13 @@ class Simulation:
         self.config = SchedulerConfig(page_size, r.randint(1, 6), None, r.randint(1, 40), r.random() < 0.8)
         eagle = r.random() < 0.5
         tree = TreeShape(2, 2, 1 + NUM_DRAFT_TOKENS)
-        self.needs = DraftNeeds(tree, r.choice([1, 5]), int(eagle), int(not eagle), 1000)
+        self.needs = DraftNeeds(
+            tree,
+            scratch_slots=r.choice([0, 4]),
+            tokens_after_page=int(eagle),
+            draft_slots_ahead=int(not eagle),
+            context_length=1000,
+        )
         budget = Budget(rough_costs("cpu"), [1, 2], 2) if r.random() < 0.5 else None
         self.overlap = r.random() < 0.5
         self.tables = PageTables(page_size, random_kinds(r)) if sliding else PageTables(page_size)

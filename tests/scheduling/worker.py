@@ -21,7 +21,7 @@ class Worker:
     def __init__(self, pool_tokens, chunk=512, max_running=64, num_draft_tokens=0, kinds=(FULL,)):
         needs = DraftNeeds()
         if num_draft_tokens:
-            needs = DraftNeeds(TreeShape(4, 4, 1 + num_draft_tokens), 13, 1, 0, 10**6)
+            needs = DraftNeeds(TreeShape(4, 4, 1 + num_draft_tokens), 12, tokens_after_page=1, context_length=10**6)
         config = SchedulerConfig(PAGE_SIZE, max_running, None, chunk)
         self.pool = PagePool(pool_tokens // PAGE_SIZE * len(kinds))
         speculation = Speculation(needs, num_draft_tokens)

@@ -133,7 +133,7 @@ def _difference(actual: list[_Observed], expected: list[_Observed], allowed: flo
 @torch.inference_mode()
 def _observe(runner: Runner, pool: Tensor, sizes: Sizes, requests: int) -> list[_Observed]:
     """Takes as many of `requests` as fit through a few steps, on pages that nobody holds yet, and clears those."""
-    slots = _LONGEST_PROMPT + 2 + 3 * sizes.nodes + sizes.config.speculation.lookahead
+    slots = _LONGEST_PROMPT + 2 + 3 * sizes.nodes + sizes.needs.lookahead
     pages_each = -(-min(slots, sizes.slots) // sizes.page_size) * sizes.tables.count
     requests = min(requests, sizes.config.scheduler.max_running, (len(pool) - 1) // pages_each)
     if not requests:

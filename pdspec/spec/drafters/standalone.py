@@ -42,7 +42,8 @@ class StandaloneDraft(Draft):
         self.identity = (self.config,)
         self.logit_columns = min(vocab_size, target_vocab_size)
         # It reads the newest token at once, which the target does only in its next step.
-        self.needs = DraftNeeds(files.settings.tree, draft_slots_ahead=1, context_length=self.config.max_positions)
+        tree = files.settings.tree
+        self.needs = DraftNeeds(tree, tree.scratch_slots, draft_slots_ahead=1, context_length=self.config.max_positions)
 
     @classmethod
     def recognise(cls, files: DraftFiles) -> str | None:

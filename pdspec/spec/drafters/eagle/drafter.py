@@ -56,6 +56,7 @@ class EagleDraft(Draft):
         self.reads = head.describe_inputs()
         self.needs = DraftNeeds(
             settings.tree,
+            settings.tree.scratch_slots,
             tokens_after_page=1,  # slot i is made from token i + 1
             context_length=_ANY_LENGTH,
             aux_layers=head.aux_layers,
