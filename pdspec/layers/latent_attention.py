@@ -79,12 +79,17 @@ class LatentAttention(Layer):
     def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
         """[tokens, hidden_size] to the same."""
         kv, layer, batch = cache
-        self.kernels.store_latent(self.kv_a_proj_with_mqa(x), batch, self._rotary, kv, layer)
+        self.store(x, cache)
         q = self._queries(x)
         attended = self.kernels.latent_attention(
             q, batch, self._rotary, self.kv_b_proj.up, kv, layer, self._score_scale
         )
         return self.o_proj(attended)
+
+    def store(self, x: Tensor, cache: LayerCache) -> None:
+        """Only writes the tokens' latent vectors."""
+        kv, layer, batch = cache
+        self.kernels.store_latent(self.kv_a_proj_with_mqa(x), batch, self._rotary, kv, layer)
 
     def _queries(self, x: Tensor) -> Tensor:
         if self._latent.q_rank:

@@ -9,7 +9,7 @@ import pytest
 
 from pdspec.device.request_states import RequestStates
 from pdspec.spec.drafters.eagle import drafter
-from pdspec.spec.drafters.eagle.drafter import EagleDrafter
+from pdspec.spec.head_drafter import HeadDrafter
 from tests.support import language
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import PLAIN, colocated, fixed_tree, split
@@ -46,7 +46,7 @@ def test_a_trained_head_is_accepted(expected):
 
 @pytest.mark.parametrize("fault", ["shifted token", "wrong layer", "stale hidden state"])
 def test_each_silent_fault_fails_that_test(learned, tree, monkeypatch, fault):
-    extend = EagleDrafter.extend
+    extend = HeadDrafter.extend
     causal_batch = RequestStates.causal_batch
     parse_head = drafter.parse_head
 
@@ -70,7 +70,7 @@ def test_each_silent_fault_fails_that_test(learned, tree, monkeypatch, fault):
         monkeypatch.setattr(drafter, "parse_head", with_layers_one_lower)
     else:
         monkeypatch.setattr(
-            EagleDrafter, "extend", with_earlier_token if fault == "shifted token" else with_earlier_hidden_state
+            HeadDrafter, "extend", with_earlier_token if fault == "shifted token" else with_earlier_hidden_state
         )
     with colocated(learned, tree) as cluster:
         counts = steps(cluster)

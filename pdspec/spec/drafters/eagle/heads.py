@@ -1,28 +1,20 @@
-"""The EAGLE heads: one decoder layer over the next token's embedding and the target's hidden state.
-
-At position i a head takes token i + 1 and the target's hidden state i, and predicts token i + 2.
-A draft token takes its parent's hidden state in place of the target's.
-"""
-
-from typing import TypeVar
+"""The EAGLE heads."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pdspec.cache.caches import Caches, LayerCache
-from pdspec.core.errors import ConfigError
 from pdspec.device.batch import ForwardBatch
 from pdspec.layers.attention import Attention
-from pdspec.layers.base import Borrowed, Layer, Network, Placement, Source, StoredNames
+from pdspec.layers.base import Layer, Placement, Source, StoredNames
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.layers.linear import ReplicatedLinear
 from pdspec.layers.mlp import GatedMLP
 from pdspec.layers.norm import Residual, RMSNorm
-from pdspec.layers.vocabulary import Embedding, LmHead, ReducedLmHead
+from pdspec.layers.vocabulary import Embedding, LmHead
 from pdspec.quant.interface import StoredTensor
 from pdspec.spec.drafters.eagle.config import HeadConfig
-
-_M = TypeVar("_M", bound=nn.Module)
+from pdspec.spec.head_drafter import Head
 
 
 class _HeadLayer(Layer):
@@ -50,62 +42,17 @@ class _Eagle3Layer(_HeadLayer):
         self.hidden_norm = RMSNorm(layer.hidden_size, layer.eps)
 
 
-class Head(Network):
+class _EagleHead(Head):
     def __init__(self, config: HeadConfig, target: CausalLM) -> None:
-        super().__init__()
+        super().__init__(target)
         self.config = config
-        self.token_ids: Tensor | None = None  # int32: the target's token for each logit, in a reduced vocabulary
-        self._target = Borrowed(target)
-        self.embed_tokens: Embedding | None = None
-        self.lm_head: LmHead | None = None
         if config.own_embedding:
             self.embed_tokens = Embedding(config.layer.vocab_size, config.layer.hidden_size)
         if config.own_vocab:
             self.lm_head = LmHead(config.own_vocab, config.layer.hidden_size)
-        self.reduced_head: LmHead | None = None
-
-    @property
-    def embedding(self) -> Embedding:
-        return self.embed_tokens or self._target.module.model.embed_tokens
-
-    @property
-    def output(self) -> LmHead:
-        return self.reduced_head or self.lm_head or self._target.module.lm_head
-
-    def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
-        """The hidden states of tokens that the target has computed."""
-        raise NotImplementedError
-
-    def decode(self, batch: ForwardBatch, parent_hidden: Tensor, *, caches: Caches) -> tuple[Tensor]:
-        """The hidden states of draft tokens."""
-        raise NotImplementedError
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.output(hidden)
-
-    def _attach(self, name: str, module: _M) -> Borrowed[_M]:
-        """Makes `module` a descendant, under a name that depends on the dialect, such as layers.0."""
-        *parents, last = name.split(".")
-        parent: nn.Module = self
-        for part in parents:
-            if not hasattr(parent, part):
-                parent.add_module(part, nn.Module())
-            parent = parent.get_submodule(part)
-        parent.add_module(last, module)
-        return Borrowed(module)
-
-    def _check_token_ids(self, ids: Tensor, source: str) -> Tensor:
-        vocab_size = self.config.layer.vocab_size
-        if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < len(ids):
-            raise ConfigError(f"{source} must give distinct target ids from 0 to {vocab_size - 1}")
-        return ids.int()
-
-    def load(self, path: str, source: Source) -> None:
-        if self.token_ids is not None:
-            self.token_ids = self.token_ids.to(self.kernels.device)
 
 
-class Eagle(Head):
+class Eagle(_EagleHead):
     """EAGLE-1 and 2. It has no norm before attention or at the end."""
 
     def __init__(self, config: HeadConfig, target: CausalLM, token_map: Tensor | None) -> None:
@@ -114,18 +61,24 @@ class Eagle(Head):
         self.fc = ReplicatedLinear(2 * hidden_size, hidden_size, config.fc_bias)
         self._layer = self._attach(config.layer_name, _HeadLayer(config, hidden_size))
         if token_map is not None:
-            self.token_ids = self._check_token_ids(token_map, "--speculative-token-map")
-            self.reduced_head = ReducedLmHead(lambda: self.lm_head or target.lm_head, token_map)
+            self.reduce_vocabulary(token_map)
 
     def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
         return self.decode(batch, target_states[0], caches=caches)
 
+    def extend_kv(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[()]:
+        self._layer.module.self_attn.store(self._project(batch, target_states[0]), caches.layer(0, batch))
+        return ()
+
     def decode(self, batch: ForwardBatch, parent_hidden: Tensor, *, caches: Caches) -> tuple[Tensor]:
-        x = self.fc(self.kernels.join(self.embedding(batch.tokens), parent_hidden))
+        x = self._project(batch, parent_hidden)
         return (self._layer.module(x, x, caches.layer(0, batch)),)
 
+    def _project(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
+        return self.fc(self.kernels.join(self.embedding(batch.tokens), hidden))
 
-class Eagle3(Head):
+
+class Eagle3(_EagleHead):
     def __init__(self, config: HeadConfig, target: CausalLM) -> None:
         super().__init__(config, target)
         layer = config.layer
@@ -150,12 +103,13 @@ class Eagle3(Head):
         super().load(path, source)
 
     def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
-        if self._aux_norms:
-            target_states = tuple(norm.module(x) for norm, x in zip(self._aux_norms, target_states, strict=True))
-        joined = self.kernels.join(*target_states)
-        if self.input_norm:
-            joined = self.input_norm(joined)
-        return self._run(batch, self.fc(joined), caches)
+        return self._run(batch, self._project(target_states), caches)
+
+    def extend_kv(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[()]:
+        layer = self._layer.module
+        normed = layer.hidden_norm(self._project(target_states))
+        layer.self_attn.store(self._with_embedding(batch, normed), caches.layer(0, batch))
+        return ()
 
     def decode(self, batch: ForwardBatch, parent_hidden: Tensor, *, caches: Caches) -> tuple[Tensor]:
         if self.config.norm_output:
@@ -165,11 +119,22 @@ class Eagle3(Head):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(self.norm(hidden))
 
+    def _project(self, target_states: tuple[Tensor, ...]) -> Tensor:
+        if self._aux_norms:
+            target_states = tuple(norm.module(x) for norm, x in zip(self._aux_norms, target_states, strict=True))
+        joined = self.kernels.join(*target_states)
+        if self.input_norm:
+            joined = self.input_norm(joined)
+        return self.fc(joined)
+
+    def _with_embedding(self, batch: ForwardBatch, normed: Tensor) -> Tensor:
+        embedded = self._layer.module.input_layernorm(self.embedding(batch.tokens))
+        return self.kernels.join(embedded, normed)
+
     def _run(self, batch: ForwardBatch, hidden: Tensor, caches: Caches) -> tuple[Tensor]:
         """`hidden` may become the residual, and so be changed."""
         layer = self._layer.module
         normed = layer.hidden_norm(hidden)
-        embedded = layer.input_layernorm(self.embedding(batch.tokens))
-        x = self.kernels.join(embedded, normed)
+        x = self._with_embedding(batch, normed)
         residual = normed if self.config.norm_before_residual else hidden
         return (layer(x, residual, caches.layer(0, batch)),)

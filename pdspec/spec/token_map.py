@@ -1,4 +1,4 @@
-"""Reads --speculative-token-map: the target's tokens that an EAGLE-1 or 2 head may draft."""
+"""Reads --speculative-token-map: the target's tokens that a draft with a reduced vocabulary may propose."""
 
 import json
 from pathlib import Path
