@@ -11,7 +11,6 @@ class DraftNeeds:
 
     tree: TreeShape | None = None
     scratch_slots: int = 0  # draft KV slots that growing a tree writes, and that nothing reads afterwards
-    one_pass: bool = False  # whether one pass of the model serves every depth. If not, each level takes a pass
     tokens_after_page: int = 0  # tokens after a page that the page's draft KV depends on
     # Slots by which its KV runs ahead of the target's. Such a drafter reads only tokens, so it may also fall behind.
     draft_slots_ahead: int = 0

@@ -9,10 +9,11 @@ from pdspec.core.errors import ConfigError
 from pdspec.core.identity import identify
 from pdspec.core.layout import Rank
 from pdspec.core.messages import Endpoint
+from pdspec.core.step import Phase
 from pdspec.core.worker import COLOCATED, PREFILL, PROTOCOL_VERSION, Fingerprint, TextAssets, WorkerInfo
 from pdspec.distributed.leader import Followers
 from pdspec.distributed.nodes import Nodes
-from pdspec.engine.costs import rough_costs, seed_costs
+from pdspec.engine.costs import decode_graphs, rough_costs, seed_costs
 from pdspec.engine.device import check_gpus, open_kernels
 from pdspec.engine.engine import Engine
 from pdspec.runner.load import Loaded, load_runner
@@ -107,15 +108,14 @@ def _speculation(config: EngineConfig, loaded: Loaded, text: TextAssets) -> Spec
     if not settings.adaptive or not max_draft_tokens:
         return Speculation(needs, max_draft_tokens)
 
-    depths = range(0)
-    topk = 1
-    if tree := needs.tree:
-        shallowest = tree.steps if config.device.kind == "cuda" else 1  # on a GPU, each depth would need graphs
-        depths = range(shallowest, tree.steps + 1)
-        topk = tree.topk
+    captured = {shape.depth for shape in loaded.runner.graphs.shapes if shape.phase is Phase.DECODE}
+    every_depth = range(1, needs.tree.steps + 1) if needs.tree else ()
+    depths = [depth for depth in every_depth if depth in captured or not captured]
     # A prefill worker verifies nothing. If its role changes, it starts from a rough curve, which live steps refit.
     costs = rough_costs(config.device.kind) if config.role == PREFILL else seed_costs(config, loaded, text)
-    return Speculation(needs, max_draft_tokens, Budget(costs, depths, topk))
+    costs.graphs = decode_graphs(loaded)
+    costs.topk = needs.tree.topk if needs.tree else 1
+    return Speculation(needs, max_draft_tokens, Budget(costs, depths))
 
 
 def _fingerprint(config: EngineConfig, loaded: Loaded, text: TextAssets, backend: str) -> Fingerprint:

@@ -1,7 +1,6 @@
 """Seeds the cost model by timing real steps, and keeps the result on disk for the next start."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import logging
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pdspec.core.config import EngineConfig
+from pdspec.core.config import EngineConfig, TreeShape
 from pdspec.core.request import Sampling
 from pdspec.core.step import Ints, NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
 from pdspec.core.worker import COLOCATED, TextAssets
@@ -27,19 +26,30 @@ from pdspec.spec.cost_shapes import BatchShape, Limits, shape_of, sizes_to_measu
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+_METHOD = 2  # of measuring. It is in the key, so that what was measured in another way is measured again
 # Seconds. By then time grows in proportion to tokens, and measuring more only delays the start.
 _LONG_STEP = 0.25
 _LONG_CONTEXT = 1024
 _PAGES_USED = 128
 _TEXT_STRIDE = 53  # tokens
+_DRAFT_BATCHES = (1, 2, 8, 32, 128)
+_DRAFT_ROUNDS = 5
+# Of a plain step. Refits only multiply, so a level that noise had made free would stay so.
+_LEAST_LEVEL = 0.002
+_CURVES = ("verify", "first_level", "draft")  # their names in the file; the last is for further levels
 _RATES = ("per_request", "per_key", "per_pair")
 _ROUGH_GPU = 128, 0.01  # the tokens at which the curve turns upwards, and the seconds before that
 _ROUGH_CPU = 4, 0.05
 
 
-def seed_costs(config: EngineConfig, loaded: Loaded, text: TextAssets) -> CostModel:
+def decode_graphs(loaded: Loaded) -> list[tuple[int, int]]:
+    """As in CostModel.graphs."""
     decode_shapes = [shape for shape in loaded.runner.graphs.shapes if shape.phase is Phase.DECODE]
-    graphs = sorted({(shape.num_tokens, shape.requests) for shape in decode_shapes})
+    return sorted({(shape.num_tokens, shape.requests) for shape in decode_shapes})
+
+
+def seed_costs(config: EngineConfig, loaded: Loaded, text: TextAssets) -> CostModel:
+    graphs = decode_graphs(loaded)
     key = _cache_key(config, loaded, graphs)
     file = None
     costs = None
@@ -50,11 +60,11 @@ def seed_costs(config: EngineConfig, loaded: Loaded, text: TextAssets) -> CostMo
         began = time.monotonic()
         # A dense model takes as long over any tokens, and a large tokenizer is slow to load.
         tokens = sample_tokens(text, loaded.target.config.vocab_size) if _has_experts(loaded) else [0]
-        costs = _measure(config, loaded, [num_tokens for num_tokens, _ in graphs], tokens)
+        costs = _measure(config, loaded, graphs, tokens)
         log.info("Measured step costs in %.1f s", time.monotonic() - began)
         if file:
             _write(file, key, costs)
-    return dataclasses.replace(costs, graphs=graphs)
+    return costs
 
 
 def rough_costs(device: str) -> CostModel:
@@ -65,7 +75,8 @@ def rough_costs(device: str) -> CostModel:
     ridge, seconds = _ROUGH_GPU if device == "cuda" else _ROUGH_CPU
     num_tokens = [2**power for power in range(12)]
     verify = [seconds * (1 + (n / ridge) ** 3) ** (1 / 3) for n in num_tokens]
-    return CostModel(Curve(num_tokens, verify), Curve(num_tokens, [each / 10 for each in verify]))
+    level = [each / 10 for each in verify]
+    return CostModel(Curve(num_tokens, verify), Curve(num_tokens, level), Curve(num_tokens, level.copy()))
 
 
 def _has_experts(loaded: Loaded) -> bool:
@@ -82,10 +93,10 @@ def _cache_key(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int
     layout = config.device.tp_size, config.device.ep_size, config.device.nnodes
     settings = config.role == COLOCATED, config.threads, layout, config.scheduler, graphs
     trees = config.speculation.max_nodes, config.speculation.draft and config.speculation.draft.tree
-    return hashlib.sha256(repr((networks, loaded.machine, settings, trees)).encode()).hexdigest()
+    return hashlib.sha256(repr((_METHOD, networks, loaded.machine, settings, trees)).encode()).hexdigest()
 
 
-def _measure(config: EngineConfig, loaded: Loaded, captured: list[int], tokens: list[int]) -> CostModel:
+def _measure(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int]], tokens: list[int]) -> CostModel:
     scheduler = config.scheduler
     pool_tokens = (len(loaded.pool) - 1) // loaded.sizes.tables.count * scheduler.page_size
     longest = min(loaded.context_length, pool_tokens) - 1
@@ -98,17 +109,14 @@ def _measure(config: EngineConfig, loaded: Loaded, captured: list[int], tokens: 
         assert shape
         return timer.once(shape)
 
+    def draft_step(requests: int, depth: int) -> float:
+        return timer.once(BatchShape([1] * requests, []), depth=depth)
+
+    captured = [num_tokens for num_tokens, _ in graphs]
     costs = CostModel(_curve(sizes_to_measure(limits, captured), verify))
     if draft := config.speculation.draft:
-        steps = draft.tree.steps
-        topk = draft.tree.topk
-
-        def one_pass(num_tokens: int) -> float:
-            shape = BatchShape([1] * (num_tokens // topk), [])
-            return max(timer.extra(shape, shape, depth=steps), 1e-6) / steps
-
-        sizes = [topk * n for n in (1, 2, 8, 32, 128) if n <= limits.max_requests]
-        costs.draft = _rising(_until_long(sizes, one_pass, _LONG_STEP / 8))
+        batches = _draft_batches(limits.max_requests, [requests for _, requests in graphs])
+        costs.first_level, costs.further_level = _level_curves(batches, draft.tree, draft_step)
 
     few = min(limits.max_requests, 4)
     nodes = min(limits.max_nodes, 4)
@@ -122,6 +130,45 @@ def _measure(config: EngineConfig, loaded: Loaded, captured: list[int], tokens: 
     costs.per_pair = max(wide_per_key - narrow_per_key, 0) / max(nodes - 1, 1)
     costs.per_key = max(narrow_per_key - costs.per_pair, 0)
     return costs
+
+
+def _draft_batches(max_requests: int, captured: list[int]) -> list[int]:
+    """Each fills its graph, which would take as long for fewer requests."""
+    batches = set()
+    for requests in (*_DRAFT_BATCHES, max_requests):
+        if requests <= max_requests:
+            batches.add(min((size for size in captured if size >= requests), default=requests))
+    return sorted(batches)
+
+
+def _level_curves(batches: list[int], tree: TreeShape, once: Callable[[int, int], float]) -> tuple[Curve, Curve]:
+    """The first level's, and each further one's. `once` times a step, given its requests and its depth."""
+    first = {}
+    further = {}
+    for requests in batches:
+        best = dict.fromkeys((0, 1, tree.steps), math.inf)
+        spent = 0.0
+        for finished in range(_DRAFT_ROUNDS):
+            if finished >= 2 and spent > 2 * _LONG_STEP:
+                break
+            for depth in best:  # they take turns, as the machine's speed drifts
+                seconds = once(requests, depth)
+                best[depth] = min(best[depth], seconds)
+                spent += seconds
+        least = _LEAST_LEVEL * best[0]
+        num_tokens = requests * tree.topk
+        first[num_tokens] = max(best[1] - best[0], least)
+        further[num_tokens] = first[num_tokens]  # with one level, it prices only catching up
+        if tree.steps > 1:
+            further[num_tokens] = max((best[tree.steps] - best[1]) / (tree.steps - 1), least)
+        if best[tree.steps] > _LONG_STEP / 2 and requests >= 8:
+            break
+    return _never_falling(first), _never_falling(further)
+
+
+def _never_falling(seconds: dict[int, float]) -> Curve:
+    """For differences of times, which noise can make too small. A larger batch's has more noise."""
+    return Curve(list(seconds), list(accumulate(seconds.values(), max)))
 
 
 def _curve(sizes: list[int], once: Callable[[int], float]) -> Curve:
@@ -168,9 +215,9 @@ class _Timer:
         self._draft_slots_ahead = loaded.sizes.draft_slots_ahead
         self._least_context = int(_has_experts(loaded))  # a sequence's first token is routed like no other
 
-    def extra(self, base: BatchShape, shape: BatchShape, context: int = 0, depth: int = 0) -> float:
+    def extra(self, base: BatchShape, shape: BatchShape, context: int = 0) -> float:
         """What a step takes beyond `base`. They are timed in pairs, as the machine's speed drifts."""
-        differences = [self.once(shape, context, depth) - self.once(base) for _ in range(3)]
+        differences = [self.once(shape, context) - self.once(base) for _ in range(3)]
         return max(statistics.median(differences), 0)
 
     def once(self, shape: BatchShape, context: int = 0, depth: int = 0) -> float:
@@ -221,13 +268,14 @@ class _Timer:
 def _read(file: Path, key: str) -> CostModel | None:
     try:
         saved = json.loads(file.read_bytes())
-        verify = Curve(saved["verify"]["rows"], saved["verify"]["seconds"])
-        draft = Curve(saved["draft"]["rows"], saved["draft"]["seconds"])
+        saved = {"first_level": saved["draft"]} | saved  # the format's first files priced all levels alike
+        curves = [Curve(list(saved[name]["rows"]), list(saved[name]["seconds"])) for name in _CURVES]
+        verify, first_level, further_level = curves
         rates = [saved[name] for name in _RATES]
         current = saved["format"] == FORMAT and saved["key"] == key
-        sound = _is_sound(verify) and _is_sound(draft) and all(0 <= rate < 1 for rate in rates)
+        sound = all(map(_is_sound, curves)) and all(0 <= rate < 1 for rate in rates)
         if current and sound and verify.num_tokens:
-            return CostModel(verify, draft, *rates)
+            return CostModel(verify, first_level, further_level, *rates)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
@@ -246,7 +294,7 @@ def _is_sound(curve: Curve) -> bool:
 
 def _write(file: Path, key: str, costs: CostModel) -> None:
     kept: dict[str, object] = {name: getattr(costs, name) for name in _RATES}
-    for name, curve in (("verify", costs.verify), ("draft", costs.draft)):
+    for name, curve in zip(_CURVES, (costs.verify, costs.first_level, costs.further_level), strict=True):
         kept[name] = {"rows": curve.num_tokens, "seconds": curve.seconds}
     with contextlib.suppress(OSError):  # a read-only home costs only the time to measure again
         file.parent.mkdir(parents=True, exist_ok=True)

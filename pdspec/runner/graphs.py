@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import gc
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
@@ -26,8 +27,17 @@ _PROMPT_REQUESTS = (1, 8, 32, 128)
 _RESUME_REQUESTS = (1, 4, 16)
 
 
+def draft_depths(steps: int) -> set[int]:
+    """The depths that the budget may choose on a GPU. Each multiplies the graphs, so there are at most three."""
+    return {1, round(math.sqrt(steps)), steps}
+
+
 def buckets(config: EngineConfig, draft_slots_ahead: int) -> list[Shape]:
-    """The shapes to capture, for either role, since that can change."""
+    """The shapes to capture, for either role, since that can change.
+
+    Each bucket has a graph that drafts to full depth, and one that drafts nothing. Only decode steps
+    without options have other depths too.
+    """
     speculation = config.speculation
     draft = speculation.draft
     widest = speculation.max_nodes
@@ -53,7 +63,8 @@ def buckets(config: EngineConfig, draft_slots_ahead: int) -> list[Shape]:
     prompt_sizes = {min(size, max(sizes)) for size in (*_PROMPT_REQUESTS, max(sizes))}
     for size, num_prompt_tokens in product(prompt_sizes, _PROMPT_TOKENS):
         num_tokens = num_prompt_tokens + size - 1  # every other request, or its padding, has a token too
-        shapes.add(shape(Phase.PROMPT, size, num_tokens, widest if size > 1 else 1, full, options=True))
+        width = widest if size > 1 else 1
+        shapes |= {shape(Phase.PROMPT, size, num_tokens, width, depth, options=True) for depth in (0, full)}
         if config.role != COLOCATED or not draft:
             shapes.add(shape(Phase.PROMPT, size, num_tokens, 1, 0, options=True))
     # Draft tokens are shared out unevenly, so a bucket bounds their total and leaves any one tree its full width.
@@ -61,9 +72,9 @@ def buckets(config: EngineConfig, draft_slots_ahead: int) -> list[Shape]:
     if speculation.adaptive:
         tokens_each |= {-(-widest // 2), -(-widest // 4)}
     for size, each, options in product(sizes, tokens_each, (False, True)):
-        depths = {full}
-        if each == 1 or speculation.ngram or speculation.adaptive:
-            depths.add(0)
+        depths = {0, full}
+        if draft and speculation.adaptive and not options:
+            depths |= draft_depths(full)
         for depth in depths:
             shapes.add(shape(Phase.DECODE, size, size * each, widest if each > 1 else 1, depth, options))
     if draft and config.role != COLOCATED:
@@ -103,7 +114,7 @@ class Graphs:
             self._graphs[shape] = self._capture(shape, record)
 
     def covering(self, shape: Shape) -> Shape | None:
-        """The smallest captured shape with room for this one and for its own padding requests."""
+        """The smallest captured shape of the same depth, with room for this one and for its own padding requests."""
         candidates = self._by_phase.get(shape.phase, [])
         first = bisect.bisect_left(candidates, shape.num_tokens, key=lambda each: each.num_tokens)
         for bucket in candidates[first:]:
@@ -115,7 +126,7 @@ class Graphs:
                 and bucket.nodes >= shape.nodes + spare
                 and bucket.width >= shape.width
                 and (bucket.num_extend_tokens >= shape.num_extend_tokens + spare or not shape.num_extend_tokens)
-                and (bucket.depth == shape.depth or not shape.depth)
+                and bucket.depth == shape.depth
             ):
                 return bucket
         return None

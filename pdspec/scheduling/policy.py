@@ -23,5 +23,5 @@ class SpeculationPolicy(Protocol):
     ) -> Ints:
         """How many draft tokens each decoding request verifies."""
 
-    def drafters(self, table: RequestTable, req_indices: Ints) -> Flags:
+    def drafters(self, table: RequestTable, req_indices: Ints, num_prompt_tokens: int) -> Flags:
         """Whether each decoding request gets a new tree. Sets `depth`."""

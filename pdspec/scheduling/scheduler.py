@@ -241,8 +241,8 @@ class Scheduler:
         num_draft_tokens = self.speculation.num_draft_tokens(
             self.table, req_indices, self._kv.pool_tokens, num_prompt_tokens
         )
-        drafting = self.speculation.drafters(self.table, req_indices)
-        if self.speculation.max_draft_tokens:
+        drafting = self.speculation.drafters(self.table, req_indices, num_prompt_tokens)
+        if np.count_nonzero(num_draft_tokens) or np.count_nonzero(drafting):
             available = 0 if lean else self.pool.available // self.tables.count
             num_draft_tokens, drafting = self._fit_drafts(req_indices, num_draft_tokens, drafting, available)
         return Scheduled(req_indices, ones, num_draft_tokens, ones > 0, drafting)

@@ -81,11 +81,11 @@ class Steps:
             masked=(table.constrained[req_indices] & scheduled.samples).astype(np.int64),
             next_tree_size=grows * tree_size,
             draft_backlog=table.draft_backlog(req_indices),
-            options=(table.options | (table.length < table.min_len))[req_indices].astype(np.int64),
+            options=table.has_options(req_indices).astype(np.int64),
             logprobs=table.logprobs[req_indices],
         )
         columns = np.array(entries)  # [fields, requests]
-        if tree:  # those that draft come first
+        if tree and 0 < np.count_nonzero(grows) < len(grows):  # those that draft come first
             columns = columns.take(np.argsort(~grows, kind="stable"), axis=1)
         new_requests, grants = self._kv.updates()
         scheduler_output = SchedulerOutput(columns, new_requests, grants, phase, depth)

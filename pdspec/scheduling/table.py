@@ -147,6 +147,14 @@ class RequestTable:
         """At most how many more tokens each may generate after its pending steps."""
         return (self.max_len - self.length - self.pending_samples)[req_indices]
 
+    def has_options(self, req_indices: Ints) -> Flags:
+        """Whether each one's next step has a bias, a penalty, a mask or logprobs."""
+        return (self.options | (self.length < self.min_len))[req_indices]
+
+    def any_model_trees(self) -> bool:
+        """Whether the latest step of any running request grew it a tree, or is growing one."""
+        return bool(np.count_nonzero(self.pending_tree_size[self.running]))
+
     def settled(self, req_indices: Ints) -> Flags:
         """Whether the host knows each one's last token and tree."""
         settled: Flags = (self.pending_scheduled + self._pending_extends)[req_indices] == 0

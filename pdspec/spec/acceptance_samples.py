@@ -9,7 +9,7 @@ from pdspec.spec.record import Source, TrackRecord
 
 NO_REQUESTS: Ints = np.zeros(0, np.int64)
 
-_SAMPLES_AT_ONCE = 4
+_SAMPLES_AT_ONCE = 8
 
 
 class AcceptanceSampler:
@@ -23,7 +23,10 @@ class AcceptanceSampler:
         self._record = record
         self._max_draft_tokens = max_draft_tokens
         self._due = NO_REQUESTS
-        self._depth = 0
+
+    @property
+    def due(self) -> bool:
+        return bool(len(self._due))
 
     def choose(self, entries: Entries) -> Ints:
         """The requests of a step whose next trees are to be sampled."""
@@ -31,10 +34,9 @@ class AcceptanceSampler:
             return NO_REQUESTS
         return entries.req_indices[entries.next_tree_size > 0][:_SAMPLES_AT_ONCE]
 
-    def trees_grown(self, req_indices: Ints, depth: int) -> None:
+    def trees_grown(self, req_indices: Ints) -> None:
         """The step for which these were chosen has been read."""
         self._due = req_indices
-        self._depth = depth
 
     def sample(self, model_trees: Forest, ngram_trees: Forest | None, running: Flags) -> None:
         """`running` is by request index."""
@@ -43,18 +45,23 @@ class AcceptanceSampler:
         if not len(due):
             return
         req_indices = due[running[due] & (model_trees.sizes(due) > 0)]
-        if ngram_trees is None:
-            ngram_trees = Forest(due.max() + 1)
+        if not len(req_indices):
+            return
+        most = self._max_draft_tokens
+        depths = self._budget.depths
         calibrated = self._record.calibrated
-        ngram_trees = calibrated(Source.NGRAM, ngram_trees, req_indices)
-        with_ngrams = req_indices[ngram_trees.sizes(req_indices) > 0]
+        accept_probs = np.zeros((len(req_indices), 1 + len(depths), most), np.float32)
+        with_ngrams = NO_REQUESTS
+        if ngram_trees is not None:
+            ngram_trees = calibrated(Source.NGRAM, ngram_trees, req_indices)
+            with_ngrams = req_indices[ngram_trees.sizes(req_indices) > 0]
+            accept_probs[:, 0] = ngram_trees.accept_probs(req_indices, most)
 
-        by_depth = {0: ngram_trees}
-        for depth in range(1, self._depth + 1):
-            trees = calibrated(Source.MODEL, model_trees.cut(req_indices, depth), req_indices)
-            fused = trees.fuse(ngram_trees, with_ngrams, self._max_draft_tokens)
-            trees.copy(calibrated(Source.FUSED, fused, with_ngrams), with_ngrams)
-            by_depth[depth] = trees
-        for req_index in req_indices.tolist():
-            accept_probs = {depth: trees.get(req_index)[2] for depth, trees in by_depth.items()}
-            self._budget.add_acceptance_sample(accept_probs)
+        full_trees = calibrated(Source.MODEL, model_trees, req_indices)
+        for column, depth in enumerate(depths, 1):
+            trees = full_trees.cut(req_indices, depth)
+            if ngram_trees is not None and len(with_ngrams):
+                fused = trees.fuse(ngram_trees, with_ngrams, most)
+                trees.copy(calibrated(Source.FUSED, fused, with_ngrams), with_ngrams)
+            accept_probs[:, column] = trees.accept_probs(req_indices, most)
+        self._budget.add_acceptance_samples(accept_probs)

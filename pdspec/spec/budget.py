@@ -6,10 +6,9 @@ more than its time.
 """
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +17,13 @@ from pdspec.core.step import Flags, Floats, Ints
 from pdspec.spec.cost import CostModel, Load, Seconds
 
 _MIN_ACCEPT_PROB = 0.02  # a draft token with less is not even weighed
-_ACCEPTANCE_SAMPLES = 32  # trees remembered for each depth
-_SAMPLE_EVERY = 6  # steps
-_PROBE_SHARE = 0.01  # of the time, for checking on a draft model that has been found not to pay
-_PROBE_STEPS = 4  # that a probe can pay for before it starts
+_ACCEPTANCE_SAMPLES = 32  # trees remembered
+_SAMPLE_EVERY = 6  # steps, at the most often
+_SAMPLE_SHARE = 0.01  # of the tokens, that may be lost by growing sampled trees deeper than pays
+_LOSING = 0.95  # a speed-up under which the samples must be out of date
+_PROBE_SHARE = 0.005  # of the time, for checking on a draft model that has been found not to pay
+_PROBE_STEPS = 4  # that a probe can pay for before it starts, if it must first catch up
+_HOST_SECONDS = 2e-4  # roughly what trees add to the host's work, which a step's measured time leaves out
 _HORIZON = 128  # the tokens over which catching up must pay for itself
 _SMOOTHING = 0.05  # the weight of the latest step in a moving mean
 
@@ -42,33 +44,41 @@ class StepForecast(NamedTuple):
     saved_seconds: float = 0.0  # by the accepted tokens, less the time of verifying
 
 
+class _Choice(NamedTuple):
+    """What the samples say of one batch."""
+
+    depth: int  # the best one; 0 while the draft model does not pay
+    full_depth_pays: bool = True
+    saved_per_token: float = 0.0  # seconds, by drafting to the best depth
+    sample_every: float = _SAMPLE_EVERY
+
+
 class Budget:
     """In its methods, `plain` is the load of the same batch without speculation."""
 
-    def __init__(self, costs: CostModel, depths: Sequence[int] = (), topk: int = 1) -> None:
+    def __init__(self, costs: CostModel, depths: Sequence[int] = ()) -> None:
         """`depths` are those, above 0, that a draft model can be run to."""
         self.costs = costs
+        self.depths = sorted(depths)
         self.forecast = StepForecast()
-        # Whether the trees that the next step grows should be given to `add_acceptance_sample`.
+        # Whether the next step's trees, then of full depth, should be given to `add_acceptance_samples`.
         self.sampling_acceptance = False
-        self._depths = sorted(depths)
-        self._topk = topk
-        # By depth. Entry n of a sample is the tokens expected of a tree's first n draft tokens.
-        self._samples: dict[int, deque[list[float]]] = {}
-        for depth in (0, *depths):
-            self._samples[depth] = deque(maxlen=_ACCEPTANCE_SAMPLES)
+        # [trees, 1 + depths, nodes]: the tokens expected of a tree at each depth, as it is cut to each size.
+        self._samples: Floats = np.zeros((0, 0, 0), np.float32)
         self._speedups: defaultdict[int, _Speedup] = defaultdict(_Speedup)
-        self._steps = 0
-        self._depth = 0  # the best one; 0 while the draft model does not pay
-        self._batch_size = 0  # at which that depth was chosen
-        self._saved_per_token = 0.0  # seconds, by drafting to that depth
-        self._probing = False
+        self._choice = _Choice(self.depths[-1] if depths else 0)
+        self._weighed: tuple[int, int] | None = None  # the requests that it was made for, and how many could draft
+        self._size_class = 0  # of the latest batch
+        self._since_sample = 0  # steps
+        self._drafting_seconds = 0.0  # in the latest step
+        self._probed: tuple[Load, int] | None = None  # the latest probe's step, and how many requests drafted
         self._probe_credit = 0.0  # seconds
+        self._probe_price = 0.0  # the credit at which the next probe may start
 
     @property
     def drafting(self) -> bool:
         """Whether the draft model should read new prompts."""
-        return bool(self._depth or not self._steps)
+        return bool(self._choice.depth)
 
     def allocate(self, accept_probs: Floats, context: int, num_prompt_tokens: int = 0) -> Ints:
         """How many draft tokens of each request to verify. Zero is a real choice.
@@ -84,14 +94,13 @@ class Budget:
         added_seconds = 0.0
         saved_seconds = 0.0
 
-        is_candidate = accept_probs > _MIN_ACCEPT_PROB
-        owners = is_candidate.nonzero()[0]  # [candidates]: the request of each
-        if len(owners):
+        if accept_probs.size and np.count_nonzero(is_candidate := accept_probs > _MIN_ACCEPT_PROB):
+            owners = is_candidate.nonzero()[0]  # [candidates]: the request of each
             candidates = accept_probs[is_candidate]
             order = np.argsort(-candidates, kind="stable")
             # Entry n of these is for verifying the n + 1 likeliest candidates of the batch.
             expected = candidates[order].cumsum()
-            seconds = self.costs.with_more_tokens(without_drafts, len(order))
+            seconds = self.costs.with_more_tokens(without_drafts, np.arange(1, len(order) + 1))
             extra_seconds = np.maximum(seconds - base_seconds, 0)
             rate = self._tokens_per_second(plain)
             net_gain = expected - rate * extra_seconds
@@ -104,111 +113,154 @@ class Budget:
 
         self.forecast = StepForecast(base_seconds + added_seconds, accepted, saved_seconds)
         if not num_prompt_tokens:
-            overhead = added_seconds + self._drafting_seconds(plain, self._depth)
+            overhead = added_seconds + self._drafting_seconds
             speedup = self._speedup(plain)
             speedup.tokens += _SMOOTHING * (1 + accepted / requests - speedup.tokens)
             speedup.time += _SMOOTHING * (1 + overhead / base_seconds - speedup.time)
         return num_draft_tokens
 
-    def choose_depth(self, context: int, draft_backlogs: Ints, tokens_left: Ints) -> tuple[int, Flags]:
-        """The depth to draft to, and which requests draft. `tokens_left` is what each may yet generate."""
-        requests = len(draft_backlogs)
-        plain = Load(requests, requests, context)
-        deepest = self._depths[-1]
-        self._steps += 1
-        if len(self._samples[deepest]) < _ACCEPTANCE_SAMPLES:  # too few to choose by
+    def rests(self, requests: int) -> bool:
+        """Whether the draft model sits out the next step, whatever it holds. If not, call `choose_depth`."""
+        if self._probe_credit >= self._probe_price or _size_class(requests) != self._size_class:
+            return False
+        if not self._weighed:  # new samples have come
+            return False
+        self.sampling_acceptance = False
+        self._probe_credit += _PROBE_SHARE * self.forecast.seconds
+        return True
+
+    def choose_depth(
+        self, plain: Load, draft_backlogs: Ints, tokens_left: Ints, full_or_none: bool = False
+    ) -> tuple[int, Flags]:
+        """The depth to draft to, and which of the requests that can draft do so.
+
+        `tokens_left` is what each may yet generate. `full_or_none` is for a step that has no graphs of other depths.
+        """
+        able = len(draft_backlogs)
+        deepest = self.depths[-1]
+        self._size_class = _size_class(plain.requests)
+        if len(self._samples) < _ACCEPTANCE_SAMPLES:  # too few to choose by
             self.sampling_acceptance = True
-            self._depth = deepest
-            return deepest, np.ones(requests, bool)
+            self._drafting_seconds = self._tree_seconds(plain, able, deepest)
+            return deepest, np.ones(able, bool)
 
-        self.sampling_acceptance = self._steps % _SAMPLE_EVERY == 0
-        if self.sampling_acceptance or self._probing or requests != self._batch_size:
-            self._weigh_depths(plain)
-        if not self._depth:
+        if self._weighed != (plain.requests, able):
+            self._choice = self._weigh_depths(plain, able)
+            self._weighed = plain.requests, able
+        choice = self._choice
+        if not choice.depth:
+            self._drafting_seconds = 0.0
             return deepest, self._probe(plain, draft_backlogs)
+        self._probed = None
+        self._probe_credit = 0.0
+        self._probe_price = 0.0
 
-        savings = self._saved_per_token * np.minimum(tokens_left, _HORIZON)
-        pays = self._catch_up_seconds(draft_backlogs) <= savings
-        if not self.sampling_acceptance:
-            return self._depth, pays
-        # A sampled tree goes one level further, or the budget could never learn that this pays.
-        deeper = (depth for depth in self._depths if depth > self._depth)
-        return next(deeper, deepest), pays
+        depth = choice.depth
+        if full_or_none:
+            depth = deepest if choice.full_depth_pays else 0
+        self._drafting_seconds = self._tree_seconds(plain, able, depth)
+        self.sampling_acceptance = self._sample_is_due(plain)
+        if self.sampling_acceptance:
+            depth = deepest  # or the budget could never learn that a deeper tree pays
+        if not depth:
+            return deepest, np.zeros(able, bool)
+        if not np.count_nonzero(draft_backlogs):
+            return depth, np.ones(able, bool)
+        savings = choice.saved_per_token * np.minimum(tokens_left, _HORIZON)
+        return depth, self.costs.catch_up_seconds(draft_backlogs) <= savings
 
-    def add_acceptance_sample(self, accept_probs: Mapping[int, list[float]]) -> None:
-        """One request's tree as it would have been at each depth; at 0, without the draft model."""
-        for depth, samples in self._samples.items():
-            if depth in accept_probs:
-                samples.append(list(accumulate(accept_probs[depth], initial=0.0)))
-        if self._probing:  # a probe that pays for itself goes on, until drafting resumes
-            plain = Load(self._batch_size, self._batch_size)
-            prices = self._prices(plain)
-            with_model = _net_gain(self._samples[self._depths[-1]][-1], prices)
-            without_model = _net_gain(self._samples[0][-1], prices)
-            self._probe_credit += max(with_model - without_model, 0) / self._tokens_per_second(plain)
+    def add_acceptance_samples(self, accept_probs: Floats) -> None:
+        """[trees, 1 + depths, draft tokens]: each tree without the draft model, and then at each of `depths`."""
+        trees, depths, num_draft_tokens = accept_probs.shape
+        expected = np.zeros((trees, depths, 1 + num_draft_tokens), np.float32)
+        expected[:, :, 1:] = accept_probs.cumsum(2)
+        earlier = self._samples if len(self._samples) else expected[:0]
+        self._samples = np.concatenate([earlier, expected])[-_ACCEPTANCE_SAMPLES:]
+        self._weighed = None
+        if self._probed:  # a probe that pays for itself goes on, until drafting resumes
+            plain, drafting = self._probed
+            self._probe_credit += max(float(self._saved_seconds(expected, plain, drafting)[-1]), 0)
 
     def _speedup(self, plain: Load) -> _Speedup:
-        """Kept for each half doubling of the batch, as a gain at one size says little of another."""
-        return self._speedups[round(2 * math.log2(plain.requests))]
+        return self._speedups[_size_class(plain.requests)]
 
     def _tokens_per_second(self, plain: Load) -> float:
         speedup = self._speedup(plain)
         return plain.requests * max(speedup.tokens / speedup.time, 1) / self.costs.seconds(plain)
 
-    def _prices(self, plain: Load) -> list[float]:
-        """What each request pays, in tokens, if all verify 0, 1, 2... draft tokens."""
-        base_seconds = self.costs.seconds(plain)
-        request_rate = self._tokens_per_second(plain) / plain.requests
-        max_nodes = max(len(sample) for samples in self._samples.values() for sample in samples)
-        prices = []
-        for nodes in range(1, max_nodes + 1):
-            load = plain._replace(num_tokens=plain.num_tokens * nodes)
-            prices.append(request_rate * (self.costs.seconds(load) - base_seconds))
-        return prices
+    def _sample_is_due(self, plain: Load) -> bool:
+        speedup = self._speedup(plain)
+        self._since_sample += 1
+        if self._since_sample < self._choice.sample_every and speedup.tokens >= _LOSING * speedup.time:
+            return False
+        self._since_sample = 0
+        return True
 
-    def _weigh_depths(self, plain: Load) -> None:
-        """Settles on the depth whose samples gain the most tokens, net of drafting and verifying."""
-        prices = self._prices(plain)
-        rate = self._tokens_per_second(plain)
-        gains = {}
-        for depth, samples in self._samples.items():
-            if samples:
-                mean_gain = sum(_net_gain(sample, prices) for sample in samples) / len(samples)
-                drafting_price = rate / plain.requests * self._drafting_seconds(plain, depth)
-                gains[depth] = mean_gain - drafting_price
-        self._batch_size = plain.requests
-        self._depth = max(gains, key=gains.__getitem__)
-        gain = gains[self._depth] - gains[0]
-        self._saved_per_token = gain / (rate * self._speedup(plain).tokens)
-        if self._depth:
-            self._probing = False
+    def _saved_seconds(self, samples: Floats, plain: Load, drafting: int) -> Seconds:
+        """[depths]: what a step saves by the draft model, if `drafting` requests have trees like these.
+
+        Each tree is cut to its best size. That is net of verifying, but not of drafting.
+        """
+        sizes = np.arange(samples.shape[2])
+        seconds = self.costs.with_more_tokens(plain, drafting * sizes)
+        worth = samples * (drafting / self._tokens_per_second(plain))
+        saved = (worth - seconds).max(2).sum(0) / len(samples)
+        by_model: Seconds = saved[1:] - saved[0]
+        return by_model
+
+    def _weigh_depths(self, plain: Load, able: int) -> _Choice:
+        """Settles on the depth whose samples save the most time, net of drafting and verifying."""
+        saved = self._saved_seconds(self._samples, plain, able).tolist()
+        first, further = self.costs.level_seconds(plain._replace(drafting=able))
+        gains = {0: 0.0}
+        for depth, seconds in zip(self.depths, saved, strict=True):
+            gains[depth] = seconds - _HOST_SECONDS - first - (depth - 1) * further
+        best = max(gains, key=gains.__getitem__)
+        at_full_depth = gains[self.depths[-1]]
+
+        speedup = self._speedup(plain)
+        allowance = _SAMPLE_SHARE * speedup.time * self.costs.seconds(plain)  # for each step
+        return _Choice(
+            depth=best,
+            full_depth_pays=at_full_depth > 0,
+            saved_per_token=gains[best] / (able * speedup.tokens),
+            sample_every=max((gains[best] - at_full_depth) / allowance, _SAMPLE_EVERY),
+        )
 
     def _probe(self, plain: Load, draft_backlogs: Ints) -> Flags:
-        """Now and then one request drafts all the same, as the text may have become easier to predict."""
-        chosen = int(draft_backlogs.argmin())
-        tree_seconds = self._drafting_seconds(Load(1, 1), self._depths[-1])
-        probe_seconds = float(self._catch_up_seconds(draft_backlogs)[chosen]) + tree_seconds
-        credit_needed = probe_seconds
-        if not self._probing:
-            credit_needed += _PROBE_STEPS * tree_seconds
-        self._probe_credit += _PROBE_SHARE * self.costs.seconds(plain)
-        self._probing = self._probe_credit >= credit_needed
-        self.sampling_acceptance = self._probing
+        """Now and then a step drafts all the same, as the text may have become easier to predict.
 
-        drafting = np.zeros(len(draft_backlogs), bool)
-        if self._probing:
-            self._probe_credit -= probe_seconds
-            drafting[chosen] = True
+        Every request whose draft KV is level takes part: a graph drafts for all of its requests
+        anyway, and elsewhere they share a pass. If none is, the one that is least behind catches up.
+        """
+        drafting = draft_backlogs <= 1
+        catch_up_seconds = 0.0
+        if not np.count_nonzero(drafting):
+            drafting[draft_backlogs.argmin()] = True
+            catch_up_seconds = float(self.costs.catch_up_seconds(draft_backlogs[drafting])[0])
+        count = int(np.count_nonzero(drafting))
+        tree_seconds = self._tree_seconds(plain, count, self.depths[-1]) + _HOST_SECONDS
+        probe_seconds = catch_up_seconds + tree_seconds
+        self._probe_price = probe_seconds
+        if catch_up_seconds:
+            self._probe_price += _PROBE_STEPS * tree_seconds
+
+        self._probe_credit += _PROBE_SHARE * self.forecast.seconds
+        self.sampling_acceptance = self._probe_credit >= self._probe_price
+        if not self.sampling_acceptance:
+            return np.zeros(len(drafting), bool)
+        self._probe_credit -= probe_seconds
+        self._probe_price = tree_seconds
+        self._probed = plain, count
         return drafting
 
-    def _drafting_seconds(self, plain: Load, depth: int) -> float:
-        return self.costs.speed * depth * self.costs.draft.at(plain.requests * self._topk)
+    def _tree_seconds(self, plain: Load, drafting: int, depth: int) -> float:
+        if not depth:
+            return 0.0
+        first, further = self.costs.level_seconds(plain._replace(drafting=drafting))
+        return first + (depth - 1) * further
 
-    def _catch_up_seconds(self, draft_backlogs: Ints) -> Seconds:
-        seconds = self.costs.speed * self.costs.draft.along(draft_backlogs)
-        return np.where(draft_backlogs > 1, seconds, 0.0)
 
-
-def _net_gain(expected: Sequence[float], prices: Sequence[float]) -> float:
-    """Of a tree cut to its best size, given the expected tokens and the price of each size."""
-    return max(map(float.__sub__, expected, prices))
+def _size_class(requests: int) -> int:
+    """One for each half doubling of the batch, as a gain at one size says little of another."""
+    return round(2 * math.log2(requests))

@@ -25,9 +25,9 @@ class Load(NamedTuple):
     requests: int
     num_tokens: int
     context: int = 0  # the requests' lengths, summed
-    num_extend_tokens: int = 0  # in each pass of the draft model
-    depth: int = 0  # the draft model's passes
-    draft_backlog: int = 0  # tokens that it first catches up on
+    drafting: int = 0  # the requests that get a new tree
+    depth: int = 0  # of those trees
+    draft_backlog: int = 0  # tokens that the draft model first catches up on
 
 
 @dataclass
@@ -42,7 +42,10 @@ class Curve:
             return 0.0
         if num_tokens > self.num_tokens[-1]:
             return self.seconds[-1] * num_tokens / self.num_tokens[-1]
-        return sum(self.seconds[point] * weight for point, weight in self._neighbours(num_tokens))
+        seconds = 0.0
+        for point, weight in self._neighbours(num_tokens):
+            seconds += self.seconds[point] * weight
+        return seconds
 
     def along(self, num_tokens: Ints) -> Seconds:
         """`at`, for many counts above 0."""
@@ -78,39 +81,65 @@ class Curve:
 class _Graphs(NamedTuple):
     """The graphs that have room for some number of requests, smallest first."""
 
+    sizes: list[tuple[int, int]]  # (tokens, requests)
     num_tokens: Ints  # and a last 0, for a step that fits none
     spare: Ints  # the most tokens beyond one for each request that a graph, or a smaller one, has
 
 
+def _no_curve() -> Curve:
+    return Curve([], [])
+
+
 @dataclass
 class CostModel:
-    verify: Curve
-    draft: Curve = field(default_factory=lambda: Curve([], []))
+    """A tree's first level has a curve of its own, as it is unlike the others for most drafters.
+
+    It has a block drafter's only pass, and none of an EAGLE head's decode passes. Both draft curves
+    are by a level's tokens: `topk` for each request that drafts.
+    """
+
+    verify: Curve  # with what a draft model does in every step, even if it grows no tree
+    first_level: Curve = field(default_factory=_no_curve)
+    further_level: Curve = field(default_factory=_no_curve)
     per_request: float = 0.0
     per_key: float = 0.0  # to read one token's KV
     per_pair: float = 0.0  # for one query to attend to one key
+    topk: int = 1
     graphs: Sequence[tuple[int, int]] = ()  # (tokens, requests), rising; a step is padded to one
-    speed: float = 1.0  # scales all the above
+    speed: float = 1.0  # scales all the times above
     error: float = 0.0  # relative, of recent predictions
     _by_requests: dict[int, _Graphs] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def seconds(self, load: Load) -> float:
-        verify = self.verify.at(self._padded_tokens(load))
+        padded = self._padded(load)
+        verify = self.verify.at(padded.num_tokens)
         overhead = self.per_request * load.requests
         attention = load.context * (self.per_key + self.per_pair * load.num_tokens / load.requests)
-        return self.speed * (verify + overhead + attention + self._drafting(load))
+        return self.speed * (verify + overhead + attention + sum(self._drafting(padded)))
 
-    def with_more_tokens(self, load: Load, most: int) -> Seconds:
-        """`seconds` with 1, 2, ... `most` tokens added to the load."""
-        num_tokens = np.arange(load.num_tokens + 1, load.num_tokens + most + 1)
+    def with_more_tokens(self, load: Load, more: Ints) -> Seconds:
+        """`seconds` with each of `more` tokens added to a load that drafts nothing."""
+        num_tokens = load.num_tokens + more
         padded = num_tokens
         if self.graphs:
             graphs = self._graphs_for(load.requests)
             smallest = graphs.spare.searchsorted(num_tokens - load.requests)
             padded = np.maximum(graphs.num_tokens[smallest], num_tokens)
         attention = num_tokens * (load.context * self.per_pair / load.requests)
-        fixed = self.per_request * load.requests + load.context * self.per_key + self._drafting(load)
+        fixed = self.per_request * load.requests + load.context * self.per_key
         return self.speed * (self.verify.along(padded) + attention + fixed)
+
+    def level_seconds(self, load: Load) -> tuple[float, float]:
+        """What the first level of the load's trees takes, and what each further level does."""
+        num_tokens = self._padded(load).drafting * self.topk
+        first = self.first_level.at(num_tokens)
+        further = self.further_level.at(num_tokens)
+        return self.speed * first, self.speed * further
+
+    def catch_up_seconds(self, draft_backlogs: Ints) -> Seconds:
+        """Only a draft model that takes a pass for each level can fall behind, so this is one more."""
+        seconds = self.speed * self.further_level.along(draft_backlogs)
+        return np.where(draft_backlogs > 1, seconds, 0.0)
 
     def observe(self, load: Load, seconds: float) -> None:
         """Moves the model towards the time that a step really took."""
@@ -120,25 +149,41 @@ class CostModel:
 
         miss = math.log(seconds / predicted)
         miss = max(-_OUTLIER, min(miss, _OUTLIER))
-        draft_share = self.speed * self._drafting(load) / predicted
+        padded = self._padded(load)
+        first_share, further_share = (self.speed * part / predicted for part in self._drafting(padded))
+        verify_share = 1 - first_share - further_share
         self.speed *= math.exp(_SPEED_RATE * miss)
-        self.verify.stretch(self._padded_tokens(load), _SHAPE_RATE * miss * (1 - draft_share))
-        self.draft.stretch(load.num_extend_tokens, _SHAPE_RATE * miss * draft_share)
+        self.verify.stretch(padded.num_tokens, _SHAPE_RATE * miss * verify_share)
+        if load.drafting:
+            level_tokens = padded.drafting * self.topk
+            self.first_level.stretch(level_tokens, _SHAPE_RATE * miss * first_share)
+            self.further_level.stretch(level_tokens, _SHAPE_RATE * miss * further_share)
 
-    def _drafting(self, load: Load) -> float:
-        return load.depth * self.draft.at(load.num_extend_tokens) + self.draft.at(load.draft_backlog)
+    def _drafting(self, padded: Load) -> tuple[float, float]:
+        """The time of the first level, and of all other drafting."""
+        if not padded.drafting:
+            return 0.0, 0.0
+        num_tokens = padded.drafting * self.topk
+        further = (padded.depth - 1) * self.further_level.at(num_tokens)
+        catching_up = self.further_level.at(padded.draft_backlog)
+        return self.first_level.at(num_tokens), further + catching_up
 
-    def _padded_tokens(self, load: Load) -> int:
+    def _padded(self, load: Load) -> Load:
+        """As its graph runs it. If one request drafts, all of the graph's do."""
         if not self.graphs:
-            return load.num_tokens
+            return load
         graphs = self._graphs_for(load.requests)
         smallest = graphs.spare.searchsorted(load.num_tokens - load.requests)
-        return max(int(graphs.num_tokens[smallest]), load.num_tokens)
+        if smallest == len(graphs.sizes):
+            return load
+        num_tokens, requests = graphs.sizes[smallest]
+        drafting = requests if load.drafting else 0
+        return load._replace(num_tokens=num_tokens, drafting=drafting)
 
     def _graphs_for(self, requests: int) -> _Graphs:
         if requests not in self._by_requests:
             large_enough = [graph for graph in self.graphs if graph[1] >= requests]
             num_tokens, batch_sizes = np.array(large_enough, np.int64).reshape(-1, 2).T
             spare = np.maximum.accumulate(num_tokens - batch_sizes)
-            self._by_requests[requests] = _Graphs(np.append(num_tokens, 0), spare)
+            self._by_requests[requests] = _Graphs(large_enough, np.append(num_tokens, 0), spare)
         return self._by_requests[requests]

@@ -53,19 +53,24 @@ class Speculation:
         accept_probs = table.accept_probs[req_indices] * usable
         return self.budget.allocate(accept_probs, context, num_prompt_tokens)
 
-    def drafters(self, table: RequestTable, req_indices: Ints) -> Flags:
+    def drafters(self, table: RequestTable, req_indices: Ints, num_prompt_tokens: int) -> Flags:
         """Whether the draft model grows each request a new tree. Sets `depth`."""
         self.depth = self.deepest
-        if not self.needs.tree:
-            return np.zeros(len(req_indices), bool)
+        requests = len(req_indices)
+        if not self.needs.tree or (self.budget and self.budget.rests(requests)):
+            return np.zeros(requests, bool)
         draft_backlogs = table.draft_backlog(req_indices)
         chosen = self._can_draft(table, req_indices, draft_backlogs)
-        if self.budget and chosen.any():
-            able = req_indices[chosen]
-            context = int(table.computed[able].sum())
-            tokens_left = (table.max_len - table.length)[able]
-            self.depth, pays = self.budget.choose_depth(context, draft_backlogs[chosen], tokens_left)
+        if self.budget and np.count_nonzero(chosen):
+            plain = Load(requests, requests, int(table.computed[req_indices].sum()))
+            tokens_left = (table.max_len - table.length)[req_indices[chosen]]
+            full_or_none = False
+            if self.budget.costs.graphs:  # see runner.graphs.buckets
+                full_or_none = bool(num_prompt_tokens or np.count_nonzero(table.has_options(req_indices)))
+            self.depth, pays = self.budget.choose_depth(plain, draft_backlogs[chosen], tokens_left, full_or_none)
             chosen[chosen.nonzero()] = pays
+        if not self.needs.draft_slots_ahead:
+            return chosen
         catching_up = chosen & (draft_backlogs > 1)
         backlog_so_far = (draft_backlogs * catching_up).cumsum()
         deferred = catching_up & (backlog_so_far > _MAX_BACKLOG)
@@ -76,21 +81,19 @@ class Speculation:
         if not self.budget:
             return
         entries = scheduler_output.entries
-        if not self.needs.tree and scheduler_output.nodes is None:
+        drafting = int(np.count_nonzero(entries.next_tree_size))
+        if not drafting and not np.count_nonzero(entries.num_draft_tokens):
             self._plain_steps += 1
             if self._plain_steps % _REFIT_EVERY != 1:
                 return
         requests = len(entries.req_indices)
         num_tokens = requests + int(entries.num_draft_tokens.sum())
         context = int(table.computed[entries.req_indices].sum())
-        load = Load(requests, num_tokens, context, depth=scheduler_output.depth)
-        if tree := self.needs.tree:
-            drafting = entries.next_tree_size > 0
-            catching_up = drafting & (entries.draft_backlog > 1)
-            load = load._replace(
-                num_extend_tokens=int(drafting.sum()) * tree.topk,
-                draft_backlog=int(entries.draft_backlog[catching_up].sum()),
-            )
+        draft_backlog = 0
+        if self.needs.draft_slots_ahead:
+            catching_up = (entries.next_tree_size > 0) & (entries.draft_backlog > 1)
+            draft_backlog = int(entries.draft_backlog[catching_up].sum())
+        load = Load(requests, num_tokens, context, drafting, scheduler_output.depth, draft_backlog)
         self.budget.costs.observe(load, seconds)
 
     def _can_draft(self, table: RequestTable, req_indices: Ints, draft_backlogs: Ints) -> Flags:

@@ -13,7 +13,7 @@ import numpy as np
 
 from pdspec._drafts import Forest
 from pdspec.core.config import NgramConfig
-from pdspec.core.step import Flags, Floats, Ints, Phase, SchedulerOutput, StepOutput, Tree
+from pdspec.core.step import Flags, Floats, Ints, SchedulerOutput, StepOutput, Tree
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.steps import Committed
 from pdspec.scheduling.table import RequestTable
@@ -44,6 +44,7 @@ class Proposal:
     host_made: Flags  # if not, the tree is the draft model's, which the device already has
     sources: Ints
     on_time: Ints  # the requests for which the host drafted with their last tokens in hand
+    with_model: bool = False  # whether any request may have a tree from the draft model
     by_source: dict[Source, Forest] = field(default_factory=dict)  # each drafter's own, to calibrate it
     sampled_requests: Ints = field(default_factory=lambda: NO_REQUESTS)  # see AcceptanceSampler
 
@@ -118,7 +119,8 @@ class Proposer:
         proposal = self.empty_proposal()
         table.tree_sizes[:] = 0
         self._await_trie()
-        if not (self.host.proposes or self._speculation.needs.tree or self._refiner):
+        proposal.with_model = self._model_has_trees()
+        if not ((self._ngram and self.host.proposes) or proposal.with_model or self._refiner):
             return proposal
         decoding, _ = table.active()
         req_indices = decoding[self._speculation.wanted(table, decoding)]
@@ -127,7 +129,7 @@ class Proposer:
         settled = table.settled(req_indices)
         on_time = req_indices[settled]
 
-        if self._speculation.needs.tree:
+        if proposal.with_model:
             read_sizes = self._model.trees.sizes(req_indices)
             pending_sizes = table.pending_tree_size[req_indices]
             table.tree_sizes[req_indices] = np.where(settled, read_sizes, pending_sizes)
@@ -151,17 +153,17 @@ class Proposer:
         if not self._max_draft_tokens:
             return
         self._latest = proposal
-        if self._budget and not (len(proposal.on_time) or proposal.by_source or self._speculation.needs.tree):
+        entries = scheduler_output.entries
+        if self._sampler:
+            proposal.sampled_requests = self._sampler.choose(entries)
+        if self._budget and not (len(proposal.on_time) or proposal.by_source):
             self.host.stepped(self._budget.forecast.seconds, saved=0)
             return
-        entries = scheduler_output.entries
         num_host_tokens = entries.num_draft_tokens * proposal.host_made[entries.req_indices]
-        if num_host_tokens.any():
+        if np.count_nonzero(num_host_tokens):
             scheduler_output.nodes = proposal.trees.nodes(entries.req_indices, num_host_tokens)
         if self._budget:
             self._credit_host(proposal, scheduler_output, num_host_tokens, self._budget.forecast)
-        if self._sampler:
-            proposal.sampled_requests = self._sampler.choose(entries)
 
     def tree(self, proposal: Proposal, req_index: int) -> Tree:
         """What a request verifies in the oldest pending step."""
@@ -181,19 +183,28 @@ class Proposer:
         if self._ngram:
             stays_here = ~self._table.outbound[req_indices]
             self._ngram.extend(req_indices, tokens, counts * stays_here)
-        if self._speculation.needs.tree:
+        had_trees = bool(self._speculation.needs.tree) and self._model.any_for(req_indices)
+        if had_trees:
             proposal.by_source[Source.MODEL] = self._model.trees
-        if entries.num_draft_tokens.any():
+        if np.count_nonzero(entries.num_draft_tokens):
             verified = self._verified_trees(proposal, req_indices)
             sources = proposal.sources[req_indices]
             self.record.count_accepted(verified, sources, req_indices, entries.num_draft_tokens, tokens, counts)
         self.record.update_calibration(proposal.by_source, req_indices, tokens, counts)
 
-        if self._speculation.needs.tree:
+        if had_trees:
             self.record.watch_for_collapse(self._model.trees, req_indices, tokens, counts)
+        if had_trees or step_output.tree_tokens.size:
             self._model.update(req_indices, committed.live, step_output)
-            if self._sampler and scheduler_output.phase is not Phase.RESUME:
-                self._sampler.trees_grown(proposal.sampled_requests, scheduler_output.depth)
+        if self._sampler and len(proposal.sampled_requests):
+            self._sampler.trees_grown(proposal.sampled_requests)
+            self._model.take_as_typical(proposal.sampled_requests)
+
+    def _model_has_trees(self) -> bool:
+        """If not, as while the budget rests the draft model, the host has nothing to do for it."""
+        if not self._speculation.needs.tree:
+            return False
+        return not self._sampler or self._sampler.due or self._table.any_model_trees()
 
     def _await_trie(self) -> None:
         """Without a budget, a lone request's trees must not depend on timing. Its wait delays nobody."""
@@ -216,9 +227,11 @@ class Proposer:
         matches = ngram.propose(req_indices, batch_size)
         proposal.by_source[Source.NGRAM] = matches
         matched = req_indices[matches.sizes(req_indices) > 0]
+        if not len(matched):
+            return
         ngram_trees = calibrated(Source.NGRAM, matches, matched)
         self._use_trees(proposal, Source.NGRAM, ngram_trees, matched)
-        if self._speculation.needs.tree:
+        if proposal.with_model:
             both = matched[self._model.trees.sizes(matched) > 0]
             model_trees = calibrated(Source.MODEL, self._model.trees, both)
             fused = model_trees.fuse(ngram_trees, both, self._max_draft_tokens)
@@ -274,7 +287,7 @@ class Proposer:
 
     def _verified_trees(self, proposal: Proposal, req_indices: Ints) -> Forest:
         """The trees of the oldest pending step, the draft model's too."""
-        if self._speculation.needs.tree:
+        if proposal.with_model:
             proposal.trees.copy(self._model.trees, req_indices[~proposal.host_made[req_indices]])
         return proposal.trees
 

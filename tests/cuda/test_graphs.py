@@ -10,11 +10,13 @@ import torch
 from pdspec.core.request import Request, Sampling
 from pdspec.core.step import Masks, NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
 from pdspec.engine import offline
-from pdspec.engine.costs import rough_costs
+from pdspec.engine.costs import decode_graphs, rough_costs
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.runner import graphs
 from pdspec.runner.load import load_runner
 from pdspec.runner.step import ScheduledBatch, Shape, Step
+from pdspec.spec.budget import _Choice
+from pdspec.spec.cost import Load
 from tests.support import tape
 from tests.support.client import random_prompt
 from tests.support.costs import fix_costs
@@ -134,12 +136,72 @@ def test_logits_are_copied_and_logprobs_read_back_only_when_requested(models, la
 def test_the_budget_and_the_last_position_give_plain_tokens_under_graphs(models, launch, drafter, monkeypatch):
     requests = [Request(tuple(random_prompt(n)), n, Sampling(96 - n, 20.0, seed=n)) for n in (70, 81, 95)]
     expected = joined(steps_of(launch(small_config(models))[0], requests))
-    config = small_config(models, drafter, graph_sizes=(3,), overlap=True)
-    config = dataclasses.replace(config, speculation=dataclasses.replace(config.speculation, adaptive=True))
+    config = adaptive(small_config(models, drafter, graph_sizes=(3,), overlap=True))
     fix_costs(monkeypatch, rough_costs("cuda"))  # under which draft tokens pay
     steps = steps_of(launch(config)[0], requests)
     assert joined(steps) == expected
     assert longest_step(steps) > 1
+
+
+def adaptive(config):
+    return dataclasses.replace(config, speculation=dataclasses.replace(config.speculation, adaptive=True))
+
+
+@pytest.mark.parametrize("drafter", ["EAGLE3", "STANDALONE"])
+@pytest.mark.parametrize("options", [{}, {"presence_penalty": 0.01}], ids=["plain", "options"])
+def test_whatever_depth_the_budget_prefers_each_step_has_a_graph_of_its_own_depth(
+    models, launch, monkeypatch, drafter, options
+):
+    requests = [Request(tuple(random_prompt(n)), n, Sampling(24, 20.0, seed=n, **options)) for n in (5, 6, 7, 8, 9)]
+    requests[0] = dataclasses.replace(requests[0], sampling=Sampling(9, 20.0, **options))  # a prompt joins the rest
+    expected = joined(steps_of(launch(small_config(models))[0], requests))
+    config = adaptive(small_config(models, drafter, tree=(5, 1, 4), graph_sizes=(4,), overlap=True))
+    config = dataclasses.replace(config, scheduler=dataclasses.replace(config.scheduler, max_running=4))
+    fix_costs(monkeypatch, rough_costs("cuda"))
+    engine, loaded = launch(config)
+    budget = engine.speculation.budget
+    assert budget.depths == [1, 2, 5]
+
+    preferred = itertools.cycle(np.repeat([1, 2, 5], 2).tolist())
+    budget.add_acceptance_samples(np.zeros((32, 4, 3), np.float32))
+    monkeypatch.setattr(budget, "_weigh_depths", lambda *_: _Choice(next(preferred), True, 1.0, 100))
+    ran = set()
+    begin = loaded.runner.begin
+
+    def watched(scheduler_output):
+        budget._weighed = None
+        begun = begin(scheduler_output)
+        depth = scheduler_output.depth if scheduler_output.entries.next_tree_size.any() else 0
+        assert begun.shape in loaded.runner.graphs.shapes and begun.shape.depth == depth
+        ran.add(depth)
+        return begun
+
+    monkeypatch.setattr(loaded.runner, "begin", watched)
+    assert joined(steps_of(engine, requests)) == expected
+    assert ran - {0} == ({5} if options else {1, 2, 5})
+
+
+@pytest.mark.parametrize("budgeted", [False, True])
+@pytest.mark.parametrize("role", ["null", "decode"])
+def test_a_step_runs_in_the_graph_that_it_was_priced_as_and_in_none_that_drafts_more(models, budgeted, role):
+    config = small_config(models, "EAGLE3", tree=(7, 4, 16), graph_sizes=(1, 2, 4, 8, 12, 16))
+    config = dataclasses.replace(adaptive(config) if budgeted else config, role=role)
+    loaded = load_runner(with_device(config, graph_sizes=()), ReferenceKernels("meta"))
+    captured = loaded.runner.graphs
+    captured.capture(graphs.buckets(config, draft_slots_ahead=0), lambda function: lambda: None)
+    costs = dataclasses.replace(rough_costs("cuda"), graphs=decode_graphs(loaded))
+    depths = (0, 1, 3, 7) if budgeted else (0, 7)
+    assert {shape.depth for shape in captured.shapes} == set(depths)
+    for requests, each, depth in itertools.product(range(1, 17), (1, 2, 4, 5, 16), depths):
+        num_tokens = requests * each
+        drafting = int(depth > 0)
+        shape = Shape(Phase.DECODE, requests, num_tokens, num_tokens, each, requests, drafting, depth)
+        bucket = captured.covering(shape)
+        priced = costs._padded(Load(requests, num_tokens, 0, drafting, depth))
+        assert (bucket.num_tokens, bucket.drafting, bucket.depth) == (priced.num_tokens, priced.drafting, depth)
+        if not depth:
+            with_prompt = shape._replace(phase=Phase.PROMPT, num_tokens=requests + 40, nodes=requests)
+            assert not captured.covering(with_prompt._replace(width=min(each, requests))).drafting
 
 
 @drafters

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+from pdspec.core.config import TreeShape
 from pdspec.engine import costs
 from pdspec.engine.build import build_engine
 from pdspec.launch.serve import preflight
@@ -52,6 +53,26 @@ def test_a_slow_spell_of_the_machine_leaves_no_step_in_the_curve(spell):
     assert costs._curve(sizes, measure).seconds == [true_seconds(size) for size in sizes]
 
 
+@pytest.mark.parametrize(("first", "further"), [(0.3, 0.01), (0.05, 0.1)], ids=["block", "EAGLE"])
+@pytest.mark.parametrize("spell", [range(0, 8), range(7, 20), range(20, 30)], ids=str)
+def test_a_trees_first_level_is_measured_apart_from_the_others(first, further, spell):
+    turns = itertools.count()
+
+    def measure(requests, depth):
+        drafting = first + (depth - 1) * further if depth else 0
+        slowdown = 3 if next(turns) in spell else 1
+        return (5 + requests * drafting) / 1000 * slowdown
+
+    curves = costs._level_curves([1, 8], TreeShape(7, 4, 16), measure)
+    for curve, milliseconds in zip(curves, (first, further), strict=True):
+        assert curve == Curve([4, 32], pytest.approx([milliseconds / 1000, 8 * milliseconds / 1000]))
+
+
+def test_drafting_is_measured_on_batches_that_fill_their_graphs():
+    assert costs._draft_batches(48, []) == [1, 2, 8, 32, 48]
+    assert costs._draft_batches(48, [4, 12, 24]) == [4, 12, 32, 48]
+
+
 def test_one_slow_step_does_not_end_the_measuring_but_a_long_size_does():
     times = {16: iter([0.9, 0.1, 0.1, 0.1]), 32: iter([0.4, 0.3])}
     assert costs._curve([16, 32, 64], lambda size: next(times[size])) == Curve([16, 32], [0.1, 0.3])
@@ -71,7 +92,7 @@ def test_a_draft_model_that_rested_catches_up_through_the_cache_with_no_loss_of_
     """The target drafts for itself, so any hole in the draft's KV shows as a rejected token."""
     resumed = False
 
-    def choose_depth(self, context, draft_backlogs, tokens_left):
+    def choose_depth(self, plain, draft_backlogs, tokens_left, full_or_none):
         return 3, resumed & (tokens_left < 41)
 
     monkeypatch.setattr(Budget, "allocate", lambda self, accept_probs, *_: np.count_nonzero(accept_probs, axis=1))

@@ -69,7 +69,7 @@ class Simulation:
             draft_slots_ahead=int(not eagle),
             context_length=1000,
         )
-        budget = Budget(rough_costs("cpu"), [1, 2], 2) if r.random() < 0.5 else None
+        budget = Budget(rough_costs("cpu"), [1, 2]) if r.random() < 0.5 else None
         self.overlap = r.random() < 0.5
         self.tables = PageTables(page_size, random_kinds(r)) if sliding else PageTables(page_size)
         self.pool = PagePool(r.randint(32, 100) // page_size * self.tables.count)

@@ -1,4 +1,5 @@
 import random
+import statistics
 
 import numpy as np
 import pytest
@@ -42,31 +43,111 @@ def test_a_graphs_padding_is_filled_but_the_next_graph_must_pay_for_itself():
     assert allocate([[0.9] * 7], costs) == [7]
 
 
-def drafting(budget, accept_probs, steps):
-    """The depth at which one request drafts in each step, or 0."""
+def drafting(budget, accept_probs, steps, requests=1, falls_behind=False, full_or_none=False):
+    """The depth to which a batch drafts chains in each step, or 0."""
     depths = []
-    draft_backlog = 0
+    draft_backlogs = np.zeros(requests, np.int64)
+    plain = Load(requests, requests)
+    depth = 0
     for step in range(steps):
-        depth, (drafts,) = budget.choose_depth(0, np.array([draft_backlog]), np.array([500]))
-        if not drafts:
-            depth = 0
-        budget.allocate(padded([accept_probs[:depth]]), 0)
-        if drafts and budget.sampling_acceptance:
-            budget.add_acceptance_sample({d: accept_probs[:d] for d in range(depth + 1)})
+        budget.allocate(padded([accept_probs[:depth]] * requests), 0)
+        depth = 0
+        if not budget.rests(requests):
+            depth, drafts = budget.choose_depth(plain, draft_backlogs, np.full(requests, 500), full_or_none)
+            depth *= bool(drafts.any())
+        if depth and budget.sampling_acceptance:
+            sample = padded([accept_probs[:each] for each in (0, *budget.depths)])
+            budget.add_acceptance_samples(np.stack([sample] * min(requests, 8)))
         depths.append(depth)
         is_new_request = step % 100 == 0
-        draft_backlog = 0 if drafts or is_new_request else draft_backlog + 1
+        draft_backlogs[:] = 0 if depth or is_new_request else draft_backlogs + falls_behind
     return depths
 
 
-def test_a_draft_model_runs_as_deep_as_pays_rests_when_it_does_not_and_comes_back():
+def with_levels(first, further, **settings):
+    """A plain step takes a second, and draft tokens are nearly free."""
+    return CostModel(Curve([1, 4096], [1.0, 2.0]), Curve([4096], [first]), Curve([4096], [further]), **settings)
+
+
+def usual(depths):
+    return statistics.mode(depths[100:])
+
+
+FADING = [0.9, 0.8, 0.1, 0.05]
+USELESS = [0.05, 0.01, 0.01, 0.01]
+GOOD = [0.9, 0.8, 0.7, 0.6]
+
+
+@pytest.mark.parametrize("falls_behind", [False, True])
+def test_a_draft_model_runs_as_deep_as_pays_rests_when_it_does_not_and_comes_back(falls_behind):
     costs = rough_costs("cpu")
-    costs.draft = Curve([1, 64], [0.01, 0.02])
+    costs.first_level = costs.further_level = Curve([1, 64], [0.01, 0.02])
     budget = Budget(costs, [1, 2, 3, 4])
-    assert sorted(drafting(budget, [0.9, 0.8, 0.1, 0.01], 200)[100:])[50] == 2
-    resting = drafting(budget, [0.05, 0.01, 0.01, 0.01], 6000)[1000:]
-    assert 0 < sum(map(bool, resting)) < 0.02 * len(resting)
-    assert all(drafting(budget, [0.9, 0.8, 0.7, 0.6], 700)[-100:])
+    assert usual(drafting(budget, FADING, 200, 1, falls_behind)) == 2
+    resting = drafting(budget, USELESS, 6000, 1, falls_behind)[100:]
+    assert 0 < sum(map(bool, resting)) < 0.01 * len(resting)
+    assert all(drafting(budget, GOOD, 1200, 1, falls_behind)[-100:])
+
+
+@pytest.mark.parametrize(("first", "further", "depth"), [(0.3, 0.005, 4), (0.05, 0.2, 2), (2.0, 0.005, 0)])
+def test_the_depth_follows_the_cost_of_further_levels_and_not_that_of_the_first(first, further, depth):
+    assert usual(drafting(Budget(with_levels(first, further), [1, 2, 3, 4]), FADING, 200)) == depth
+
+
+def test_a_step_with_no_shallow_graph_drafts_to_full_depth_only_if_that_pays():
+    def depths(accept_probs, full_or_none):
+        return drafting(Budget(with_levels(0.1, 0.3), [1, 4]), accept_probs, 300, full_or_none=full_or_none)
+
+    assert usual(depths([0.5, 0.1], False)) == 1
+    assert usual(depths([0.5, 0.1], True)) == 0
+    assert set(depths([0.9, 0.6, 0.2], False)) == {1, 4}
+    assert set(depths([0.9, 0.6, 0.2], True)) == {4}
+
+
+@pytest.mark.parametrize("requests", [1, 32])
+@pytest.mark.parametrize("accept_probs", [USELESS, [0.2, 0.02]], ids=["useless", "pays at depth 1"])
+def test_warm_up_samples_and_probes_leave_a_poor_draft_model_close_to_no_speculation(requests, accept_probs):
+    depths = drafting(Budget(with_levels(0.15, 0.15), [1, 2, 3, 4]), accept_probs, 4000, requests)
+    tokens = sum(1 + sum(accept_probs[:depth]) for depth in depths)
+    seconds = sum(1 + 0.15 * depth for depth in depths)
+    assert 4 in depths[1000:]
+    assert tokens / seconds > 0.99
+
+
+def test_a_draft_model_is_dropped_soon_after_its_text_changes():
+    budget = Budget(with_levels(0.3, 0.01), [1, 2, 3, 4])
+    assert all(drafting(budget, GOOD, 200))
+    assert sum(map(bool, drafting(budget, USELESS, 400))) < 90
+
+
+def test_one_request_that_drafts_pays_for_all_of_its_graph():
+    levels = Curve([2, 128], [0.1, 6.4]), Curve([2, 128], [0.01, 0.64])
+    costs = CostModel(Curve([1, 4096], [1.0, 1.0]), *levels, topk=2)
+    lone = Load(40, 40, drafting=1, depth=3)
+    assert costs.seconds(lone) == pytest.approx(1.12)
+    costs.graphs = [(1, 1), (64, 64)]
+    assert costs.seconds(lone) == pytest.approx(1 + 64 * 0.12)
+    assert costs.seconds(Load(40, 40)) == 1
+    assert costs.seconds(lone._replace(requests=65, num_tokens=65)) == pytest.approx(1.12)
+
+
+@pytest.mark.parametrize(("graphs", "depth"), [((), 1), ([(64, 64), (128, 64)], 0)])
+def test_a_few_requests_do_not_make_a_large_graph_draft(graphs, depth):
+    costs = CostModel(Curve([1, 4096], [1.0, 1.0]), Curve([1, 64], [0.002, 0.128]), graphs=graphs)
+    budget = Budget(costs, [1])
+    budget.add_acceptance_samples(np.tile(padded([[], [0.9]]), (32, 1, 1)))
+    _, drafts = budget.choose_depth(Load(64, 64), np.zeros(2, np.int64), np.full(2, 500))
+    assert drafts.tolist() == [bool(depth)] * 2
+
+
+def test_live_steps_refit_the_first_level_apart_from_the_others():
+    costs = with_levels(0.3, 0.3)
+    generator = random.Random(0)
+    for _ in range(20000):
+        depth = generator.choice([0, 1, 4])
+        seconds = 1 + 0.6 + 0.1 * (depth - 1) if depth else 1
+        costs.observe(Load(1, 1, drafting=int(depth > 0), depth=depth), seconds)
+    assert costs.level_seconds(Load(1, 1, drafting=1)) == pytest.approx((0.6, 0.1), rel=0.1)
 
 
 def test_the_cost_model_follows_live_steps():
@@ -100,7 +181,7 @@ def test_many_sizes_priced_at_once_cost_what_each_does_alone(requests, extra, gr
     costs = CostModel(Curve([2, 4, 32], [1.0, 1.1, 2.0]), per_request=0.1, per_key=0.01, per_pair=0.02, graphs=sizes)
     load = Load(requests, requests + extra, context=7)
     expected = [costs.seconds(load._replace(num_tokens=load.num_tokens + more)) for more in range(1, 61)]
-    assert costs.with_more_tokens(load, 60).tolist() == pytest.approx(expected)
+    assert costs.with_more_tokens(load, np.arange(1, 61)).tolist() == pytest.approx(expected)
 
 
 def proposing(host, steps, cost, saved):
