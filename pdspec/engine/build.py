@@ -115,7 +115,7 @@ def _speculation(config: EngineConfig, loaded: Loaded, text: TextAssets) -> Spec
     costs = rough_costs(config.device.kind) if config.role == PREFILL else seed_costs(config, loaded, text)
     costs.graphs = decode_graphs(loaded)
     costs.topk = needs.tree.topk if needs.tree else 1
-    return Speculation(needs, max_draft_tokens, Budget(costs, depths))
+    return Speculation(needs, max_draft_tokens, Budget(costs, depths, config.device.overlap))
 
 
 def _fingerprint(config: EngineConfig, loaded: Loaded, text: TextAssets, backend: str) -> Fingerprint:

@@ -21,7 +21,7 @@ from pdspec.core.worker import COLOCATED, TextAssets
 from pdspec.engine.sample_text import sample_tokens
 from pdspec.runner.load import Loaded
 from pdspec.spec.cost import CostModel, Curve
-from pdspec.spec.cost_shapes import BatchShape, Limits, shape_of, sizes_to_measure
+from pdspec.spec.cost_shapes import BatchShape, Limits, filling, shape_of, sizes_to_measure
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ _DRAFT_BATCHES = (1, 2, 8, 32, 128)
 _DRAFT_ROUNDS = 5
 # Of a plain step. Refits only multiply, so a level that noise had made free would stay so.
 _LEAST_LEVEL = 0.002
+_LEAST_FOR_TOKENS = 0.5  # of a step, however much noise has put into the time for its requests
 _CURVES = ("verify", "first_level", "draft")  # their names in the file; the last is for further levels
 _RATES = ("per_request", "per_key", "per_pair")
 _ROUGH_GPU = 128, 0.01  # the tokens at which the curve turns upwards, and the seconds before that
@@ -104,25 +105,36 @@ def _measure(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int]]
     limits = Limits(scheduler.max_running, config.speculation.max_nodes, num_prompt_tokens, longest)
     timer = _Timer(loaded, scheduler.page_size, tokens)
 
-    def verify(num_tokens: int) -> float:
-        shape = shape_of(num_tokens, limits)
-        assert shape
-        return timer.once(shape)
-
-    def draft_step(requests: int, depth: int) -> float:
-        return timer.once(BatchShape([1] * requests, []), depth=depth)
-
-    captured = [num_tokens for num_tokens, _ in graphs]
-    costs = CostModel(_curve(sizes_to_measure(limits, captured), verify))
-    if draft := config.speculation.draft:
-        batches = _draft_batches(limits.max_requests, [requests for _, requests in graphs])
-        costs.first_level, costs.further_level = _level_curves(batches, draft.tree, draft_step)
-
     few = min(limits.max_requests, 4)
     nodes = min(limits.max_nodes, 4)
     narrow = BatchShape([1] * few, [])
     wide = BatchShape([nodes] * few, [])
-    costs.per_request = timer.extra(shape_of(few, limits) or narrow, narrow) / few
+
+    fewest_requests = dict(reversed(graphs))  # of the graphs with each number of tokens
+    pairs = [(requests, size) for size, requests in graphs if requests > fewest_requests[size]]
+    if pairs:  # two graphs that differ only in their requests
+        requests, size = max(pairs)
+        fewer = fewest_requests[size]
+        per_request = timer.extra(filling(size, fewer), filling(size, requests)) / (requests - fewer)
+    else:
+        per_request = timer.extra(shape_of(few, limits) or narrow, narrow) / few
+
+    def verify(num_tokens: int) -> float:
+        shape = shape_of(num_tokens, limits)
+        if num_tokens in fewest_requests:  # any other shape might be padded to a larger graph
+            shape = filling(num_tokens, fewest_requests[num_tokens])
+        assert shape
+        seconds = timer.once(shape)
+        for_requests = per_request * (len(shape.decodes) + len(shape.chunks))
+        return max(seconds - for_requests, _LEAST_FOR_TOKENS * seconds)
+
+    def draft_step(requests: int, depth: int) -> float:
+        return timer.once(BatchShape([1] * requests, []), depth=depth)
+
+    costs = CostModel(_curve(sizes_to_measure(limits, fewest_requests), verify), per_request=per_request)
+    if draft := config.speculation.draft:
+        batches = _draft_batches(limits.max_requests, [requests for _, requests in graphs])
+        costs.first_level, costs.further_level = _level_curves(batches, draft.tree, draft_step)
 
     context = max(min(_LONG_CONTEXT, longest // few), 1)
     narrow_per_key = timer.extra(narrow, narrow, context) / (few * context)

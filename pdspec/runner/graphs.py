@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pdspec.core.config import EngineConfig
+from pdspec.core.config import EngineConfig, SpeculationConfig
 from pdspec.core.step import Ints, Phase
 from pdspec.core.worker import COLOCATED
 from pdspec.device.copies import upload
@@ -25,6 +25,9 @@ Recorder = Callable[[Replay], Replay]
 _PROMPT_TOKENS = (32, 64, 128, 256, 384, 512)
 _PROMPT_REQUESTS = (1, 8, 32, 128)
 _RESUME_REQUESTS = (1, 4, 16)
+# In steps of this many tokens, padding takes time and draft tokens can still pay, so buckets are closer together.
+_CLOSE_TOKENS = range(129, 1025)
+_CLOSE_TOKENS_EACH = (2, 3, 6)
 
 
 def draft_depths(steps: int) -> set[int]:
@@ -67,11 +70,7 @@ def buckets(config: EngineConfig, draft_slots_ahead: int) -> list[Shape]:
         shapes |= {shape(Phase.PROMPT, size, num_tokens, width, depth, options=True) for depth in (0, full)}
         if config.role != COLOCATED or not draft:
             shapes.add(shape(Phase.PROMPT, size, num_tokens, 1, 0, options=True))
-    # Draft tokens are shared out unevenly, so a bucket bounds their total and leaves any one tree its full width.
-    tokens_each = {1, widest}
-    if speculation.adaptive:
-        tokens_each |= {-(-widest // 2), -(-widest // 4)}
-    for size, each, options in product(sizes, tokens_each, (False, True)):
+    for (size, each), options in product(_decode_sizes(sizes, speculation), (False, True)):
         depths = {0, full}
         if draft and speculation.adaptive and not options:
             depths |= draft_depths(full)
@@ -80,6 +79,22 @@ def buckets(config: EngineConfig, draft_slots_ahead: int) -> list[Shape]:
     if draft and config.role != COLOCATED:
         shapes |= {shape(Phase.RESUME, size, size, 1, full, options=False) for size in _RESUME_REQUESTS}
     return sorted(shapes)
+
+
+def _decode_sizes(sizes: set[int], speculation: SpeculationConfig) -> set[tuple[int, int]]:
+    """Requests, and tokens for each.
+
+    Draft tokens are shared out unevenly, so a bucket bounds their total and leaves any one tree its full width.
+    """
+    widest = speculation.max_nodes
+    if not speculation.adaptive:
+        return set(product(sizes, (1, widest)))
+    found = set(product(sizes, (1, -(-widest // 4), -(-widest // 2), widest)))
+    if speculation.draft:  # its tokens are about as good in every request, so a whole batch wants the same number
+        for size, each in product(sizes, _CLOSE_TOKENS_EACH):
+            if each < widest - 1 and size * each in _CLOSE_TOKENS:
+                found.add((size, each))
+    return found
 
 
 class Halves(NamedTuple):

@@ -56,8 +56,8 @@ class _Choice(NamedTuple):
 class Budget:
     """In its methods, `plain` is the load of the same batch without speculation."""
 
-    def __init__(self, costs: CostModel, depths: Sequence[int] = ()) -> None:
-        """`depths` are those, above 0, that a draft model can be run to."""
+    def __init__(self, costs: CostModel, depths: Sequence[int] = (), overlap: bool = False) -> None:
+        """`depths` are those, above 0, that a draft model can be run to. `overlap` hides the host's time."""
         self.costs = costs
         self.depths = sorted(depths)
         self.forecast = StepForecast()
@@ -65,6 +65,7 @@ class Budget:
         self.sampling_acceptance = False
         # [trees, 1 + depths, nodes]: the tokens expected of a tree at each depth, as it is cut to each size.
         self._samples: Floats = np.zeros((0, 0, 0), np.float32)
+        self._host_seconds = 0.0 if overlap else _HOST_SECONDS
         self._speedups: defaultdict[int, _Speedup] = defaultdict(_Speedup)
         self._choice = _Choice(self.depths[-1] if depths else 0)
         self._weighed: tuple[int, int] | None = None  # the requests that it was made for, and how many could draft
@@ -214,7 +215,7 @@ class Budget:
         first, further = self.costs.level_seconds(plain._replace(drafting=able))
         gains = {0: 0.0}
         for depth, seconds in zip(self.depths, saved, strict=True):
-            gains[depth] = seconds - _HOST_SECONDS - first - (depth - 1) * further
+            gains[depth] = seconds - self._host_seconds - first - (depth - 1) * further
         best = max(gains, key=gains.__getitem__)
         at_full_depth = gains[self.depths[-1]]
 
@@ -239,7 +240,7 @@ class Budget:
             drafting[draft_backlogs.argmin()] = True
             catch_up_seconds = float(self.costs.catch_up_seconds(draft_backlogs[drafting])[0])
         count = int(np.count_nonzero(drafting))
-        tree_seconds = self._tree_seconds(plain, count, self.depths[-1]) + _HOST_SECONDS
+        tree_seconds = self._tree_seconds(plain, count, self.depths[-1]) + self._host_seconds
         probe_seconds = catch_up_seconds + tree_seconds
         self._probe_price = probe_seconds
         if catch_up_seconds:

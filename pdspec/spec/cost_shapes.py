@@ -52,6 +52,11 @@ def shape_of(num_tokens: int, limits: Limits) -> BatchShape | None:
     return None
 
 
+def filling(num_tokens: int, requests: int) -> BatchShape:
+    """The decode step that a graph of this size runs with no padding."""
+    return BatchShape(_split_evenly(num_tokens, requests), [])
+
+
 def _split_evenly(total: int, parts: int) -> list[int]:
     size, remainder = divmod(total, parts)
     return [size + 1] * remainder + [size] * (parts - remainder)

@@ -54,7 +54,7 @@ def test_a_slow_spell_of_the_machine_leaves_no_step_in_the_curve(spell):
 
 
 @pytest.mark.parametrize(("first", "further"), [(0.3, 0.01), (0.05, 0.1)], ids=["block", "EAGLE"])
-@pytest.mark.parametrize("spell", [range(0, 8), range(7, 20), range(20, 30)], ids=str)
+@pytest.mark.parametrize("spell", [range(8), range(7, 20), range(20, 30)], ids=str)
 def test_a_trees_first_level_is_measured_apart_from_the_others(first, further, spell):
     turns = itertools.count()
 
