@@ -7,6 +7,7 @@ from pdspec.core.errors import ConfigError
 from pdspec.core.worker import COLOCATED
 
 MASK_BITS = 64  # a token's tree mask is one machine word
+MTP = "MTP"  # the algorithm whose draft may lie in the target's own checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,9 @@ class ModelSource:
     dummy: bool = False
     overrides: str = ""  # a JSON object, to merge into config.json
     quantization: str | None = None  # how to round a 16-bit checkpoint, or a name of a quantised one's format
+
+    def has_files_of(self, other: "ModelSource") -> bool:
+        return (self.path, self.revision) == (other.path, other.revision)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +137,7 @@ class DraftConfig:
     tree: TreeShape
     token_map: str | None = None
     unset: frozenset[str] = frozenset()  # the fields of `tree` that no flag gave, which the checkpoint may choose
+    quantization_unset: bool = False  # whether no flag gave one, so that an MTP layer takes the target's
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +145,8 @@ class SpeculationConfig:
     draft: DraftConfig | None = None
     ngram: NgramConfig | None = None
     adaptive: bool = True
+    # With no flag for a drafter: the target's MTP layer, which takes the place of `ngram` if the checkpoint has one.
+    default_draft: DraftConfig | None = None
 
     @property
     def max_nodes(self) -> int:

@@ -146,8 +146,8 @@ def _print_plan(config: EngineConfig, args: Namespace, findings: _Findings) -> N
     from pdspec.launch.plan import Plan
 
     plan = Plan(dataclasses.replace(config, speculation=SpeculationConfig()), args.device_memory)
-    if draft := config.speculation.draft:
-        planned = _local_draft(config)
+    if draft := config.speculation.draft or _default_draft(config):
+        planned = _local_draft(draft)
         if args.device_memory:  # made-up weights, as none may be here yet
             planned = dataclasses.replace(draft, source=dataclasses.replace(draft.source, dummy=True), token_map=None)
         try:
@@ -162,9 +162,24 @@ def _print_plan(config: EngineConfig, args: Namespace, findings: _Findings) -> N
         print(line)
 
 
-def _local_draft(config: EngineConfig) -> DraftConfig | None:
+def _default_draft(config: EngineConfig) -> DraftConfig | None:
+    """The MTP layer, if no flag names a drafter, and the weights are here and have one."""
+    from pdspec.loader.checkpoint import names_at_hand
+    from pdspec.models.registry import build_model, parse_config
+    from pdspec.runner.draft_choice import choose_default
+
+    raw = hub.read_config(config.model)
+    target = build_model(parse_config(raw))
+    if not config.speculation.default_draft or not target.mtp:
+        return None
+    draft = choose_default(config, target, names_at_hand).speculation.draft
+    if not draft and target.mtp.is_named_in(raw):
+        print("These figures leave out the MTP layer that config.json names; --speculative-algorithm MTP counts it.")
+    return draft
+
+
+def _local_draft(draft: DraftConfig | None) -> DraftConfig | None:
     """Without whatever may be on the hub."""
-    draft = config.speculation.draft
     if not draft or not hub.is_local(draft.source.path):
         return None
     if draft.token_map and not draft.token_map.startswith((".", "/", "~")):
@@ -211,7 +226,8 @@ def _check_networks(config: EngineConfig) -> None:
     from pdspec.loader.checkpoint import open_weights
     from pdspec.runner.sizes import Sizes
 
-    speculation = SpeculationConfig(_local_draft(config))
+    given = config.speculation
+    speculation = SpeculationConfig(_local_draft(given.draft), default_draft=_local_draft(given.default_draft))
     device = dataclasses.replace(config.device, ep_size=1)  # the plan has judged the layout, and this is one rank
     sizes = Sizes.read(dataclasses.replace(config, speculation=speculation, device=device), ReferenceKernels("meta"))
     _check_checkpoint(config.model)

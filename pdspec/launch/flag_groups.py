@@ -16,6 +16,7 @@ from pdspec.text.tools.registry import FORMATS
 
 DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
 
+DRAFT_ALGORITHMS = ("MTP", "EAGLE", "EAGLE3", "DFLASH", "DSPARK", "STANDALONE")
 UNQUANTIZED = "unquant"  # SGLang's way to leave the flag out
 QUANTIZATIONS = (
     *("int8", "int4", "fp8", UNQUANTIZED),
@@ -227,7 +228,8 @@ def add_speculation(parser: Parser) -> None:
         "algorithm",
         type=str.upper,
         metavar="NAME",
-        help="NGRAM, EAGLE, EAGLE3, STANDALONE, NONE, or as in EAGLE3,NGRAM",
+        help=f"NONE, NGRAM, {', '.join(DRAFT_ALGORITHMS)}, or one of those fused with n-grams, as in MTP,NGRAM "
+        "(default: what the draft is; with no draft, MTP if the checkpoint has that layer, else NGRAM)",
     )
     add("draft-model-path", "draft-model", metavar="PATH")
     add("draft-model-revision", metavar="REVISION")
@@ -235,12 +237,16 @@ def add_speculation(parser: Parser) -> None:
         "draft-model-quantization",
         choices=QUANTIZATIONS,
         metavar="NAME",
-        help="as --quantization; with no draft path, the target's checkpoint is the draft",
+        help="as --quantization; with no draft path, for the layer that MTP asks for, or else for a copy of the target",
     )
     add("num-steps", type=count, help="the depth of a draft model's tree")
     add("eagle-topk", type=count, help="the nodes that it follows at each depth")
     add("num-draft-tokens", type=_count_or_table, help="a tree's nodes, with the root; for NGRAM, also as 0-1|10,2-3|6")
-    add("token-map", metavar="FILE", help="the target's token ids that an EAGLE-1 or 2 head may draft")
+    add(
+        "token-map", metavar="FILE", help="the target's token ids that an MTP layer, or an EAGLE-1 or 2 head, may draft"
+    )
+    add("dflash-block-size", type=number(int, 2, 64), help="SGLang's way to give DFLASH --speculative-num-steps N - 1")
+    add("dspark-block-size", type=number(int, 1, 63), help="SGLang's way to give DSPARK --speculative-num-steps N")
     group.add_argument(
         "--speculative-adaptive",
         action=argparse.BooleanOptionalAction,

@@ -89,8 +89,9 @@ def shared_settings(config: EngineConfig, args: Namespace) -> dict[str, str]:
     settings["--dtype"] = config.dtype
     if config.transfer.encrypted:
         settings["--ssl-certfile"] = "given"
-    if draft := config.speculation.draft:
+    if config.speculation.draft:
         settings["a draft model"] = "given"
+    if draft := config.speculation.draft or config.speculation.default_draft:
         settings["--speculative-token-map"] = "given" if draft.token_map else "absent"
     return settings
 
@@ -98,8 +99,9 @@ def shared_settings(config: EngineConfig, args: Namespace) -> dict[str, str]:
 def model_files(config: EngineConfig) -> dict[str, str]:
     """A short digest of each file that ranks load, by its name. It downloads those that are missing."""
     sources = {"model": config.model}
-    if config.speculation.draft:
-        sources["draft"] = config.speculation.draft.source
+    draft = config.speculation.draft
+    if draft and not draft.source.has_files_of(config.model):
+        sources["draft"] = draft.source
     digests: dict[str, str] = {}
     for owner, source in sources.items():
         digests |= {f"the {owner}'s {name}": digest for name, digest in _digests(source).items()}

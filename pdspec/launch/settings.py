@@ -12,6 +12,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pdspec.core.config import (
+    MASK_BITS,
+    MTP,
     BalancerConfig,
     BatchTable,
     DeviceConfig,
@@ -28,9 +30,9 @@ from pdspec.core.config import (
 )
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import COLOCATED, PREFILL
-from pdspec.launch.flag_groups import DIST_TIMEOUT, DTYPE_ALIASES, UNQUANTIZED
+from pdspec.launch.flag_groups import DIST_TIMEOUT, DRAFT_ALGORITHMS, DTYPE_ALIASES, UNQUANTIZED
 from pdspec.launch.machine import usable_cores, visible_gpus
-from pdspec.launch.sglang_flags import BUILT_IN_TEMPLATES, GRPC_TRACES, MTP, TEMPLATE_NAMES
+from pdspec.launch.sglang_flags import BUILT_IN_TEMPLATES, GRPC_TRACES, TEMPLATE_NAMES
 from pdspec.loader import hub
 from pdspec.text.parser_flags import OTHER_REASONING_PARSERS
 
@@ -211,8 +213,16 @@ def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
         note("it is for prefill workers", "disaggregation_bootstrap_port")
     if config.role == COLOCATED:
         note("a colocated server moves no KV", "disaggregation_transfer_timeout")
-    if not config.speculation.draft:
+    draft = config.speculation.draft
+    if config.speculation.default_draft:
+        note("no draft model runs, unless the checkpoint has an MTP layer", *_DRAFT_MODEL_FLAGS)
+    elif not draft:
         note("no draft model runs", *_DRAFT_MODEL_FLAGS)
+    elif _block_steps(args, draft.algorithm):
+        note("the block size gives the depth", "speculative_num_steps")
+    for algorithm in ("DFLASH", "DSPARK"):
+        if not draft or draft.algorithm not in (algorithm, None):
+            note(f"it is for {algorithm}", f"speculative_{algorithm.lower()}_block_size")
     if args.max_prefill_tokens != config.scheduler.chunk_size:
         note("--chunked-prefill-size is smaller", "max_prefill_tokens")
     if args.max_total_tokens:
@@ -285,66 +295,91 @@ def _graph_sizes(args: Namespace) -> tuple[int, ...]:
 
 
 def _speculation(args: Namespace, target: ModelSource) -> SpeculationConfig:
-    source = _draft_source(args, target)
-    given = args.speculative_algorithm
-    if given:
-        names = [name.strip() for name in given.split(",")]
-    elif source and not args.speculative_draft_model_path:
-        names = ["STANDALONE", "NGRAM"]
-    elif source:
-        names = []  # the checkpoint says what it is
-    else:
-        names = ["NGRAM"]
-    models = [name for name in names if name != "NGRAM"]
+    names = _algorithms(args)
     if names == ["NONE"]:
         return SpeculationConfig()
-    if len(models) > 1 or not set(models) <= {"EAGLE", "EAGLE3", "STANDALONE", "DFLASH", "DSPARK"}:
+    models = [name for name in names if name != "NGRAM"]
+    if len(models) > 1 or not set(models) <= set(DRAFT_ALGORITHMS):
         raise ConfigError(
-            f"--speculative-algorithm {given} is not supported; use NONE, NGRAM, one of EAGLE, EAGLE3 and STANDALONE, "
-            "or one of those with NGRAM, as in EAGLE3,NGRAM"
+            f"--speculative-algorithm {args.speculative_algorithm} is not supported; use NONE, NGRAM, one of "
+            f"{', '.join(DRAFT_ALGORITHMS)}, or one of those with NGRAM, as in MTP,NGRAM"
         )
-    if models == ["EAGLE"] and not args.speculative_draft_model_path:
-        raise ConfigError(f"--speculative-algorithm {given} with no draft model: {MTP.reason}")
-    if models and not (args.speculative_draft_model_path or (source and models == ["STANDALONE"])):
-        raise ConfigError(f"--speculative-algorithm {given} needs --speculative-draft-model-path")
     draft = None
-    if source and (models or not names):
-        algorithm = models[0] if models else None
-        draft = DraftConfig(algorithm, source, _tree_shape(args), args.speculative_token_map, _unset(args))
+    if models or not names:
+        draft = _draft(args, target, models[0] if models else None)
     ngram = _ngram(args) if "NGRAM" in names else None
-    return SpeculationConfig(draft, ngram, args.speculative_adaptive)
+    default_draft = None
+    if ngram and not draft and not args.speculative_algorithm:
+        default_draft = _default_draft(args, target, ngram)
+    return SpeculationConfig(draft, ngram, args.speculative_adaptive, default_draft)
+
+
+def _algorithms(args: Namespace) -> list[str]:
+    """Empty if the draft's checkpoint is to say what it is."""
+    has_path = bool(args.speculative_draft_model_path)
+    if args.speculative_algorithm:
+        names = [name.strip() for name in args.speculative_algorithm.split(",")]
+        sglang_names = ("NEXTN",) if has_path else ("NEXTN", "EAGLE")
+        return [MTP if name in sglang_names else name for name in names]
+    if has_path:
+        return []
+    if _quantization(args.speculative_draft_model_quantization):
+        return ["STANDALONE", "NGRAM"]
+    return ["NGRAM"]
 
 
 def _quantization(name: str | None) -> str | None:
     return None if name == UNQUANTIZED else name
 
 
-def _draft_source(args: Namespace, target: ModelSource) -> ModelSource | None:
-    """With a quantisation and no path, the draft is a quantised copy of the target."""
+def _default_draft(args: Namespace, target: ModelSource, ngram: NgramConfig) -> DraftConfig | None:
+    """None for a line that tunes n-grams, or whose tree only n-grams can have."""
+    if ngram != NgramConfig(nodes=ngram.nodes):
+        return None
+    try:
+        return _draft(args, target, MTP)
+    except ConfigError:
+        return None
+
+
+def _draft(args: Namespace, target: ModelSource, algorithm: str | None) -> DraftConfig:
+    if isinstance(args.speculative_num_draft_tokens, BatchTable):
+        raise ConfigError("--speculative-num-draft-tokens can be set by batch size only for NGRAM alone")
+    given = {
+        "steps": _block_steps(args, algorithm) or args.speculative_num_steps,
+        "topk": args.speculative_eagle_topk,
+        "nodes": args.speculative_num_draft_tokens,
+    }
+    steps = given["steps"] or 3
+    topk = given["topk"] or 2
+    return DraftConfig(
+        algorithm,
+        _draft_source(args, target, algorithm),
+        TreeShape(steps, topk, given["nodes"] or min(1 + steps * topk, MASK_BITS)),
+        args.speculative_token_map,
+        unset=frozenset(field for field, value in given.items() if not value),
+        quantization_unset=not args.speculative_draft_model_quantization,
+    )
+
+
+def _block_steps(args: Namespace, algorithm: str | None) -> int | None:
+    """The depth that SGLang's block sizes mean. DFlash's counts the root, and DSpark's does not."""
+    if args.speculative_dflash_block_size and algorithm in ("DFLASH", None):
+        return int(args.speculative_dflash_block_size) - 1
+    if args.speculative_dspark_block_size and algorithm in ("DSPARK", None):
+        return int(args.speculative_dspark_block_size)
+    return None
+
+
+def _draft_source(args: Namespace, target: ModelSource, algorithm: str | None) -> ModelSource:
+    """With no path, the draft is the target's MTP layer, or a quantised copy of the target."""
     quantization = _quantization(args.speculative_draft_model_quantization)
     revision = args.speculative_draft_model_revision
     if path := args.speculative_draft_model_path:
         return ModelSource(path, revision, target.download_dir, target.dummy, quantization=quantization)
-    if quantization:
+    if algorithm == MTP or (algorithm == "STANDALONE" and quantization):
         return dataclasses.replace(target, revision=revision or target.revision, quantization=quantization)
-    return None
-
-
-def _tree_shape(args: Namespace) -> TreeShape:
-    steps = args.speculative_num_steps or 3
-    topk = args.speculative_eagle_topk or 2
-    if isinstance(args.speculative_num_draft_tokens, BatchTable):
-        raise ConfigError("--speculative-num-draft-tokens can be set by batch size only for NGRAM alone")
-    return TreeShape(steps, topk, args.speculative_num_draft_tokens or min(1 + steps * topk, 64))
-
-
-def _unset(args: Namespace) -> frozenset[str]:
-    given = {
-        "steps": args.speculative_num_steps,
-        "topk": args.speculative_eagle_topk,
-        "nodes": args.speculative_num_draft_tokens,
-    }
-    return frozenset(field for field, value in given.items() if not value)
+    raise ConfigError(f"--speculative-algorithm {args.speculative_algorithm} needs --speculative-draft-model-path")
 
 
 def _ngram(args: Namespace) -> NgramConfig:

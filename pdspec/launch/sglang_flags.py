@@ -30,12 +30,6 @@ class SglangFlags:
     absent: tuple[Absent, ...]
 
 
-MTP = Absent(
-    "drafting with a model's MTP layer",
-    "enable-multi-layer-eagle",
-    {"speculative-algorithm": "MTP NEXTN"},
-    "use NGRAM, or give --speculative-draft-model-path",
-)
 BUILT_IN_TEMPLATES = Absent(
     "built-in chat templates",
     advice="leave the flag out to use the model's own, or give a Jinja file",
@@ -115,12 +109,20 @@ SERVER = SglangFlags(
             {"kv-cache-dtype": "fp8_e5m2 mxfp8 int8 nvfp4 fp4_e2m1 fp4_mx_block16"},
             "the target and its draft share --kv-cache-dtype, and its scales come from the checkpoint",
         ),
-        MTP,
         Absent(
-            "the DFLASH, DSPARK, UNO and CLOVER drafters",
-            """speculative-dflash-* speculative-dspark-* speculative-dfly-* speculative-domino-* speculative-clover-*
-            uno-lora-path""",
-            {"speculative-algorithm": "DFLASH DSPARK DFLY UNO CLOVER"},
+            "a different MTP layer for each depth",
+            "enable-multi-layer-eagle",
+            advice="leave the flag out, and the first layer drafts every depth",
+        ),
+        Absent(
+            "finer settings for DFLASH and DSPARK",
+            "speculative-dflash-[!b]* speculative-dspark-[!b]*",  # all but their block sizes
+            advice="--speculative-num-steps gives the depth, and the budget chooses what to verify",
+        ),
+        Absent(
+            "the DFLY, UNO and CLOVER drafters",
+            "speculative-dfly-* speculative-domino-* speculative-clover-* uno-lora-path",
+            {"speculative-algorithm": "DFLY UNO CLOVER"},
         ),
         Absent(
             "other rules of acceptance",

@@ -195,8 +195,9 @@ def _preflight(config: EngineConfig) -> None:
 def _download(config: EngineConfig) -> None:
     """Once, here, with a progress bar, rather than in each worker."""
     sources = [config.model]
-    if config.speculation.draft:
-        sources.append(config.speculation.draft.source)
+    draft = config.speculation.draft
+    if draft and not draft.source.has_files_of(config.model):
+        sources.append(draft.source)
     for source in sources:
         if not source.dummy:
             hub.fetch_weights(source)

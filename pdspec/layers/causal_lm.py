@@ -1,7 +1,7 @@
 """What every family shares: an embedding, a stack of decoder layers, a final norm and an LM head."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
@@ -11,8 +11,10 @@ from pdspec.core.model_config import ModelConfig
 from pdspec.device.batch import ForwardBatch
 from pdspec.layers.attention import Attention
 from pdspec.layers.base import Layer, Network, StoredNames
+from pdspec.layers.latent_attention import LatentAttention
 from pdspec.layers.mlp import GatedMLP
 from pdspec.layers.moe import SparseMoe
+from pdspec.layers.mtp_layout import MtpLayout
 from pdspec.layers.norm import Residual, RMSNorm
 from pdspec.layers.vocabulary import Embedding, LmHead, TiedLmHead
 
@@ -39,6 +41,10 @@ class DecoderLayer(Layer):
         x = residual.normed(self.post_attention_layernorm)
         residual.add(self.feed_forward(x, cache))
 
+    def store(self, x: Tensor, cache: LayerCache) -> None:
+        """Only writes the KV that `forward` would, for a residual of `x`."""
+        cast(Attention | LatentAttention, self.self_attn).store(self.input_layernorm(x), cache)
+
     def feed_forward(self, x: Tensor, cache: LayerCache) -> Tensor:
         mlp = self._mlp.module
         update: Tensor = mlp(x, cache) if isinstance(mlp, SparseMoe) else mlp(x)
@@ -60,6 +66,7 @@ class CausalLM(Network):
 
     __call__: Callable[..., tuple[Tensor, ...]]  # type: ignore[assignment]
     defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that its config.json may leave out
+    mtp: ClassVar[MtpLayout | None] = None  # for a family whose checkpoints may hold an MTP layer
 
     def __init__(self, config: ModelConfig, norm_offset: float = 0.0, logit_scale: float = 1.0) -> None:
         super().__init__()
@@ -84,6 +91,15 @@ class CausalLM(Network):
         """A module that is called with a Residual and a LayerCache."""
         config = self.config
         return DecoderLayer(config, Attention(config, config.windows[index], config.rope))
+
+    @classmethod
+    def build_mtp_layer(cls, config: ModelConfig) -> DecoderLayer:
+        """The decoder layer inside an MTP layer. `config` is that layer's own."""
+        return DecoderLayer(config, Attention(config, 0, config.rope))
+
+    @classmethod
+    def adapt_layers(cls, network: Network, config: ModelConfig, checkpoint: StoredNames) -> None:
+        """The part of `adapt` that holds for any `network` with this family's decoder layers."""
 
     def adapt(self, checkpoint: StoredNames) -> None:
         """As in transformers, a head that is stored and differs from the embedding is used, though it is tied."""

@@ -20,7 +20,7 @@ from pdspec.loader.checksum import Region, checksum, combine, num_elements
 from pdspec.loader.files import WeightFile, load_pickle, open_file
 from pdspec.quant.interface import StoredTensor, TensorSpec
 
-__all__ = ["Checkpoint", "Index", "Weights", "load_pickle", "open_weights"]
+__all__ = ["Checkpoint", "Index", "Weights", "load_pickle", "names_at_hand", "open_weights", "read_names"]
 
 # Made-up weights repeat, as generating billions takes minutes. The period is a prime, so that no two rows match.
 _MADE_UP_PERIOD = 1_000_003
@@ -252,6 +252,24 @@ def open_weights(source: ModelSource, dtype: torch.dtype) -> Weights:
     if source.dummy:
         return Weights(dtype)
     return Checkpoint(hub.fetch_weights(source), dtype)
+
+
+def read_names(source: ModelSource) -> set[str]:
+    """Of a checkpoint's tensors. It downloads the weights only if no index lists them."""
+    if source.dummy:
+        return set()
+    return names_at_hand(source) or hub.indexed_names(source) or open_weights(source, torch.float32).names
+
+
+def names_at_hand(source: ModelSource) -> set[str]:
+    """The same, but empty unless all the weights are here already and can be read. It downloads only the config."""
+    if source.dummy:
+        return set()
+    folder = hub.fetch(source, hub.CONFIG_FILES)
+    try:
+        return Checkpoint(folder, torch.float32).names
+    except ConfigError:
+        return set()
 
 
 def _gather_checksums(

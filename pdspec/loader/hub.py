@@ -61,15 +61,26 @@ def has_weights(source: ModelSource) -> bool:
     return any(any(folder.glob(weights)) for weights, _ in _WEIGHT_FILES)
 
 
+def indexed_names(source: ModelSource) -> set[str]:
+    """The tensors that a sharded checkpoint's index lists. It downloads only that."""
+    indexes = tuple(index for _, index in _WEIGHT_FILES)
+    folder = fetch(source, indexes)
+    return next(filter(None, (set(_weight_map(folder / index)) for index in indexes)), set())
+
+
 def weight_files(folder: Path) -> list[Path]:
     for weights, index in _WEIGHT_FILES:
-        weight_map = read_json(folder / index, required=False).get("weight_map", {})
-        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-            raise ConfigError(f"{folder / index}: weight_map must give a file's name for each tensor")
-        paths = {folder / name for name in weight_map.values()} or set(folder.glob(weights))
+        paths = {folder / name for name in _weight_map(folder / index).values()} or set(folder.glob(weights))
         if paths:
             return sorted(paths)
     raise ConfigError(f"{folder} has no model.safetensors; for random weights, give --load-format dummy")
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index, required=False).get("weight_map", {})
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ConfigError(f"{index}: weight_map must give a file's name for each tensor")
+    return weight_map
 
 
 def refuse_other_formats(source: ModelSource) -> None:

@@ -10,7 +10,17 @@ from pdspec.core.model_config import LatentConfig, ModelConfig
 from pdspec.core.moe_config import MoeConfig, Routing
 from pdspec.core.rope_config import RopeConfig, parse_rope, rope_section
 from pdspec.layers.moe_lm import MoeLM
+from pdspec.layers.mtp_layout import MtpLayout
 from pdspec.models.registry import register_model
+
+DEEPSEEK_MTP = MtpLayout(
+    prefix="model.layers.{layers}",
+    embedding_norm="enorm",
+    hidden_norm="hnorm",
+    projection="eh_proj",
+    final_norm="shared_head.norm",
+    copies=("embed_tokens", "shared_head.head"),
+)
 
 
 @register_model("deepseek_v2", "DeepseekV2ForCausalLM")
@@ -42,7 +52,7 @@ class DeepseekV2(MoeLM):
 @register_model("kimi_k2", "DeepseekV3ForCausalLM")
 @register_model("deepseek_v3", "DeepseekV3ForCausalLM")
 class DeepseekV3(MoeLM):
-    has_mtp_layers = True
+    mtp = DEEPSEEK_MTP
     defaults: ClassVar[Mapping[str, Any]] = {
         "n_group": 8,
         "topk_group": 4,

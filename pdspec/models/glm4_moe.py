@@ -7,13 +7,13 @@ from pdspec.core.config_reader import ConfigReader
 from pdspec.core.model_config import ModelConfig
 from pdspec.core.rope_config import read_partial_rope
 from pdspec.layers.moe_lm import MoeLM
-from pdspec.models.deepseek import read_deepseek_moe, read_sigmoid_routing
+from pdspec.models.deepseek import DEEPSEEK_MTP, read_deepseek_moe, read_sigmoid_routing
 from pdspec.models.registry import register_model
 
 
 @register_model("glm4_moe", "Glm4MoeForCausalLM")
 class Glm4Moe(MoeLM):
-    has_mtp_layers = True
+    mtp = DEEPSEEK_MTP
     defaults: ClassVar[Mapping[str, Any]] = {
         "rms_norm_eps": 1e-5,
         "partial_rotary_factor": 0.5,

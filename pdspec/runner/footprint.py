@@ -1,14 +1,16 @@
 """The memory that a worker's networks take on one rank, from their configs alone."""
 
-from pdspec.core.config import DraftConfig, EngineConfig
+from pdspec.core.config import DraftConfig, EngineConfig, ModelSource
 from pdspec.core.errors import ConfigError
 from pdspec.core.footprint import Footprint
 from pdspec.core.layout import Rank
 from pdspec.layers.base import Network, Placement
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.loader import hub
+from pdspec.loader.checkpoint import names_at_hand
 from pdspec.loader.modules import weight_bytes
 from pdspec.models.registry import build_model, parse_config
+from pdspec.runner.draft_choice import choose_default, settle_draft
 from pdspec.runner.placements import draft_placement, kv_dtype_of, target_placement
 from pdspec.spec.drafter import DraftFiles
 from pdspec.spec.registry import build_draft
@@ -19,8 +21,8 @@ def read_footprint(config: EngineConfig, rank: Rank) -> Footprint:
     target = build_model(parse_config(raw))
     placement = target_placement(config, raw, rank)
     networks: list[tuple[Network, Placement]] = [(target, placement)]
-    if config.speculation.draft:
-        networks += _draft_network(config.speculation.draft, target, placement)
+    if settings := choose_default(config, target, names_at_hand).speculation.draft:
+        networks += _draft_network(settings, config.model, target, placement)
 
     weights = sum(weight_bytes(*network) for network in networks)
     specs = [spec for network, _ in networks for spec in network.cache_specs()]
@@ -29,10 +31,13 @@ def read_footprint(config: EngineConfig, rank: Rank) -> Footprint:
     return Footprint(weights, token_bytes, config.context_length or target.config.max_positions)
 
 
-def _draft_network(settings: DraftConfig, target: CausalLM, placement: Placement) -> list[tuple[Network, Placement]]:
+def _draft_network(
+    settings: DraftConfig, source: ModelSource, target: CausalLM, placement: Placement
+) -> list[tuple[Network, Placement]]:
     raw = hub.read_config(settings.source)
     try:
         draft = build_draft(DraftFiles(settings, raw, set(), target))
+        settings = settle_draft(settings, draft, raw, source)
         return [(draft.network, draft_placement(placement, raw, settings.source))]
     except ConfigError:  # the worker sees the draft's tensors too, and so says better what is wrong, if anything
         return []

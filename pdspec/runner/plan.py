@@ -22,8 +22,8 @@ class Planner:
     def __init__(self, config: EngineConfig) -> None:
         sizes = Sizes.read(config, ReferenceKernels("meta"))
         sources = [config.model]
-        if config.speculation.draft:
-            sources.append(config.speculation.draft.source)
+        if draft := sizes.config.speculation.draft:
+            sources.append(draft.source)
         placements = {
             network: dataclasses.replace(placement, skip_list=SkipList(hub.read_config(source)))
             for (network, placement), source in zip(sizes.placements.items(), sources, strict=True)

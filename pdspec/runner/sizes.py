@@ -7,7 +7,7 @@ import torch
 
 from pdspec.cache.grouping import group_layers, one_table
 from pdspec.cache.tables import PageTables
-from pdspec.core.config import MASK_BITS, DraftConfig, EngineConfig, TreeShape
+from pdspec.core.config import MASK_BITS, EngineConfig, TreeShape
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Part, Rank
@@ -23,14 +23,17 @@ from pdspec.layers.matrix import MatrixLayer
 from pdspec.layers.moe import RouterLayer
 from pdspec.layers.norm import RMSNorm
 from pdspec.loader import hub
-from pdspec.loader.checkpoint import Weights, open_weights
+from pdspec.loader.checkpoint import Weights, open_weights, read_names
 from pdspec.loader.modules import check_network, weight_bytes
 from pdspec.models.registry import build_model, parse_config
 from pdspec.quant.registry import format_identity
 from pdspec.quant.unquantized import Unquantized
+from pdspec.runner.draft_choice import choose_default, log_default, settle_draft
 from pdspec.runner.placements import draft_placement, kv_dtype_of, target_placement
 from pdspec.spec.drafter import Draft, DraftFiles
 from pdspec.spec.registry import build_draft
+
+_NO_DRAFT = "--speculative-algorithm NGRAM"
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Sizes:
     kv_dtype: torch.dtype
     model: CausalLM
     draft: Draft | None
-    draft_weights: Weights | None  # opened early, as its tensors' names say what the draft is
+    draft_weights: Weights | None  # a separate checkpoint is opened early, as its tensors' names say what it is
     placements: dict[Network, Placement]  # the target's, then the draft's
     tables: PageTables
     layout: PageLayout
@@ -67,18 +70,27 @@ class Sizes:
         if context_length > positions:
             raise ConfigError(f"--context-length is {context_length}, but the model has {positions} positions")
 
+        given = config
+        config = choose_default(given, model, read_names)
+        if not rank.number:
+            log_default(given, config, model, raw)
+
         draft = None
         draft_weights = None
         draft_quantization = ""
         if settings := config.speculation.draft:
             draft_raw = hub.read_config(settings.source)
-            draft_weights = open_weights(settings.source, dtype)
-            draft = build_draft(DraftFiles(settings, draft_raw, draft_weights.names, model))
+            if settings.source.has_files_of(config.model):  # those are not downloaded until the model is known to fit
+                names = read_names(settings.source)
+            else:
+                draft_weights = open_weights(settings.source, dtype)
+                names = draft_weights.names
+            draft = build_draft(DraftFiles(settings, draft_raw, names, model))
+            settings = settle_draft(settings, draft, draft_raw, config.model)
             placements[draft.network] = draft_placement(placements[model], draft_raw, settings.source)
             draft_quantization = format_identity(draft_raw, settings.source.quantization)
             require_heads(draft.config, rank.size)
-            assert draft.needs.tree
-            config = _with_draft(config, dataclasses.replace(settings, tree=draft.needs.tree, unset=frozenset()))
+            config = dataclasses.replace(config, speculation=dataclasses.replace(config.speculation, draft=settings))
 
         page_size = config.scheduler.page_size
         tables = one_table(len(model.cache_specs()), page_size)
@@ -103,15 +115,27 @@ class Sizes:
 
     def checked(self, weights: Weights) -> "Sizes":
         """Once the target's `weights` are open. Their tensors, and the draft's, decide each matrix's form."""
-        placements: dict[Network, Placement] = {}
-        for (network, placement), own in zip(self.placements.items(), (weights, self.draft_weights), strict=False):
-            assert own
-            placements[network] = check_network(network, own, placement)
-        return dataclasses.replace(self, placements=placements)
+        placements: dict[Network, Placement] = {
+            self.model: check_network(self.model, weights, self.placements[self.model])
+        }
+        draft_weights = self.draft_weights
+        if self.draft and (settings := self.config.speculation.draft):
+            network = self.draft.network
+            draft_weights = draft_weights or open_weights(settings.source, self.dtype)
+            try:
+                placements[network] = check_network(network, draft_weights, self.placements[network])
+            except ConfigError as error:
+                if self.draft_weights:
+                    raise
+                raise ConfigError(f"{error}. The model runs without its draft under {_NO_DRAFT}") from error
+        return dataclasses.replace(self, placements=placements, draft_weights=draft_weights)
 
     def settle(self, config: EngineConfig) -> EngineConfig:
         """`config`, with what its flags left for the checkpoints to decide."""
-        return _with_draft(config, self.config.speculation.draft)
+        settled = self.config.speculation
+        ngram = settled.ngram if config.speculation.default_draft else config.speculation.ngram
+        speculation = dataclasses.replace(config.speculation, draft=settled.draft, ngram=ngram, default_draft=None)
+        return dataclasses.replace(config, speculation=speculation)
 
     @property
     def precision(self) -> str:
@@ -227,10 +251,6 @@ class Sizes:
 
     def _layers(self) -> list[Layer]:
         return [module for network in self.placements for module in network.modules() if isinstance(module, Layer)]
-
-
-def _with_draft(config: EngineConfig, draft: DraftConfig | None) -> EngineConfig:
-    return dataclasses.replace(config, speculation=dataclasses.replace(config.speculation, draft=draft))
 
 
 def _page_tables(target: CausalLM, draft: Draft | None, page_size: int) -> PageTables:

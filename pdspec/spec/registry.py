@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import TypeVar
 
+from pdspec.core.config import MTP
 from pdspec.core.errors import ConfigError
 from pdspec.core.plugins import discover
 from pdspec.loader.modules import without_weights
@@ -38,8 +39,12 @@ def build_draft(files: DraftFiles) -> Draft:
 def _choose_algorithm(files: DraftFiles) -> str:
     """The tensors decide, since `architectures` is often wrong. Without tensors, the flag does, and then the config."""
     recognised = (draft.recognise(files) for draft in drafts())
-    found = next(filter(None, recognised), _FALLBACK)
+    # If an MTP layer is asked for and there is none, its draft says what is missing.
+    fallback = MTP if files.settings.algorithm == MTP else _FALLBACK
+    found = next(filter(None, recognised), fallback)
     requested = files.settings.algorithm or found
+    if (requested, found) == ("EAGLE", MTP):  # SGLang has one name for both
+        return found
     if not files.names:
         return requested
     if _draft_of(requested) is not _draft_of(found):

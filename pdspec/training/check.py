@@ -11,6 +11,8 @@ from pdspec.core.request import Request, Sampling
 from pdspec.core.worker import TextAssets
 from pdspec.engine import offline
 from pdspec.engine.build import build_engine, load
+from pdspec.kernels.reference import ReferenceKernels
+from pdspec.runner.sizes import Sizes
 from pdspec.text.tokenizer import Tokenizer
 from pdspec.training.prompts import read_prompts, tokenise
 
@@ -52,9 +54,9 @@ class Report:
 
 def check_draft(config: EngineConfig, text: TextAssets, data: Path | None, samples: int, new_tokens: int) -> Report:
     """Decodes greedily, verifying a chain of draft tokens of full depth in each step."""
-    draft = config.speculation.draft
+    draft = Sizes.read(config, ReferenceKernels("meta")).config.speculation.draft  # the checkpoint may choose the depth
     if not draft:
-        raise ConfigError("give the draft to check with --speculative-draft-model-path")
+        raise ConfigError("give the draft to check with --speculative-draft-model-path, or a model with an MTP layer")
     prompts = list(islice(_prompts(data, Tokenizer(text)), samples))
     depth = draft.tree.steps
     chain = dataclasses.replace(draft, tree=TreeShape(depth, 1, depth + 1))

@@ -19,7 +19,7 @@ from pdspec.core.config import (
     TreeShape,
 )
 from pdspec.core.request import Request, Sampling
-from tests.support import formats, heads, networks
+from tests.support import formats, heads, mtp, networks
 from tests.support.checkpoints import random_model, save
 from tests.support.client import random_prompt
 
@@ -64,11 +64,15 @@ def eagle3(case, folder):
     return heads.save_head(folder, config, tensors)
 
 
+OWN_MTP = "in the target's checkpoint"  # this and the next are in place of a function that writes a draft
+EXPORTED_MTP = "in a checkpoint of its own"
+
+
 @dataclass(frozen=True)
 class Case:
     model_type: str
     options: dict = field(default_factory=dict)  # for transformers' config
-    write_draft: Callable = standalone
+    write_draft: Callable | str = standalone
     write_target: Callable = save  # a weight format's writer also rounds the model's weights to what it stored
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
@@ -161,11 +165,11 @@ MOE_CASES = {
     "qwen3-moe": Case("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]}),
     "mixtral": Case("mixtral", UNIFORM_MOE),
     "granite-moe": Case("granitemoe", UNIFORM_MOE | GRANITE, eagle),
-    "glm4-moe": Case("glm4_moe", GLM),
+    "glm4-moe": Case("glm4_moe", GLM, OWN_MTP),
     "gpt-oss": Case("gpt_oss", GPT_OSS, first_layer),
     "deepseek-v2": Case("deepseek_v2", DEEPSEEK_V2, eagle),
-    "deepseek-v3": Case("deepseek_v3", LATENT),
-    "kimi-k2": Case("deepseek_v3", KIMI, renamed="kimi_k2"),
+    "deepseek-v3": Case("deepseek_v3", LATENT, OWN_MTP),
+    "kimi-k2": Case("deepseek_v3", KIMI, EXPORTED_MTP, renamed="kimi_k2"),
 }
 QUANTISED_MOE_CASES = {
     "qwen2-moe-gptq": Case(
@@ -174,13 +178,14 @@ QUANTISED_MOE_CASES = {
     "qwen3-moe-fp8": Case("qwen3_moe", QWEN_MOE | BLOCKS, write_target=formats.writer("fp8-blocks")),
     "mixtral-awq": Case("mixtral", UNIFORM_MOE | UNIFORM_BLOCKS, write_target=formats.writer("awq")),
     "granite-moe-int4": Case("granitemoe", UNIFORM_MOE | GRANITE | UNIFORM_BLOCKS, quantization="int4"),
-    "glm4-moe-nvfp4": Case("glm4_moe", GLM | BLOCKS, write_target=formats.writer("nvfp4")),
+    "glm4-moe-nvfp4": Case("glm4_moe", GLM | BLOCKS, OWN_MTP, formats.writer("nvfp4")),
     "gpt-oss-mxfp4": Case("gpt_oss", GPT_OSS | UNIFORM_BLOCKS | WINDOWS, first_layer, formats.write_gpt_oss),
     "deepseek-v2-int4": Case("deepseek_v2", LATENT | LATENT_BLOCKS, quantization="int4"),
     "deepseek-v3-fp8": Case(
         "deepseek_v3",
         LATENT | LATENT_BLOCKS,
-        write_target=formats.writer("fp8-blocks", LATENT_SCALES),
+        OWN_MTP,
+        formats.writer("fp8-blocks", LATENT_SCALES),
         kv_cache_dtype="fp8_e4m3",
     ),
     "kimi-k2-w4a16": Case(
@@ -192,6 +197,7 @@ CASES = {
     "llama": Case("llama", BIASES | {"rope_parameters": LLAMA3}),
     "mistral": Case("mistral", {"sliding_window": 13}, first_layer),
     "qwen2": Case("qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 2}, first_layer),
+    "mimo": Case("qwen2", {"num_hidden_layers": 2}, OWN_MTP, renamed="mimo"),
     "qwen3": Case("qwen3", {"rope_parameters": YARN}),
     "smollm3": Case("smollm3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}),
     "granite": Case("granite", GRANITE | BIASES),
@@ -236,6 +242,17 @@ class Written:
     oracle: torch.nn.Module
     target: str
     draft: str
+    mtp_oracle: mtp.Oracle | None = None
+
+    @property
+    def algorithm(self):
+        """None where the draft's tensors say it."""
+        return "MTP" if self.draft == self.target else None
+
+    @property
+    def draft_flags(self):
+        algorithm = f" --speculative-algorithm {self.algorithm}" if self.algorithm else ""
+        return f"--speculative-draft-model-path {self.draft}{algorithm}"
 
     @property
     def flags(self):
@@ -248,7 +265,7 @@ class Written:
         return networks.load(self.target, kernels, dtype, quantization=self.case.quantization, ep_size=ep_size).model
 
     def config(self, tree=False, pool_tokens=1024, **scheduler):
-        draft = DraftConfig(None, ModelSource(self.draft), TREE) if tree else None
+        draft = DraftConfig(self.algorithm, ModelSource(self.draft), TREE) if tree else None
         return EngineConfig(
             ModelSource(self.target, quantization=self.case.quantization),
             dtype="bfloat16" if self.case.rounds else "float32",
@@ -274,4 +291,9 @@ def write_case(case, folder: Path):
         formats.change_config(target, model_type=case.renamed)
     if case.quantization:
         networks.round_as_at_load(oracle, case.quantization)
-    return Written(case, oracle, target, case.write_draft(case, folder / "draft"))
+    if callable(case.write_draft):
+        return Written(case, oracle, target, case.write_draft(case, folder / "draft"))
+    mtp_oracle = mtp.random_oracle(oracle)
+    mtp.add_layer(target, mtp_oracle, case.write_target)
+    draft = mtp.export(target, folder / "draft") if case.write_draft == EXPORTED_MTP else target
+    return Written(case, oracle, target, draft, mtp_oracle)

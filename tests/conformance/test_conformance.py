@@ -152,7 +152,8 @@ def test_split_and_failed_over(written, expected, expected_steps):
         for seed, (request, tokens) in enumerate(zip(REQUESTS, expected, strict=True))
     ]
     flags = f"{fixed_tree(written.draft, *dataclasses.astuple(TREE))} --page-size {PAGE_SIZE} --chunked-prefill-size 11"
-    with split(written.target, f"{flags} {written.flags} --max-total-tokens 1024", counts=(1, 2)) as cluster:
+    flags += f" {written.draft_flags} {written.flags} --max-total-tokens 1024"
+    with split(written.target, flags, counts=(1, 2)) as cluster:
         for _ in ("cold", "cached"):
             responses = cluster.all_at_once(bodies)
             assert [tuple(response["output_ids"]) for response in responses] == expected

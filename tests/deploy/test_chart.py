@@ -71,6 +71,7 @@ def test_it_lints(run, values):
         ("decode.replica=2", "replica"),
         ("workers.port=99999", "port"),
         ("drafter.algorithm=EAGLE3", "drafter.path"),
+        ("drafter.algorithm=DSPARK", "drafter.path"),
         ("decode.nodes=0", "nodes"),
         ("decode.nodes=2,workers.joinPort=30000", "workers.joinPort"),
         ("ingress.enabled=true", "ingress.host"),

@@ -19,9 +19,9 @@ LISTED = dict(re.findall(r"^\| (.+?) \| (`--.+?) \|", MANUAL.partition("## Absen
 DATA = "data-parallel attention"
 EXPERTS = "all-to-all backends for experts, such as DeepEP"
 KERNELS = "a choice of kernels or of grammar backend"
-DRAFTERS = "the DFLASH, DSPARK, UNO and CLOVER drafters"
+DRAFTERS = "the DFLY, UNO and CLOVER drafters"
 SCHEMES = "other schemes of quantisation"
-MTP = "drafting with a model's MTP layer"
+MTP_LAYERS = "a different MTP layer for each depth"
 ASCEND = {KERNELS, EXPERTS, "devices other than CPUs and NVIDIA GPUs", "the Ascend, MoRI and test transports"}
 
 SERVE = "serve --model owner/target"
@@ -62,11 +62,11 @@ LINES = {
     f"{PREFILL} {NPU} --chunked-prefill-size -1 --disaggregation-bootstrap-port 4 --base-gpu-id 0 "
     "--disable-radix-cache --disable-cuda-graph": ASCEND,
     f"{DECODE} {NPU} {spec('EAGLE', 3, 1, 4, '')} --cuda-graph-bs-decode 1 2 4 --enable-multi-layer-eagle "
-    "--speculative-draft-model-quantization unquant": {*ASCEND, MTP},
+    "--speculative-draft-model-quantization unquant": {*ASCEND, MTP_LAYERS},
     f"{PREFILL} {NPU} {NPU_MTP} {spec('NEXTN', 1, 1, 2, '')} --chunked-prefill-size -1 --max-prefill-tokens 10240 "
-    "--dtype bfloat16": {*ASCEND, MTP, DATA, SCHEMES},
+    "--dtype bfloat16": {*ASCEND, DATA, SCHEMES},
     f"{DECODE} {NPU} {NPU_MTP} {spec('NEXTN', 3, 1, 4, '')} --enable-dp-lm-head --watchdog-timeout 9000 "
-    "--tokenizer-worker-num 4 --load-balance-method round_robin": {*ASCEND, MTP, DATA, SCHEMES},
+    "--tokenizer-worker-num 4 --load-balance-method round_robin": {*ASCEND, DATA, SCHEMES},
     f"{DECODE} --tp 16 --ep 16 --nnodes 2 --node-rank 1 --dist-init-addr [fd00::1]:5 --dist-timeout 3600": set(),
     f"{SERVE} --quantization mxfp4 --nnodes 1 --node-rank 0 --moe-a2a-backend none --moe-runner-backend auto": set(),
     ROUTER: set(),
@@ -80,14 +80,12 @@ LINES = {
     f"{SERVE} {spec('EAGLE', 3, 1, 4)} {SMALL} --max-running-requests 4": set(),
     f"{SERVE} {spec('EAGLE', 3, 1, 4)} --speculative-adaptive": set(),
     f"{SERVE} {spec('EAGLE3', 3, 4, 16)} {SMALL} --dtype float16": set(),
-    f"{SERVE} {spec('EAGLE', 1, 1, 2, '')} {SMALL} --trust-remote-code": {MTP},
+    f"{SERVE} {spec('EAGLE', 1, 1, 2, '')} {SMALL} --trust-remote-code": set(),
     f"{SERVE} {spec('UNO', 1, 1, 8, '--uno-lora-path owner/uno')} --attention-backend fa3 --tp 1": {DRAFTERS, KERNELS},
     f"{SERVE} {spec('UNO', 7, 32, 8, '--uno-lora-path owner/uno')} --attention-backend fa3": {DRAFTERS, KERNELS},
-    f"{SERVE} --speculative-algorithm DFLASH --speculative-draft-model-path owner/draft": {DRAFTERS},
-    f"{SERVE} --speculative-algorithm DFLASH --speculative-draft-model owner/draft --attention-backend fa3": {
-        DRAFTERS,
-        KERNELS,
-    },
+    f"{SERVE} --speculative-algorithm DFLASH --speculative-draft-model-path owner/draft": set(),
+    f"{SERVE} {spec('DSPARK', 1, 1, 6)} --speculative-dspark-block-size 5": set(),
+    f"{SERVE} --speculative-algorithm DFLASH --speculative-draft-model owner/draft --attention-backend fa3": {KERNELS},
     f"{SERVE} --speculative-algorithm CLOVER --cuda-graph-bs-decode 1 2 4": {DRAFTERS},
     f"{SERVE} {spec('STANDALONE', 4, 2, 7)} {SMALL}": set(),
     f"{SERVE} {spec('STANDALONE', 4, 1, 5)} {SMALL}": set(),
@@ -120,6 +118,22 @@ def test_each_example_in_the_manual_is_refused_for_its_feature(capsys):
         command = "lb" if name in of_router else SERVE
         for example in re.findall(r"`(--.+?)`", examples):
             assert refused_for(f"{command} {example}", capsys) == {name}, example
+
+
+@pytest.mark.parametrize(
+    ("line", "steps"),
+    [
+        ("--speculative-algorithm DFLASH --speculative-dflash-block-size 8", 7),
+        ("--speculative-algorithm DSPARK,NGRAM --speculative-dspark-block-size 8 --speculative-num-steps 1", 8),
+        ("--speculative-dspark-block-size 5", 5),
+        ("--speculative-algorithm EAGLE3 --speculative-dflash-block-size 8 --speculative-num-steps 2", 2),
+    ],
+)
+def test_a_block_size_gives_the_depth(line, steps):
+    args = flags.serve_parser().parse_args(f"--model m --speculative-draft-model-path d {line}".split())
+    draft = engine_config(args, "decode").speculation.draft
+    assert draft.tree.steps == steps
+    assert draft.unset == {"topk", "nodes"}
 
 
 HARMLESS = (

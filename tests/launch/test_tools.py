@@ -98,7 +98,7 @@ def test_a_dry_run_lists_every_refusal_and_starts_nothing(tmp_path, capsys):
         "serve --dry-run --model nowhere --tp 2 --quantization gguf --dtype int4 --enable-dp-attention --config "
         f"{tmp_path}/flags.yaml"
     )
-    assert main(f"{line} --speculative-algorithm EAGLE".split()) == 2
+    assert main(f"{line} --speculative-algorithm EAGLE3".split()) == 2
     refusals = capsys.readouterr().out.splitlines()
     named = ["enable-lora", "--quantization", "--dtype", "--enable-dp-attention", "--speculative-draft-model-path"]
     assert all(name in refusal for name, refusal in zip(named, refusals, strict=True))

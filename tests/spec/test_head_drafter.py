@@ -29,7 +29,7 @@ def pool_after(config, requests, monkeypatch, shortcuts):
     return loaded.pool[1:], kinds  # without the padding page
 
 
-@pytest.mark.parametrize("name", ["eagle", "eagle3"])
+@pytest.mark.parametrize("name", ["eagle", "eagle3", "deepseek-v3-fp8", "glm4-moe", "mimo"])
 def test_the_shortcuts_write_the_same_kv(name, tmp_path_factory, monkeypatch):
     config = cases.write(name, tmp_path_factory.getbasetemp()).config(tree=True, chunk_size=7)
     idle = [

@@ -24,6 +24,15 @@ def prompts(count, seed, longest=12):
     return ["".join(LETTERS[i] for i in text[: generator.randint(6, longest)]) for text in texts]
 
 
+def ids_of(text):
+    return [FIRST_ID + LETTERS.index(letter) for letter in text]
+
+
+def texts(count, length):
+    """Token ids, [count, length]."""
+    return _continue(torch.randint(16, (count, 2)), length) + FIRST_ID
+
+
 def _continue(text, length):
     while text.shape[1] < length:
         text = torch.cat([text, TABLE[text[:, -1], text[:, -2], None]], 1)

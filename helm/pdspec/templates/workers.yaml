@@ -1,4 +1,4 @@
-{{- if and (regexMatch "EAGLE|STANDALONE" .Values.drafter.algorithm) (not .Values.drafter.path) }}
+{{- if and (regexMatch "EAGLE3|DFLASH|DSPARK|STANDALONE" .Values.drafter.algorithm) (not .Values.drafter.path) }}
 {{- fail (printf "drafter.algorithm %s needs drafter.path" .Values.drafter.algorithm) }}
 {{- end }}
 {{- range $role := list "prefill" "decode" }}

@@ -57,13 +57,15 @@ class HeadConfig:
 def detect_algorithm(raw: Mapping[str, Any], names: Set[str], target: ModelConfig) -> str | None:
     """By the tensors. The config is a last resort."""
     if not names:
+        if "block_size" in raw or "dflash_config" in raw or "NextN" in str(raw.get("architectures")):
+            return None
         if "draft_vocab_size" in raw or "transformer_layer_config" in raw:
             return "EAGLE3"
         one_layer = raw.get("num_hidden_layers") == 1 and raw.get("hidden_size") == target.hidden_size
         return "EAGLE" if one_layer else None
     if _has_midlayer(names):
         return "EAGLE3"
-    if "fc.weight" not in names:
+    if "fc.weight" not in names or "hidden_norm.weight" in names:  # a block drafter has that norm outside its layers
         return None
     return "EAGLE3" if any(name.endswith("hidden_norm.weight") for name in names) else "EAGLE"
 
