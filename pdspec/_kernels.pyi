@@ -254,3 +254,44 @@ def commit(
     out: Sequence[int],
     /,
 ) -> None: ...
+def lay_out_draft_extend(
+    states: RequestStates,
+    batch: ScheduledBatch,
+    path: int,
+    depth: int,
+    root_indices: int,
+    num_tokens: int,
+    width: int,
+    out: int,
+    last_indices: int,
+    /,
+) -> None: ...
+def children(
+    numbers: int, beam_scores: int, logprobs: int, nodes: int, k: int, scores: int, parents: int, /
+) -> None: ...
+def top(scores: int, rows: int, width: int, count: int, best_scores: int, columns: int, /) -> None: ...
+def follow(
+    states: RequestStates,
+    inputs: Sequence[int],
+    requests: int,
+    beam_width: int,
+    k: int,
+    depth: int,
+    first_number: int,
+    draft_slots_ahead: int,
+    filters: bool,
+    out: int,
+    settings: int,
+    /,
+) -> None: ...
+def build_trees(
+    tokens: int,
+    scores: int,
+    parents: int,
+    requests: int,
+    width: int,
+    num_draft_tokens: int,
+    trees: int,
+    accept_probs: int,
+    /,
+) -> None: ...

@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "cpu.h"
+#include "drafting.h"
 #include "indexing.h"
 
 namespace nb = nanobind;
@@ -121,11 +122,39 @@ void bind_indexing(nb::module_& m) {
   });
 }
 
+void bind_drafting(nb::module_& m) {
+  m.def("lay_out_draft_extend", [](const RequestStates& states, const ScheduledBatch& batch, Address path,
+                                   Address depth, Address root_indices, int64_t num_tokens, int64_t width, Address out,
+                                   Address last_indices) {
+    lay_out_draft_extend(states, batch, {P{path}, P{depth}}, P{root_indices}, num_tokens, width, P{out},
+                         P{last_indices});
+  });
+  m.def("children", [](Address numbers, Address beam_scores, Address logprobs, int64_t nodes, int64_t k, Address scores,
+                       Address parents) {
+    children(P{numbers}, P{beam_scores}, P{logprobs}, nodes, k, P{scores}, P{parents});
+  });
+  m.def("top", [](Address scores, int64_t rows, int64_t width, int64_t count, Address best_scores, Address columns) {
+    top(P{scores}, rows, width, count, P{best_scores}, P{columns});
+  });
+  m.def("follow", [](const RequestStates& states, std::array<Address, 4> in, int64_t requests, int64_t beam_width,
+                     int64_t k, int64_t depth, int64_t first_number, int64_t draft_slots_ahead, bool filters,
+                     Address out, Address settings) {
+    const Level level{P{in[0]}, P{in[1]}, P{in[2]},     P{in[3]},          requests, beam_width,
+                      k,        depth,    first_number, draft_slots_ahead, filters};
+    follow(states, level, P{out}, P{settings});
+  });
+  m.def("build_trees", [](Address tokens, Address scores, Address parents, int64_t requests, int64_t width,
+                          int64_t num_draft_tokens, Address trees, Address accept_probs) {
+    build_trees({P{tokens}, P{scores}, P{parents}, requests, width}, num_draft_tokens, P{trees}, P{accept_probs});
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_kernels, m) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   bind_indexing(m);
+  bind_drafting(m);
   bind_latent(m);
   bind_experts(m);
   m.attr("STREAMS") = kStreams;

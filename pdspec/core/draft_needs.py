@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from pdspec.core.config import TreeShape
 
+# The context length of a draft that reads hidden states. Its config often states fewer positions than it is used for.
+ANY_LENGTH = 2**31 - 1
+
 
 @dataclass(frozen=True, slots=True)
 class DraftNeeds:

@@ -1,6 +1,6 @@
 """A step's index arithmetic: from the request states and a batch's counts to tokens, and from the results back.
 
-This is the reference. The Triton set has a kernel for each method, and the C++ set for those of the target. Tensors are
+This is the reference. The Triton set has a kernel for each method, and the C++ set a call for most. Tensors are
 int64 unless they hold scores. Tokens that a batch does not fill are padding, at position 0 of the padding request.
 """
 
@@ -38,7 +38,7 @@ class Committed(NamedTuple):
 
 
 class DraftExtendBatch(NamedTuple):
-    """An EAGLE head's batch for what the target has verified."""
+    """A draft model's batch for what the target has verified."""
 
     forward_batch: ForwardBatch
     target_indices: Tensor  # [tokens]: whose hidden states each one takes
@@ -142,7 +142,7 @@ class Indexing:
         """For a drafter that takes the top `k` children of each node."""
         zeros = req_indices.new_zeros(len(req_indices), 1)
         positions = self._states.lengths[req_indices] + 1
-        sampling_params = self._draft_sampling_params(req_indices, positions, k)
+        sampling_params = self.draft_sampling_params(req_indices, positions, k)
         return Beam(zeros, zeros.float(), zeros, sampling_params)
 
     def children(self, beam: Beam, tokens: Tensor, logprobs: Tensor) -> Candidates:
@@ -183,7 +183,7 @@ class Indexing:
         forward_batch = ForwardBatch(tokens, positions, slots, token_req_indices, prefixes, masks.flatten(), requests)
 
         parents = origins + torch.arange(requests, device=states.device)[:, None] * beam.masks.shape[1]
-        sampling_params = self._draft_sampling_params(token_req_indices, lengths + (depth + 1), k)
+        sampling_params = self.draft_sampling_params(token_req_indices, lengths + (depth + 1), k)
         next_beam = Beam(columns + first_number(depth, k), scores, masks, sampling_params)
         return next_beam, forward_batch, parents.flatten()
 
@@ -196,7 +196,8 @@ class Indexing:
         packed = torch.cat([trees.tokens[:, 1:], trees.parents[:, 1:], (accept_probs * PROB_UNIT).long()], 1)
         return functional.pad(packed, (0, 0, 0, requests - len(req_indices)))
 
-    def _draft_sampling_params(self, req_indices: Tensor, positions: Tensor, k: int) -> SamplingTensors:
+    def draft_sampling_params(self, req_indices: Tensor, positions: Tensor, k: int) -> SamplingTensors:
+        """For ranking the top `k` draft tokens at `positions`."""
         sampling_params = self._states.sampling_params(req_indices, positions)
         if not filters_drafts(k):
             _, top_k, top_p, min_p = sampling_params.settings.unbind(1)

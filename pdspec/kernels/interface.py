@@ -121,7 +121,7 @@ class Kernels(Protocol):
         No slot before the earliest window of a request's tokens has any effect, so its page may be the padding page.
         Scores are multiplied by `scale`, which is head_dim ** -0.5 by default.
         `sinks` is float32 [heads]: one more score for each query, of a key whose value is zero.
-        Between a forward pass's layers, only the slots of `batch` may differ.
+        Between a forward pass's layers, only the slots and masks of `batch` may differ.
         """
 
     def pack_latent(self, keys_up: Tensor, values_up: Tensor) -> LatentUp:

@@ -132,17 +132,19 @@ def check_draft_parser() -> Parser:
 
 
 def train_draft_parser() -> Parser:
-    parser = Parser("train-draft", "Trains an EAGLE-3 head on a target's own responses.", SERVER)
+    parser = Parser("train-draft", "Trains a draft model on a target's own responses.", SERVER)
     add = parser.add_argument
     add("--data", metavar="FILE", required=True, help="prompts or conversations, as JSON lines or a list")
-    add("--output", metavar="FOLDER", required=True, help="for the head; give the same one again to resume")
+    add("--output", metavar="FOLDER", required=True, help="for the draft; give the same one again to resume")
+    add("--algorithm", type=str.upper, choices=("EAGLE3", "DFLASH", "DSPARK"), default="EAGLE3", help=DEFAULT_HELP)
     add("--samples", type=number(int, 2), help="use only the first so many prompts")
     add("--max-new-tokens", type=number(int, 8), default=256, help=f"of each response {DEFAULT_HELP}")
     add("--temperature", type=number(float, 0, 100), default=0.0, help=f"of the responses {DEFAULT_HELP}")
     add("--epochs", type=count, default=4, help=DEFAULT_HELP)
     add("--learning-rate", type=number(float, 1e-9, 1), help="(default: 1 / the target's hidden size)")
     add("--batch-tokens", type=count, default=512, help=f"response tokens in each update {DEFAULT_HELP}")
-    add("--unroll", type=number(int, 1, 16), default=3, help=f"draft steps trained {DEFAULT_HELP}")
+    add("--unroll", type=number(int, 1, 16), help="the depth trained (default: 3 for EAGLE3, and otherwise 7)")
+    add("--draft-layers", type=number(int, 1, 16), help="for DFLASH and DSPARK (default: 1 to 5, by the target's)")
     add("--draft-vocab-size", type=number(int, 64), default=32000, help=f"at most {DEFAULT_HELP}")
     add("--keep-answers", action="store_true", help="keep the responses and hidden states, to train again")
     _add_tool(parser, speculation=False)

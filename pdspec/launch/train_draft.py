@@ -10,7 +10,7 @@ from pdspec.core.config import SpeculationConfig
 from pdspec.core.worker import COLOCATED
 from pdspec.launch.serve import preflight
 from pdspec.launch.settings import engine_config, note_sglang_flags
-from pdspec.training.pipeline import TrainingJob, train_head
+from pdspec.training.pipeline import TrainingJob, train_draft
 
 
 def run(args: Namespace, argv: list[str]) -> None:
@@ -28,10 +28,12 @@ def run(args: Namespace, argv: list[str]) -> None:
         batch_tokens=args.batch_tokens,
         unroll=args.unroll,
         keep_answers=args.keep_answers,
+        algorithm=args.algorithm,
+        layers=args.draft_layers,
     )
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        train_head(job, config, preflight(config))
+        train_draft(job, config, preflight(config))
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
         raise

@@ -14,6 +14,7 @@ from pdspec.kernels.quantized import Form, Quantized, Weight
 from pdspec.layers.base import Borrowed, MatrixShape, Placement, Source
 from pdspec.layers.matrix import MatrixLayer
 from pdspec.quant.interface import Shard, StoredTensor, as_slice
+from pdspec.quant.unquantized import Unquantized
 
 _TOKENS_AT_ONCE = 4096  # while weights are copied out of a packed matrix
 
@@ -122,7 +123,7 @@ class TiedLmHead(LmHead):
 
 
 class ReducedLmHead(LmHead):
-    """Another head, for only some tokens."""
+    """A copy of another head, for some of its tokens. It is rounded if its own network's weights are, at loading."""
 
     def __init__(self, head: Callable[[], LmHead], tokens: Tensor) -> None:
         """`head` is looked up again at loading, since a tied one may have been replaced by then."""
@@ -134,12 +135,14 @@ class ReducedLmHead(LmHead):
         return {}
 
     def form(self, path: str, placement: Placement) -> Form | None:
-        return None
+        return super().form(path, placement) if isinstance(placement.weight_format, Unquantized) else None
 
     def load(self, path: str, source: Source) -> None:
         weight = self._head().weights_of(self._tokens.to(self.kernels.device))
         own = as_slice(source.placement.rank.padded_share(self.vocab_size))
-        self._pack(weight[own].to(source.placement.dtype))
+        weight = weight[own].to(source.placement.dtype)
+        form = self.form(path, source.placement)
+        self._pack(self.kernels.quantize(weight, form) if form else weight)
 
 
 def _unpack(kernels: Kernels, table: Matrix, tokens: range, dtype: torch.dtype) -> Tensor:

@@ -6,46 +6,24 @@ A draft token takes its parent's hidden state in place of the target's.
 
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from pdspec.cache.caches import Caches
 from pdspec.core.config import TreeShape
-from pdspec.core.draft_needs import DraftNeeds
+from pdspec.core.draft_needs import ANY_LENGTH, DraftNeeds
 from pdspec.core.errors import ConfigError
 from pdspec.device.batch import ForwardBatch, SamplingTensors
 from pdspec.device.request_states import RequestStates
 from pdspec.kernels.interface import Kernels
-from pdspec.layers.base import Borrowed, Network, Source
-from pdspec.layers.causal_lm import CausalLM
-from pdspec.layers.vocabulary import Embedding, LmHead, ReducedLmHead
+from pdspec.layers.base import Borrowed
+from pdspec.spec.draft_network import DraftNetwork
 from pdspec.spec.drafter import Draft, Drafter, Verified
 from pdspec.spec.tree_drafter import TreeDrafter
 
 _M = TypeVar("_M", bound=nn.Module)
 
-_ANY_LENGTH = 2**31 - 1  # a head's config often states fewer positions than it is used for
 
-
-class Head(Network):
-    """It borrows the target's embedding and LM head, unless it is given its own."""
-
-    def __init__(self, target: CausalLM) -> None:
-        super().__init__()
-        self.token_ids: Tensor | None = None  # int32: the target's token for each logit, in a reduced vocabulary
-        self._target = Borrowed(target)
-        self.embed_tokens: Embedding | None = None
-        self.lm_head: LmHead | None = None
-        self.reduced_head: LmHead | None = None
-
-    @property
-    def embedding(self) -> Embedding:
-        return self.embed_tokens or self._target.module.model.embed_tokens
-
-    @property
-    def output(self) -> LmHead:
-        return self.reduced_head or self._full_head()
-
+class Head(DraftNetwork):
     def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
         """The hidden states of tokens that the target has computed."""
         raise NotImplementedError
@@ -58,20 +36,6 @@ class Head(Network):
         """The hidden states of draft tokens."""
         raise NotImplementedError
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.output(hidden)
-
-    def reduce_vocabulary(self, token_map: Tensor) -> None:
-        self.token_ids = self._check_token_ids(token_map, "--speculative-token-map")
-        self.reduced_head = ReducedLmHead(self._full_head, token_map)
-
-    def load(self, path: str, source: Source) -> None:
-        if self.token_ids is not None:
-            self.token_ids = self.token_ids.to(self.kernels.device)
-
-    def _full_head(self) -> LmHead:
-        return self.lm_head or self._target.module.lm_head
-
     def _attach(self, name: str, module: _M) -> Borrowed[_M]:
         """Makes `module` a descendant, under a name that depends on the checkpoint, such as layers.0."""
         *parents, last = name.split(".")
@@ -82,12 +46,6 @@ class Head(Network):
             parent = parent.get_submodule(part)
         parent.add_module(last, module)
         return Borrowed(module)
-
-    def _check_token_ids(self, ids: Tensor, source: str) -> Tensor:
-        vocab_size = self._target.module.config.vocab_size
-        if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < len(ids):
-            raise ConfigError(f"{source} must give distinct target ids from 0 to {vocab_size - 1}")
-        return ids.int()
 
 
 class HeadDraft(Draft):
@@ -107,7 +65,7 @@ class HeadDraft(Draft):
             tree,
             tree.scratch_slots,
             tokens_after_page=1,  # slot i is made from token i + 1
-            context_length=_ANY_LENGTH,
+            context_length=ANY_LENGTH,
             aux_layers=aux_layers,
         )
 
@@ -124,8 +82,6 @@ class HeadDrafter(TreeDrafter):
         self._extend_pass = caches.bind(self._head.extend)
         self._extend_kv_pass = caches.bind(self._head.extend_kv)
         self._decode_pass = caches.bind(self._head.decode)
-        # A GPU lays out any extend in one kernel. On CPU that takes dozens of torch operations.
-        self._shortens_layout = kernels.device.type == "cpu"
 
     def add_request(self, req_index: int, draft_computed: int) -> None:
         """Its KV is always level with the target's."""
@@ -134,14 +90,12 @@ class HeadDrafter(TreeDrafter):
         last_hidden, *aux_hidden_states = verified.outputs
         target_states = aux_hidden_states or [last_hidden]
         run = self._extend_kv_pass if verified.kv_only else self._extend_pass
-        if self._shortens_layout and last_hidden.shape[0] == verified.req_indices.shape[0]:
-            outputs = run(self._one_token_each(verified.req_indices), *target_states)
-            return last_hidden if verified.kv_only else outputs[0].clone()  # the next pass reuses its buffer
-
         layout = self._indexing.lay_out_draft_extend(
             verified.req_indices, verified.num_scheduled_tokens, verified.accepted, verified.root_indices, num_tokens
         )
-        outputs = run(layout.forward_batch, *(states[layout.target_indices] for states in target_states))
+        outputs = run(
+            layout.forward_batch, *(states.index_select(0, layout.target_indices) for states in target_states)
+        )
         return last_hidden if verified.kv_only else outputs[0][layout.last_indices]
 
     def store(self, req_indices: Tensor, last_hidden: Tensor) -> None:
@@ -150,16 +104,6 @@ class HeadDrafter(TreeDrafter):
 
     def resume(self, req_indices: Tensor, num_tokens: int) -> Tensor:
         return self._stored[self._indexing.last_pages(req_indices)]
-
-    def _one_token_each(self, req_indices: Tensor) -> ForwardBatch:
-        """After a step that verified no draft tokens. The target's hidden states are then in the batch's order."""
-        states = self._states
-        lengths = states.lengths[req_indices]
-        tokens = states.tokens[req_indices, lengths].long()
-        positions = lengths - 1
-        slots = states.slots(req_indices, positions)
-        masks = torch.ones_like(positions)
-        return ForwardBatch(tokens, positions, slots, req_indices, positions, masks, len(req_indices) + 1)
 
     def _decode(self, batch: ForwardBatch, parent_hidden: Tensor) -> Tensor:
         return self._decode_pass(batch, parent_hidden)[0]

@@ -1,15 +1,14 @@
-"""Grows a tree of draft tokens by beam search, one level for each pass of a draft model."""
+"""A drafter that takes one pass of its model for each level of a tree."""
 
 from abc import ABC, abstractmethod
 
-import torch
 from torch import Tensor
 
 from pdspec.core.draft_needs import DraftNeeds
-from pdspec.device.batch import Candidates, ForwardBatch, SamplingTensors, Trees
+from pdspec.device.batch import ForwardBatch, SamplingTensors, Trees
 from pdspec.device.request_states import RequestStates
-from pdspec.kernels.indexing import Beam
 from pdspec.kernels.interface import Kernels
+from pdspec.spec.tree_search import Level, TreeSearch
 
 
 class TreeDrafter(ABC):
@@ -22,6 +21,7 @@ class TreeDrafter(ABC):
         self._states = states
         self._kernels = kernels
         self._indexing = kernels.indexing(states)
+        self._search = TreeSearch(needs, states, kernels)
 
     @abstractmethod
     def _decode(self, batch: ForwardBatch, parent_hidden: Tensor) -> Tensor:
@@ -32,20 +32,12 @@ class TreeDrafter(ABC):
         """The top-k tokens that follow each hidden state, and their logprobs."""
 
     def propose(self, req_indices: Tensor, last_hidden: Tensor, steps: int) -> tuple[Trees, Tensor]:
-        """Follows the top-k nodes of each of `steps` levels, and keeps the best of all the candidates that it saw."""
         hidden = last_hidden
-        beam = self._indexing.root_beam(req_indices, self.shape.topk)
-        levels = [self._children(beam, hidden)]
-        for depth in range(1, steps):
-            best = self._kernels.top(levels[-1].scores, self.shape.topk)
-            beam, batch, parents = self._indexing.follow(req_indices, beam, levels[-1], best, depth, self._slots_ahead)
-            hidden = self._decode(batch, hidden[parents])
-            levels.append(self._children(beam, hidden))
 
-        candidates = Candidates(*(torch.cat(field, 1) for field in zip(*levels, strict=True)))
-        return self._kernels.build_trees(candidates, self.shape.num_draft_tokens_at(steps), steps)
+        def expand(level: Level) -> tuple[Tensor, Tensor]:
+            nonlocal hidden
+            if level.batch:
+                hidden = self._decode(level.batch, hidden[level.parents])
+            return self._topk(hidden, level.sampling_params)
 
-    def _children(self, beam: Beam, hidden: Tensor) -> Candidates:
-        tokens, logprobs = self._topk(hidden, beam.sampling_params)
-        group = self._kernels.group
-        return self._indexing.children(beam, group.broadcast(tokens), group.broadcast(logprobs))
+        return self._search.grow(req_indices, steps, expand)

@@ -1,27 +1,20 @@
-"""Writes a head in the SpecForge layout."""
+"""Writes a trained draft's files."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from pdspec.spec.drafters.eagle.config import LAYER_IDS
-from pdspec.training.head import TrainableHead
+from pdspec.core.model_config import ModelConfig
 
 
-def export_head(head: TrainableHead, ids: Tensor, aux_layers: tuple[int, ...], dtype: str, folder: Path) -> None:
-    config = head.config
-    tensors = {name: tensor.to("cpu", getattr(torch, dtype)).contiguous() for name, tensor in head.tensors().items()}
-    tensors["d2t"] = ids - torch.arange(len(ids))
-    tensors["t2d"] = torch.zeros(config.vocab_size, dtype=torch.bool).index_fill(0, ids, True)
-    settings = {
-        "architectures": ["LlamaForCausalLMEagle3"],
-        "model_type": "llama",
-        "num_hidden_layers": 1,
+def layer_settings(config: ModelConfig) -> dict[str, Any]:
+    """The part of config.json that every draft takes from its target."""
+    return {
         "hidden_size": config.hidden_size,
-        "target_hidden_size": config.hidden_size,
         "intermediate_size": config.intermediate_size,
         "num_attention_heads": config.heads,
         "num_key_value_heads": config.kv_heads,
@@ -31,14 +24,16 @@ def export_head(head: TrainableHead, ids: Tensor, aux_layers: tuple[int, ...], d
         "rope_theta": config.rope.theta,
         "max_position_embeddings": config.max_positions,
         "vocab_size": config.vocab_size,
-        "draft_vocab_size": len(ids),
         "tie_word_embeddings": False,
-        "torch_dtype": dtype,
-        # vLLM reads the first, as the layers that the hidden states enter.
-        # SGLang reads the second, as those that they leave.
-        LAYER_IDS: list(aux_layers),
-        "eagle_config": {LAYER_IDS: [aux_layer - 1 for aux_layer in aux_layers], "use_aux_hidden_state": True},
     }
+
+
+def write_draft(folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor], dtype: str) -> None:
+    def stored(tensor: Tensor) -> Tensor:
+        kind = getattr(torch, dtype) if tensor.is_floating_point() else tensor.dtype
+        return tensor.to("cpu", kind, copy=True).contiguous()  # a copy, as a tied pair may not share memory in a file
+
+    contents = save({name: stored(tensor) for name, tensor in tensors.items()}, metadata={"format": "pt"})
     # safetensors.save_file would give the file mode 600, whatever the umask.
-    (folder / "model.safetensors").write_bytes(save(tensors, metadata={"format": "pt"}))
-    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    (folder / "model.safetensors").write_bytes(contents)
+    (folder / "config.json").write_text(json.dumps(settings | {"torch_dtype": dtype}, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""Fits a head to the stored responses: each draft step learns the target's own distribution."""
+"""Fits a draft to the stored responses: each draft step learns the target's own distribution."""
 
 import random
 import time
@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from pdspec.training.head import TrainableHead
 from pdspec.training.responses import Response, ResponseStore
+from pdspec.training.trainable import TrainableDraft
 
 _DEPTH_DECAY = 0.8  # a deeper draft token counts only if those before it were accepted
 # The learning rate rises over the first share of all updates, and falls over the last.
 _WARM_UP = 0.02
 _COOL_DOWN = 0.6
 _CHECKPOINT_SECONDS = 30
+_LEAST_BF16_SIZE = 256  # a narrower draft loses more to the conversions than its products gain
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,17 +31,16 @@ class Recipe:
 
 
 class Fit:
-    def __init__(
-        self, head: TrainableHead, ids: Tensor, store: ResponseStore, recipe: Recipe, checkpoint: Path
-    ) -> None:
-        self._head = head
+    def __init__(self, draft: TrainableDraft, store: ResponseStore, recipe: Recipe, checkpoint: Path) -> None:
+        self._draft = draft
         self._store = store
         self._recipe = recipe
         self._checkpoint = checkpoint
-        self._device = head.output.device
-        self._ids = ids.to(self._device)
-        matrices = [parameter for parameter in head.parameters() if parameter.ndim == 2]
-        norms = [parameter for parameter in head.parameters() if parameter.ndim == 1]
+        self._device = draft.output.device
+        self._ids = draft.setup.ids.to(self._device)
+        self._in_bf16 = draft.config.hidden_size >= _LEAST_BF16_SIZE and _has_bf16_products(self._device)
+        matrices = [parameter for parameter in draft.parameters() if parameter.ndim == 2]
+        norms = [parameter for parameter in draft.parameters() if parameter.ndim == 1]
         groups = [{"params": matrices, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0.0}]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
 
@@ -53,7 +53,7 @@ class Fit:
         with tqdm(desc="Training", total=len(updates), initial=done, unit="update", mininterval=1) as progress:
             for update, (epoch, batch) in enumerate(updates[done:], done):
                 num_tokens = sum(lengths[index] for index in batch)
-                loss = self._update(batch, num_tokens, (update + 0.5) / len(updates))
+                loss = self._update(batch, num_tokens, update, len(updates))
                 progress.set_postfix(epoch=epoch + 1, loss=f"{loss:.2f}", refresh=False)
                 progress.update()
                 last = update + 1 == len(updates)
@@ -71,8 +71,10 @@ class Fit:
         tried = [0] * self._recipe.unroll
         accepted = [0] * self._recipe.unroll
         for response in map(self._read, indices):
+            with self._precision():
+                unrolled = self._draft.unroll(response)
             alive = torch.ones(len(response.hidden), dtype=torch.bool, device=self._device)  # [roots]
-            for step, logits in enumerate(self._head.unroll(response, self._recipe.unroll)):
+            for step, logits in enumerate(unrolled.logits):
                 alive = alive[: len(logits)]
                 tried[step] += int(alive.sum())
                 draft_tokens = self._ids[logits.argmax(1)]
@@ -93,24 +95,46 @@ class Fit:
         if batch:
             yield batch
 
-    def _update(self, batch: list[int], tokens: int, progress: float) -> float:
+    def _update(self, batch: list[int], tokens: int, update: int, updates: int) -> float:
         """One response at a time, so that memory follows the longest response and not the batch."""
+        generator = torch.Generator().manual_seed(update)  # so that a resumed run draws the same roots
         total = 0.0
         for response in map(self._read, batch):
-            teacher = (response.hidden.float() @ self._head.output.T).softmax(1)  # [roots, draft vocabulary]
-            losses = []
-            for step, logits in enumerate(self._head.unroll(response, self._recipe.unroll)):
-                loss = functional.cross_entropy(logits, teacher[step:], reduction="sum")
-                losses.append(_DEPTH_DECAY**step * loss / tokens)
-            torch.stack(losses).sum().backward()
-            total += losses[0].item()
+            share = len(response.hidden) / tokens
+            losses = self._losses(response, generator)
+            weighted = [share * _DEPTH_DECAY**step * loss for step, loss in enumerate(losses)]
+            torch.stack(weighted).sum().backward()
+            total += share * losses[0].item()
+        progress = (update + 0.5) / updates
         schedule = min(progress / _WARM_UP, 1, (1 - progress) / _COOL_DOWN)
         for group in self._optimizer.param_groups:
             group["lr"] = self._recipe.learning_rate * schedule
-        torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(self._draft.parameters(), 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return total
+
+    def _losses(self, response: Response, generator: torch.Generator) -> list[Tensor]:
+        """For each depth, the mean over the roots."""
+        with self._precision():
+            roots, by_depth, confidences = self._draft.unroll(response, generator)
+            teacher_logits = response.hidden.float() @ self._draft.output.T
+        teacher = teacher_logits.float().softmax(1)  # [response tokens, draft vocabulary]
+        losses = []
+        for step, logits in enumerate(by_depth):
+            wanted = teacher[roots[: len(logits)] + step]
+            logprobs = logits.float().log_softmax(1)
+            loss = -(wanted * logprobs).sum()
+            if confidences:
+                # How often the target would accept a sample of the draft, as DSpark's makers define it.
+                overlap = torch.minimum(logprobs.detach().exp(), wanted).sum(1)
+                loss += functional.binary_cross_entropy_with_logits(confidences[step].float(), overlap, reduction="sum")
+            losses.append(loss / len(roots))
+        return losses
+
+    def _precision(self) -> torch.autocast:
+        """The weights and the optimiser's state stay in float32."""
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._in_bf16)
 
     def _read(self, index: int) -> Response:
         return Response(*(tensor.to(self._device) for tensor in self._store.read(index)))
@@ -119,7 +143,7 @@ class Fit:
         partial = self._checkpoint.with_suffix(".partial")
         state = {
             "updates": updates,
-            "head": self._head.state_dict(),
+            "head": self._draft.state_dict(),
             "optimizer": self._optimizer.state_dict(),
         }
         torch.save(state, partial)
@@ -129,9 +153,17 @@ class Fit:
         if not self._checkpoint.exists():
             return 0
         state = torch.load(self._checkpoint, map_location=self._device, weights_only=True)
-        self._head.load_state_dict(state["head"])
+        self._draft.load_state_dict(state["head"])
         self._optimizer.load_state_dict(state["optimizer"])
         return int(state["updates"])
+
+
+def _has_bf16_products(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    from pdspec import _kernels  # a GPU host need not have the C++ build
+
+    return "avx512_bf16" in _kernels.Cpu.instruction_sets()
 
 
 def describe_acceptance(by_depth: list[float]) -> str:

@@ -19,22 +19,18 @@ from tqdm import tqdm
 
 from pdspec.core.config import EngineConfig, MemoryConfig
 from pdspec.core.errors import ConfigError
-from pdspec.core.model_config import ModelConfig, resolve_dtype
+from pdspec.core.model_config import resolve_dtype
 from pdspec.core.request import Request, Sampling
 from pdspec.core.worker import TextAssets
-from pdspec.layers.causal_lm import EMBEDDING, LM_HEAD
-from pdspec.layers.vocabulary import TiedLmHead
 from pdspec.loader import hub
-from pdspec.loader.checkpoint import open_weights
-from pdspec.models.registry import build_model, parse_config
-from pdspec.quant.interface import Module
-from pdspec.spec.drafters.eagle.config import default_aux_layers
+from pdspec.models.registry import parse_config
 from pdspec.text.tokenizer import Tokenizer
-from pdspec.training.export import export_head
+from pdspec.training.algorithms import Algorithm
 from pdspec.training.fit import Fit, Recipe, describe_acceptance
-from pdspec.training.head import TrainableHead
 from pdspec.training.prompts import read_prompts
 from pdspec.training.responses import ResponseStore, write_responses
+from pdspec.training.target import read_target
+from pdspec.training.trainable import Setup
 
 _DEFAULT_CONTEXT = 2048
 _POOL_TOKENS = 32768
@@ -53,11 +49,13 @@ class TrainingJob:
     epochs: int
     learning_rate: float | None
     batch_tokens: int
-    unroll: int
+    unroll: int | None
     keep_answers: bool
+    algorithm: str
+    layers: int | None
 
 
-def train_head(job: TrainingJob, config: EngineConfig, text: TextAssets) -> list[float]:
+def train_draft(job: TrainingJob, config: EngineConfig, text: TextAssets) -> list[float]:
     """Returns the held-out acceptance by depth."""
     raw = hub.read_config(config.model)
     target = parse_config(raw)
@@ -68,8 +66,8 @@ def train_head(job: TrainingJob, config: EngineConfig, text: TextAssets) -> list
     context = config.context_length or min(target.max_positions, _DEFAULT_CONTEXT)
     context = min(context, config.memory.max_tokens or context)
     config = _for_generation(config, context)
-    aux_layers = _choose_aux_layers(target.layers)
-    _require_plain_vocabulary(config, target)
+    algorithm = Algorithm.choose(job.algorithm, job.unroll, job.layers, target.layers)
+    aux_layers = algorithm.aux_layers
 
     count, store = _gather_responses(job, config, text, aux_layers, scratch)
     torch.set_num_threads(config.threads)
@@ -86,15 +84,19 @@ def train_head(job: TrainingJob, config: EngineConfig, text: TextAssets) -> list
     print(f"Training on {num_tokens} tokens of {len(lengths)} responses, over {len(ids)} of the target's tokens")
 
     learning_rate = job.learning_rate or min(1 / target.hidden_size, 5e-3)
-    recipe = Recipe(job.epochs, learning_rate, job.batch_tokens, job.unroll)
-    recipe_digest = hashlib.sha256(repr((recipe, len(ids))).encode()).hexdigest()
+    recipe = Recipe(job.epochs, learning_rate, job.batch_tokens, algorithm.depth)
+    recipe_digest = hashlib.sha256(repr((recipe, len(ids), *algorithm.identity)).encode()).hexdigest()
     checkpoint = scratch / f"fit-{recipe_digest[:12]}.pt"
-    head = _new_head(config, target, ids, scale, context)
+    # The last of the rarest, as a vocabulary's spare ids are at its end.
+    rarest_token = target.vocab_size - 1 - int(token_counts.flip(0).argmin())
+    setup = Setup(read_target(config), aux_layers, scale, ids, rarest_token, context, algorithm.depth)
+    torch.manual_seed(0)
+    draft = algorithm.build(setup)
     if config.device.kind == "cuda":
-        head.cuda(config.device.first_gpu)
+        draft.cuda(config.device.first_gpu)
         torch.set_float32_matmul_precision("high")
-    acceptance = Fit(head, ids, store, recipe, checkpoint).run(lengths, held_out)
-    export_head(head.cpu(), ids, aux_layers, dtype, job.output)
+    acceptance = Fit(draft, store, recipe, checkpoint).run(lengths, held_out)
+    draft.cpu().export(dtype, job.output)
     if not job.keep_answers:
         shutil.rmtree(scratch)
     print(f"Wrote {job.output}: {describe_acceptance(acceptance)}")
@@ -111,26 +113,6 @@ def _for_generation(config: EngineConfig, context: int) -> EngineConfig:
     memory = MemoryConfig(max_tokens=pool_tokens + config.scheduler.page_size)
     device = dataclasses.replace(config.device, graph_sizes=(), overlap=False)
     return dataclasses.replace(config, context_length=context, memory=memory, device=device)
-
-
-def _choose_aux_layers(layers: int) -> tuple[int, ...]:
-    if layers < 3:
-        raise ConfigError(f"an EAGLE-3 head reads three of its target's layers, and this target has {layers}")
-    if layers < 7:
-        return 1, max(2, layers // 2), max(3, layers - 1)
-    return default_aux_layers(layers)
-
-
-def _require_plain_vocabulary(config: EngineConfig, target: ModelConfig) -> None:
-    weights = open_weights(config.model, torch.float32)
-    build_model(target).adapt(weights)
-    for tensor in (EMBEDDING, LM_HEAD):
-        module = Module(tensor.removesuffix(".weight"), weights.specs, "vocabulary")
-        if any(name.startswith(f"{module.name}.") for name in weights.names) and not module.is_plain:
-            raise ConfigError(
-                f"{module.name} is quantised, and a head is trained on a copy of it; "
-                "train on the 16-bit checkpoint, whose head drafts for this one too"
-            )
 
 
 def _gather_responses(
@@ -196,7 +178,7 @@ def _measure_responses(store: ResponseStore, count: int, vocab_size: int) -> tup
 
     - each usable response's number of tokens to train on, by its index;
     - [vocab_size]: how often each token occurs in the responses;
-    - [3 * hidden_size]: the root mean square of the auxiliary hidden states.
+    - [auxiliary layers * hidden_size]: the root mean square of the auxiliary hidden states.
     """
     lengths = {}
     token_counts = torch.zeros(vocab_size, dtype=torch.int64)
@@ -219,18 +201,3 @@ def _choose_vocabulary(token_counts: Tensor, most: int) -> Tensor:
     needed = int(short_of_coverage.sum()) + 1
     size = min(math.ceil(needed / 64) * 64, most)
     return ids[:size].sort().values
-
-
-def _new_head(config: EngineConfig, target: ModelConfig, ids: Tensor, scale: Tensor, context: int) -> TrainableHead:
-    model = build_model(target)
-    weights = open_weights(config.model, torch.float32)
-    model.adapt(weights)
-    shape = (target.vocab_size, target.hidden_size)
-    embedding = weights.take(EMBEDDING, *shape)
-    lm_head = embedding if isinstance(model.lm_head, TiedLmHead) else weights.take(LM_HEAD, *shape)
-    norm = weights.take("model.norm.weight", target.hidden_size) + model.model.norm.offset
-
-    torch.manual_seed(0)
-    head = TrainableHead(target, embedding, lm_head[ids] * model.lm_head.scale, scale, context)
-    head.norm.weight.data.copy_(norm)
-    return head

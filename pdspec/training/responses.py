@@ -22,7 +22,7 @@ _STORED_NAMES = ("tokens", "features", "hidden")  # of the fields of Response, i
 
 class Response(NamedTuple):
     tokens: Tensor  # [n]: the prompt, then the response
-    aux_hidden_states: Tensor  # [n - 1, 3 * hidden_size]
+    aux_hidden_states: Tensor  # [n - 1, auxiliary layers * hidden_size]
     hidden: Tensor  # [response tokens - 1, hidden_size]: the target's last hidden states
 
     @property
@@ -66,9 +66,9 @@ def write_responses(
     engine = build_engine(config, text, loaded)
     page_size = config.scheduler.page_size
     hidden_size = loaded.target.config.hidden_size
-    # Each token's last hidden state, then its three auxiliary ones. They are kept by slot, like the KV,
+    # Each token's last hidden state, then its auxiliary ones. They are kept by slot, like the KV,
     # so that a prefix from the cache has them too. bf16 has the range that they need.
-    by_page = torch.empty(len(loaded.pool), page_size, 4 * hidden_size, dtype=torch.bfloat16)
+    by_page = torch.empty(len(loaded.pool), page_size, (1 + len(aux_layers)) * hidden_size, dtype=torch.bfloat16)
     by_slot = by_page.flatten(0, 1)
     lengths = []
 
@@ -78,7 +78,7 @@ def write_responses(
     def keep(sequence: Sequence) -> None:
         num_computed = len(sequence.tokens) - 1
         prompt_len = sequence.request.prompt_len
-        outputs = by_page[sequence.pages].flatten(0, 1)[:num_computed]  # [tokens, 4 * hidden_size]
+        outputs = by_page[sequence.pages].flatten(0, 1)[:num_computed]
         response = Response(
             tokens=torch.tensor(sequence.tokens),
             aux_hidden_states=outputs[:, hidden_size:],

@@ -1,13 +1,13 @@
-"""The target's share of kernels/indexing.py, with one C++ call for each method. A drafter's stays the reference's."""
+"""kernels/indexing.py and the operations on trees, with one C++ call for each that a step spends time in."""
 
 import torch
 from torch import Tensor
 
 from pdspec import _kernels
 from pdspec.core.step import BROKEN
-from pdspec.device.batch import Accepted, ForwardBatch, SamplingTensors, ScheduledBatch, Trees
+from pdspec.device.batch import Accepted, Candidates, ForwardBatch, SamplingTensors, ScheduledBatch, Trees
 from pdspec.device.request_states import RequestStates
-from pdspec.kernels.indexing import Committed, Indexing, Nodes
+from pdspec.kernels.indexing import Beam, Committed, DraftExtendBatch, Indexing, Nodes, filters_drafts, first_number
 from pdspec.kernels.native.addresses import address, floats, longs
 
 
@@ -55,6 +55,89 @@ class NativeIndexing(Indexing):
             *(BROKEN, [longs(field) for field in committed]),
         )
         return committed
+
+    def lay_out_draft_extend(
+        self,
+        req_indices: Tensor,
+        num_scheduled_tokens: Tensor,
+        accepted: Accepted,
+        root_indices: Tensor,
+        num_tokens: int,
+    ) -> DraftExtendBatch:
+        requests, width = accepted.path.shape
+        out = _empty(7, num_tokens)
+        last_indices = _empty(requests)
+        _kernels.lay_out_draft_extend(
+            self._native,
+            _kernels.ScheduledBatch(longs(req_indices), longs(num_scheduled_tokens), 0, 0, 0, requests),
+            *(longs(accepted.path), longs(accepted.depth), longs(root_indices)),
+            *(num_tokens, width, longs(out), longs(last_indices)),
+        )
+        tokens, positions, slots, req_indices, prefixes, masks, target_indices = out.unbind()
+        forward_batch = ForwardBatch(tokens, positions, slots, req_indices, prefixes, masks, requests + 1)
+        return DraftExtendBatch(forward_batch, target_indices, last_indices)
+
+    def children(self, beam: Beam, tokens: Tensor, logprobs: Tensor) -> Candidates:
+        nodes, k = tokens.shape
+        tokens = tokens.reshape(beam.numbers.shape[0], -1)
+        scores = torch.empty(tokens.shape)
+        parents = _empty(*tokens.shape)
+        numbers, beam_scores, logprobs = (each.contiguous() for each in (beam.numbers, beam.scores, logprobs))
+        _kernels.children(
+            longs(numbers), floats(beam_scores), floats(logprobs), nodes, k, floats(scores), longs(parents)
+        )
+        return Candidates(tokens, scores, parents)
+
+    def follow(
+        self,
+        req_indices: Tensor,
+        beam: Beam,
+        level: Candidates,
+        best: tuple[Tensor, Tensor],
+        depth: int,
+        draft_slots_ahead: int,
+    ) -> tuple[Beam, ForwardBatch, Tensor]:
+        scores, columns = best
+        requests, k = columns.shape
+        inputs = [each.contiguous() for each in (req_indices, beam.masks, level.tokens, columns)]
+        out = _empty(10, requests * k)
+        settings = torch.empty(requests * k, 4)
+        _kernels.follow(
+            self._native,
+            [longs(each) for each in inputs],
+            *(requests, beam.masks.shape[1], k, depth, first_number(depth, k), draft_slots_ahead),
+            filters_drafts(k),
+            longs(out),
+            floats(settings),
+        )
+        tokens, positions, slots, req_indices, prefixes, masks, numbers, parents, seeds, sampled_at = out.unbind()
+        sampling_params = SamplingTensors(settings, seeds, sampled_at)
+        next_beam = Beam(numbers.view(requests, k), scores, masks.view(requests, k), sampling_params)
+        return next_beam, ForwardBatch(tokens, positions, slots, req_indices, prefixes, masks, requests), parents
+
+
+def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    scores = scores.contiguous()
+    rows, width = scores.shape
+    count = min(count, width)
+    best = torch.empty(rows, count)
+    columns = _empty(rows, count)
+    _kernels.top(floats(scores), rows, width, count, floats(best), longs(columns))
+    return best, columns
+
+
+def build_trees(candidates: Candidates, num_draft_tokens: int) -> tuple[Trees, Tensor]:
+    tokens, scores, parents = (each.contiguous() for each in candidates)
+    requests, width = scores.shape
+    if num_draft_tokens > width:
+        raise ValueError(f"{width} candidates cannot give {num_draft_tokens} draft tokens")
+    trees = _empty(4, requests, 1 + num_draft_tokens)
+    accept_probs = torch.empty(requests, num_draft_tokens)
+    _kernels.build_trees(
+        *(longs(tokens), floats(scores), longs(parents)),
+        *(requests, width, num_draft_tokens, longs(trees), floats(accept_probs)),
+    )
+    return Trees(*trees.unbind()), accept_probs
 
 
 def accept(trees: Trees, num_draft_tokens: Tensor, samples: Tensor) -> Accepted:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdspec import _kernels
 from pdspec.core.request import MAX_TOP_LOGPROBS
-from pdspec.device.batch import Accepted, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
+from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
 from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
 from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
@@ -18,12 +18,11 @@ from pdspec.kernels.matrix import Gate, Matrix, require_gate
 from pdspec.kernels.native import attention as kv_ops
 from pdspec.kernels.native import experts as expert_ops
 from pdspec.kernels.native.addresses import address, floats, longs
-from pdspec.kernels.native.indexing import NativeIndexing, accept
+from pdspec.kernels.native.indexing import NativeIndexing, accept, build_trees, top
 from pdspec.kernels.native.packing import PackedExperts, PackedMatrix, Packer, has_integer_dots
 from pdspec.kernels.native.replay import Launcher, Replayed
 from pdspec.kernels.quantized import Form, Quantized, Weight
 from pdspec.kernels.reference.logits import gather_logprobs, mask, penalise
-from pdspec.kernels.reference.trees import TreeOps
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -42,7 +41,7 @@ def _recordable(method: _Method) -> _Method:
     return cast(_Method, call)
 
 
-class NativeKernels(TreeOps):
+class NativeKernels:
     device = torch.device("cpu")
 
     def __init__(self, threads: int, instruction_set: str | None = None, group: Group = ALONE) -> None:
@@ -230,6 +229,12 @@ class NativeKernels(TreeOps):
 
     def indexing(self, states: RequestStates) -> NativeIndexing:
         return NativeIndexing(states)
+
+    def top(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return top(scores, count)
+
+    def build_trees(self, candidates: Candidates, num_draft_tokens: int, depth: int) -> tuple[Trees, Tensor]:
+        return build_trees(candidates, num_draft_tokens)
 
     def accept(self, trees: Trees, num_draft_tokens: Tensor, samples: Tensor) -> Accepted:
         return accept(trees, num_draft_tokens, samples)

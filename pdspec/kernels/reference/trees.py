@@ -9,8 +9,6 @@ from pdspec.kernels.indexing import Indexing
 
 
 class TreeOps:
-    """These touch a few dozen numbers for each request, so the C++ set builds its trees with them too."""
-
     def indexing(self, states: RequestStates) -> Indexing:
         return Indexing(states)
 

@@ -95,7 +95,7 @@ def _verify(trial: Trial, twins: _Twins, batch: ScheduledBatch, width: int) -> N
     peaks[1::5] = -torch.inf
     twins.call("commit", batch, nodes, accepted, samples, peaks)
 
-    if trial.sizes.draft and trial.sizes.draft.stored_size:
+    if trial.sizes.draft and not trial.sizes.draft_slots_ahead:  # it reads the hidden states of the target
         num_tokens = int((batch.num_scheduled_tokens + depth).sum()) + _PADDING
         twins.call(
             "lay_out_draft_extend", batch.req_indices, batch.num_scheduled_tokens, accepted, root_indices, num_tokens

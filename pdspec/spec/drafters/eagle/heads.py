@@ -1,18 +1,16 @@
 """The EAGLE heads."""
 
-import torch
 from torch import Tensor
 
 from pdspec.cache.caches import Caches, LayerCache
 from pdspec.device.batch import ForwardBatch
 from pdspec.layers.attention import Attention
-from pdspec.layers.base import Layer, Placement, Source, StoredNames
+from pdspec.layers.base import Layer, StoredNames
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.layers.linear import ReplicatedLinear
 from pdspec.layers.mlp import GatedMLP
 from pdspec.layers.norm import Residual, RMSNorm
 from pdspec.layers.vocabulary import Embedding, LmHead
-from pdspec.quant.interface import StoredTensor
 from pdspec.spec.drafters.eagle.config import HeadConfig
 from pdspec.spec.head_drafter import Head
 
@@ -84,6 +82,7 @@ class Eagle3(_EagleHead):
         layer = config.layer
         target_size = target.config.hidden_size
         self._aux_norms = [self._attach(name, RMSNorm(target_size, layer.eps)) for name in config.aux_norms]
+        self.has_offsets = config.offsets
         self.input_norm = RMSNorm(3 * target_size, layer.eps) if config.norm_joined else None
         self.fc = ReplicatedLinear(3 * target_size, layer.hidden_size, config.fc_bias)
         self._layer = self._attach(config.layer_name, _Eagle3Layer(config))
@@ -91,16 +90,6 @@ class Eagle3(_EagleHead):
 
     def adapt(self, checkpoint: StoredNames) -> None:
         checkpoint.ignore("t2d")
-
-    def tensors(self, path: str, placement: Placement) -> dict[str, StoredTensor]:
-        return {"d2t": StoredTensor((self.output.vocab_size,), raw=True)} if self.config.offsets else {}
-
-    def load(self, path: str, source: Source) -> None:
-        if self.config.offsets:
-            offsets = source.checkpoint.take("d2t", self.output.vocab_size, dtype=torch.int64)
-            ids = torch.arange(len(offsets)) + offsets
-            self.token_ids = self._check_token_ids(ids, "the draft's d2t, which holds offsets,")
-        super().load(path, source)
 
     def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
         return self._run(batch, self._project(target_states), caches)

@@ -1,43 +1,16 @@
 """An EAGLE-3 head in trainable form. Its parameters have the names of the SpecForge layout."""
 
-from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pdspec.core.model_config import ModelConfig
-from pdspec.core.rope_config import RopeConfig
-from pdspec.layers.rope import rope_table
+from pdspec.spec.drafters.eagle.config import LAYER_IDS
+from pdspec.training.export import layer_settings, write_draft
 from pdspec.training.responses import Response
-
-
-class _Attention(nn.Module):
-    """It reads the token's embedding and the hidden state, side by side."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        inputs = 2 * config.hidden_size
-        q_size = config.heads * config.head_dim
-        kv_size = config.kv_heads * config.head_dim
-        self.q_proj = nn.Linear(inputs, q_size, bias=False)
-        self.k_proj = nn.Linear(inputs, kv_size, bias=False)
-        self.v_proj = nn.Linear(inputs, kv_size, bias=False)
-        self.o_proj = nn.Linear(q_size, config.hidden_size, bias=False)
-
-
-class _MLP(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate = functional.silu(self.gate_proj(x))
-        update: Tensor = self.down_proj(gate * self.up_proj(x))
-        return update
+from pdspec.training.trainable import MLP, Projections, Setup, TrainableDraft, Unrolled, rotate
 
 
 class _Layer(nn.Module):
@@ -46,8 +19,8 @@ class _Layer(nn.Module):
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.eps)
         self.hidden_norm = nn.RMSNorm(config.hidden_size, config.eps)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.eps)
-        self.self_attn = _Attention(config)
-        self.mlp = _MLP(config)
+        self.self_attn = Projections(config, 2 * config.hidden_size)  # the embedding and the hidden state, side by side
+        self.mlp = MLP(config)
 
 
 class _KV(NamedTuple):
@@ -55,27 +28,14 @@ class _KV(NamedTuple):
     values: Tensor
 
 
-class TrainableHead(nn.Module):
-    """The embedding and the LM head are the target's, frozen, which spares data and time."""
+class TrainableEagle3(TrainableDraft):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.midlayer = _Layer(self.config)
+        self.norm = self._final_norm()
 
-    def __init__(self, config: ModelConfig, embedding: Tensor, output: Tensor, scale: Tensor, positions: int) -> None:
-        """`output` is the target's LM head, for the draft's vocabulary.
-
-        `scale` is the typical size of each element of the auxiliary hidden states.
-        """
-        super().__init__()
-        self.config = config
-        self.fc = nn.Linear(3 * config.hidden_size, config.hidden_size, bias=False)
-        self.midlayer = _Layer(config)
-        self.norm = nn.RMSNorm(config.hidden_size, config.eps)
-        self.embedding = nn.Buffer(embedding, persistent=False)
-        self.output = nn.Buffer(output.float(), persistent=False)
-        self.scale = nn.Buffer(scale, persistent=False)
-        angles = rope_table(RopeConfig("default", config.rope.theta), config.head_dim, positions)
-        self.angles = nn.Buffer(angles, persistent=False)
-
-    def unroll(self, response: Response, steps: int) -> Iterator[Tensor]:
-        """The logits of each draft step, from every root in the response, as a server would draft along the true path.
+    def unroll(self, response: Response, generator: torch.Generator | None = None) -> Unrolled:
+        """As a server would draft along the true path.
 
         In step s, root r takes the response's token r + s, so it is trained against `response.hidden[r + s]`.
         It sees the KV of draft extend up to the root, and that of its own earlier steps.
@@ -83,7 +43,7 @@ class TrainableHead(nn.Module):
         layer = self.midlayer
         first = response.prompt_len - 1
         roots = len(response.hidden)
-        residual = self.fc(response.aux_hidden_states[:-1].float() / self.scale)
+        residual = self._project(response.aux_hidden_states[:-1])
         x = self._input(response.tokens[1:-1], residual)
         extended = self._keys_and_values(x, 0)
         positions = torch.arange(first + roots, device=x.device)
@@ -93,21 +53,42 @@ class TrainableHead(nn.Module):
         x = x[first:]
         residual = residual[first:]
         drafted: list[_KV] = []
-        for step in range(min(steps, roots)):
+        logits = []
+        for step in range(min(self.setup.depth, roots)):
             count = roots - step
             if step:
                 residual = residual[:count]
                 x = self._input(response.tokens[first + 1 + step : -1], residual)
                 drafted.append(self._keys_and_values(x, first + step))
             q = self._rotate(layer.self_attn.q_proj(x), first + step)
-            attended = self._attend(q, extended, after_root[:count], drafted)
+            with torch.autocast(x.device.type, enabled=False):  # small products of ever new shapes gain nothing
+                attended = self._attend(q, extended, after_root[:count], drafted)
             residual = residual + layer.self_attn.o_proj(attended)
             residual = residual + layer.mlp(layer.post_attention_layernorm(residual))
-            yield self.norm(residual) @ self.output.T
+            logits.append(self.norm(residual) @ self.output.T)
+        return Unrolled(torch.arange(roots, device=x.device), logits)
 
-    def tensors(self) -> dict[str, Tensor]:
-        """For serving, with `scale` folded into fc."""
-        return self.state_dict() | {"fc.weight": self.fc.weight.detach() / self.scale, "lm_head.weight": self.output}
+    def export(self, dtype: str, folder: Path) -> None:
+        ids = self.setup.ids
+        aux_layers = self.setup.aux_layers
+        tensors = self._weights() | {
+            "lm_head.weight": self.output,
+            "d2t": ids - torch.arange(len(ids)),
+            "t2d": torch.zeros(self.config.vocab_size, dtype=torch.bool).index_fill(0, ids, True),
+        }
+        settings = {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            "target_hidden_size": self.config.hidden_size,
+            "draft_vocab_size": len(ids),
+            **layer_settings(self.config),
+            # vLLM reads the first, as the layers that the hidden states enter.
+            # SGLang reads the second, as those that they leave.
+            LAYER_IDS: list(aux_layers),
+            "eagle_config": {LAYER_IDS: [aux_layer - 1 for aux_layer in aux_layers], "use_aux_hidden_state": True},
+        }
+        write_draft(folder, settings, tensors, dtype)
 
     def _attend(self, q: Tensor, extended: _KV, masked: Tensor, drafted: list[_KV]) -> Tensor:
         """Each root attends to `extended` where it is not `masked`, and to its own entry in each of `drafted`."""
@@ -134,11 +115,9 @@ class TrainableHead(nn.Module):
 
     def _keys_and_values(self, x: Tensor, position: int) -> _KV:
         attention = self.midlayer.self_attn
-        values = attention.v_proj(x).unflatten(1, (-1, self.config.head_dim))
+        values = attention.v_proj(x).float().unflatten(1, (-1, self.config.head_dim))
         return _KV(self._rotate(attention.k_proj(x), position), values)
 
     def _rotate(self, x: Tensor, position: int) -> Tensor:
         """[tokens, heads * head_dim] to [tokens, heads, head_dim]."""
-        first, second = x.unflatten(1, (-1, self.config.head_dim)).chunk(2, -1)
-        cos, sin = self.angles[position : position + len(x), None].chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        return rotate(x.unflatten(1, (-1, self.config.head_dim)), self.angles[position : position + len(x)])
