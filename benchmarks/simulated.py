@@ -24,6 +24,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import compare
 from benchmarks.compare import Checkout
+from benchmarks.simulated_drafts import EAGLE3
 from benchmarks.simulator import CHUNK_SIZE, TOKENIZER, Device, unpredictable, write_model
 from pdspec.core import config as c
 from pdspec.core import messages as m
@@ -59,7 +60,7 @@ class Worker:
         speculation = {
             "NONE": c.SpeculationConfig(),
             "NGRAM": c.SpeculationConfig(ngram=c.NgramConfig()),
-            "EAGLE3": c.SpeculationConfig(c.DraftConfig("EAGLE3", head, c.TreeShape(3, 2, 7))),
+            "EAGLE3": c.SpeculationConfig(c.DraftConfig("EAGLE3", head, EAGLE3.tree)),
         }[drafter]
         config = c.EngineConfig(
             target,
@@ -164,14 +165,14 @@ def with_tokenizer(folder: Path) -> Path:
     return folder
 
 
-def throughput(folder: Path, rounds: int) -> None:
+def throughput(folder: Path, rounds: int, batches: list[int]) -> None:
     workers = {drafter: Worker(folder, drafter) for drafter in ("NONE", "NGRAM", "EAGLE3")}
     gc.freeze()  # as a server does
     print("| Text | Requests | Drafter | Tokens/s | x NONE | Device busy | Host ms a step |", flush=True)
     print("| --- " * 7 + "|")
-    cases = [("unpredictable", batch, ("NONE", "NGRAM", "EAGLE3")) for batch in _BATCHES]
-    cases += [("a tenth constrained", batch, ("NONE", "NGRAM")) for batch in _BATCHES]
-    cases += [("copying", batch, ("NONE", "NGRAM")) for batch in (1, 8, 256)]
+    cases = [("unpredictable", batch, ("NONE", "NGRAM", "EAGLE3")) for batch in batches]
+    cases += [("a tenth constrained", batch, ("NONE", "NGRAM")) for batch in batches]
+    cases += [("copying", batch, ("NONE", "NGRAM")) for batch in batches if batch in (1, 8, 256)]
     for text, batch, drafters in cases:
         constrained = math.ceil(batch / 10) if "constrained" in text else 0
         results = defaultdict(list)
@@ -230,6 +231,7 @@ def main() -> int:
         help="compare host time with a checkout that has its own .venv; exit with 1 if slower",
     )
     parser.add_argument("--rounds", type=int, default=3, help="(default: %(default)s)")
+    parser.add_argument("--concurrency", type=int, nargs="+", choices=_BATCHES, default=_BATCHES)
     # Other commits call this one with this flag, so it and its JSON must stay as they are.
     parser.add_argument("--host-times", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -246,7 +248,7 @@ def main() -> int:
         if args.against:
             no_slower = compare_host_times(Path(folder), args.against, args.rounds)
             return 0 if no_slower else 1
-        throughput(with_tokenizer(Path(folder)), args.rounds)
+        throughput(with_tokenizer(Path(folder)), args.rounds, args.concurrency)
     return 0
 
 

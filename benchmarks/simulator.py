@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchmarks.simulated_drafts import EAGLE3, best_tree
 from pdspec.core.config import DeviceConfig, EngineConfig
 from pdspec.core.step import Phase
 from pdspec.core.worker import TextAssets
@@ -40,13 +41,9 @@ _REQUESTS = (1, 32, 128, 256)
 _STEP = (6.8, 8.7, 14.0, 22.5)  # for so many requests, with 1,024 tokens of context each
 _TOKEN = 0.025  # for each draft, prompt or padding token past a step's 128th
 _CONTEXT = 0.045  # for each further 1,024 tokens
-_DRAFT_PASS = 0.5
 _SAMPLING = 0.5  # the part of a step that comes after a grammar's masks are needed
 
-# A draft model's tree here is a chain, with a second choice beside each node. They are accepted so
-# often, given that their parent is.
-_FIRST_ACCEPT_PROB = 0.7
-_SECOND_ACCEPT_PROB = 0.1
+_WRONG_TOKEN = 5  # plus a draft token's rank. No text has these
 
 
 def write_model(folder: Path) -> tuple[Path, Path]:
@@ -85,16 +82,27 @@ class Device:
 
     def __init__(self) -> None:
         self.scripts = np.zeros((0, 1), np.int64)
+        self.draft = EAGLE3
         self.instant = False  # whether steps take no time, to set a measurement up quickly
         self.free_at = 0.0  # when all that was launched will be done
         self.busy_seconds = 0.0  # of all that was launched
         self.steps = 0
         self.not_host_seconds = 0.0  # that the engine's thread spent waiting, or in here
         self._random = np.random.default_rng(0)
+        self._skips_waits = False
+        self._skipped_seconds = 0.0
+
+    def skip_waits(self) -> None:
+        """Gives the process a clock of this thread's processor time plus its waits, which then take no real time.
+
+        Other load on the machine hardly moves that clock. It does not suit grammars, which run on other threads.
+        """
+        self._skips_waits = True
+        vars(time)["perf_counter"] = lambda: time.thread_time() + self._skipped_seconds
 
     def start(self, config: EngineConfig, text: TextAssets, nodes: object = None) -> Engine:
+        """An engine with a GPU's defaults: graphs and overlap."""
         assert not nodes, "the simulated device has one rank"
-        """An engine with a GPU's defaults: graphs, overlap, and drafts of one depth."""
         most = config.scheduler.max_running
         sizes = tuple(size for size in settings._GRAPH_SIZES if size <= most)
         device = DeviceConfig("cuda", graph_sizes=sizes, overlap=True)
@@ -123,7 +131,10 @@ class Device:
 
         def wait(self: Download) -> Tensor:
             began = time.perf_counter()
-            if (left := vars(self)["ready_at"] - began) > 0:
+            left = max(vars(self)["ready_at"] - began, 0)
+            if device._skips_waits:
+                device._skipped_seconds += left
+            elif left:
                 time.sleep(left)
             device.not_host_seconds += time.perf_counter() - began
             host: Tensor = vars(self)["host"]
@@ -160,18 +171,26 @@ class Device:
             milliseconds = float(np.interp(num_requests, _REQUESTS, _STEP))
             milliseconds += _TOKEN * further_tokens + _CONTEXT * further_context
         if rest:
-            milliseconds += _drafting(shape)
+            milliseconds += self.draft.milliseconds(shape)
         else:
             milliseconds -= _SAMPLING
         self._queue(milliseconds, began)
         self.steps += 1
-        self.not_host_seconds += time.perf_counter() - began
+        self._discount(began)
+
+    def _discount(self, began: float) -> None:
+        """The time since `began` went on simulating, and is not the host's."""
+        seconds = time.perf_counter() - began
+        if self._skips_waits:
+            self._skipped_seconds -= seconds
+        else:
+            self.not_host_seconds += seconds
 
     def _finish(self, step: Step, batch: ScheduledBatch, shape: Shape, alone: bool = False) -> Tensor:
         """Does to the request states what Step.finish would, and gives the same columns."""
         began = time.perf_counter()
         if alone:
-            self._queue(_SAMPLING + _drafting(shape), began)
+            self._queue(_SAMPLING + self.draft.milliseconds(shape), began)
         state = step._states
         lengths = state.lengths.numpy()
         lengths[state.padding_index] = 0
@@ -187,16 +206,14 @@ class Device:
         if shape.options:
             columns.append(np.zeros((len(req_indices), shape.width * LOGPROB_COLUMNS), np.int64))
         packed = torch.from_numpy(np.concatenate(columns, 1))
-        self.not_host_seconds += time.perf_counter() - began
+        self._discount(began)
         return packed
 
     def _text(self, step: Step, req_indices: Ints, positions: Ints) -> Ints:
         seeds = step._states.seeds.numpy()[req_indices]
         if len(self.scripts):
             return self.scripts[seeds % len(self.scripts), positions % self.scripts.shape[1]]
-        mixed = ((seeds << 20) + positions).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        mixed = (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
-        return (mixed >> np.uint64(33)).astype(np.int64) % len(_WORDS) + _WORDS.start
+        return _hash(seeds, positions) % len(_WORDS) + _WORDS.start
 
     def _verify(
         self,
@@ -239,26 +256,22 @@ class Device:
     def _draft(self, step: Step, req_indices: Ints, shape: Shape) -> Ints:
         assert step._drafter
         state = step._states
-        size = step._drafter.shape.num_draft_tokens_at(shape.depth)
-        levels = range(shape.depth)
-        nodes = [(_FIRST_ACCEPT_PROB ** (level + 1), level, False) for level in levels]
-        for level in levels:
-            nodes.append((_FIRST_ACCEPT_PROB**level * _SECOND_ACCEPT_PROB, level, True))
-        nodes = sorted(nodes, reverse=True)[:size]
+        tree = step._drafter.shape
+        size = tree.num_draft_tokens_at(shape.depth)
+        nodes = best_tree(self.draft, shape.depth, tree.topk, size)
+        levels, ranks, parents, accept_probs = map(np.array, zip(*nodes, strict=True))
+
+        # These are [requests, depth]. Luck goes with a token's position, and so is the same in any tree.
+        positions = state.lengths.numpy()[req_indices, None] + 1 + np.arange(shape.depth)
+        text = self._text(step, req_indices[:, None], positions)
+        luck = _hash(~state.seeds.numpy()[req_indices, None], positions) / 2**31
+        bounds = np.cumsum([self.draft.choices(level) for level in range(shape.depth)], 1) * self.draft.right
+        right_ranks = (luck[:, :, None] >= bounds).sum(2)
+
         packed = np.zeros((len(req_indices), 3, size), np.int64)
-        luck = self._random.random((shape.depth, len(req_indices)))
-        for index, (accept_prob, level, second) in enumerate(nodes):
-            if second:
-                right = luck[level] > 1 - _SECOND_ACCEPT_PROB
-                wrong_token = 6
-            else:
-                right = luck[level] < _FIRST_ACCEPT_PROB
-                wrong_token = 5
-            tokens = self._text(step, req_indices, state.lengths.numpy()[req_indices] + 1 + level)
-            packed[:, 0, index] = np.where(right, tokens, wrong_token)
-            # The chain's nodes are the likeliest, so node n is the chain's at level n - 1.
-            packed[:, 1, index] = level
-            packed[:, 2, index] = accept_prob * PROB_UNIT
+        packed[:, 0] = np.where(right_ranks[:, levels] == ranks, text[:, levels], _WRONG_TOKEN + ranks)
+        packed[:, 1] = parents
+        packed[:, 2] = accept_probs * PROB_UNIT
         state.trees.numpy()[:2, req_indices, 1 : 1 + size] = packed[:, :2].swapaxes(0, 1)
         return packed.reshape(len(req_indices), -1)
 
@@ -266,12 +279,11 @@ class Device:
 _BUILD_ENGINE = build.build_engine
 
 
-def _drafting(shape: Shape) -> float:
-    """An EAGLE head reads the new tokens in one pass, which also gives the first level."""
-    passes = shape.depth
-    if shape.num_extend_tokens:
-        passes = max(passes, 1)
-    return _DRAFT_PASS * passes
+def _hash(seeds: Ints, positions: Ints) -> Ints:
+    """Uniform below 2**31."""
+    mixed = ((seeds << 20) + positions).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
+    return (mixed >> np.uint64(33)).astype(np.int64)
 
 
 if __name__ == "__main__":

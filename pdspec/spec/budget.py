@@ -23,7 +23,11 @@ _SAMPLE_SHARE = 0.01  # of the tokens, that may be lost by growing sampled trees
 _LOSING = 0.95  # a speed-up under which the samples must be out of date
 _PROBE_SHARE = 0.005  # of the time, for checking on a draft model that has been found not to pay
 _PROBE_STEPS = 4  # that a probe can pay for before it starts, if it must first catch up
-_HOST_SECONDS = 2e-4  # roughly what trees add to the host's work, which a step's measured time leaves out
+_PAUSE_EVERY = 8  # steps, at the most often
+_PAUSE_SHARE = 0.005  # of the time, that may be lost by pausing a draft model that pays, to see what it costs
+# What trees add to the host's work, which a step's measured time leaves out: seconds, or a share of the step if more.
+_HOST_SECONDS = 2e-4
+_HOST_SHARE = 0.03
 _HORIZON = 128  # the tokens over which catching up must pay for itself
 _SMOOTHING = 0.05  # the weight of the latest step in a moving mean
 
@@ -51,6 +55,7 @@ class _Choice(NamedTuple):
     full_depth_pays: bool = True
     saved_per_token: float = 0.0  # seconds, by drafting to the best depth
     sample_every: float = _SAMPLE_EVERY
+    pause_every: float = math.inf
 
 
 class Budget:
@@ -65,12 +70,13 @@ class Budget:
         self.sampling_acceptance = False
         # [trees, 1 + depths, nodes]: the tokens expected of a tree at each depth, as it is cut to each size.
         self._samples: Floats = np.zeros((0, 0, 0), np.float32)
-        self._host_seconds = 0.0 if overlap else _HOST_SECONDS
+        self._overlap = overlap
         self._speedups: defaultdict[int, _Speedup] = defaultdict(_Speedup)
         self._choice = _Choice(self.depths[-1] if depths else 0)
         self._weighed: tuple[int, int] | None = None  # the requests that it was made for, and how many could draft
         self._size_class = 0  # of the latest batch
         self._since_sample = 0  # steps
+        self._since_pause = 0
         self._drafting_seconds = 0.0  # in the latest step
         self._probed: tuple[Load, int] | None = None  # the latest probe's step, and how many requests drafted
         self._probe_credit = 0.0  # seconds
@@ -102,7 +108,7 @@ class Budget:
             # Entry n of these is for verifying the n + 1 likeliest candidates of the batch.
             expected = candidates[order].cumsum()
             seconds = self.costs.with_more_tokens(without_drafts, np.arange(1, len(order) + 1))
-            extra_seconds = np.maximum(seconds - base_seconds, 0)
+            extra_seconds = np.maximum(seconds - base_seconds, 0) + self._host_seconds(base_seconds)
             rate = self._tokens_per_second(plain)
             net_gain = expected - rate * extra_seconds
             best = int(net_gain.argmax())
@@ -156,6 +162,12 @@ class Budget:
         self._probe_credit = 0.0
         self._probe_price = 0.0
 
+        self._since_pause += 1
+        if self._since_pause > choice.pause_every:  # only steps that differ can refit the costs
+            self._since_pause = 0
+            self.sampling_acceptance = False
+            return deepest, np.zeros(able, bool)
+
         depth = choice.depth
         if full_or_none:
             depth = deepest if choice.full_depth_pays else 0
@@ -189,6 +201,11 @@ class Budget:
         speedup = self._speedup(plain)
         return plain.requests * max(speedup.tokens / speedup.time, 1) / self.costs.seconds(plain)
 
+    def _host_seconds(self, step_seconds: float) -> float:
+        if self._overlap:
+            return 0.0
+        return max(_HOST_SECONDS, _HOST_SHARE * step_seconds)
+
     def _sample_is_due(self, plain: Load) -> bool:
         speedup = self._speedup(plain)
         self._since_sample += 1
@@ -204,6 +221,7 @@ class Budget:
         """
         sizes = np.arange(samples.shape[2])
         seconds = self.costs.with_more_tokens(plain, drafting * sizes)
+        seconds = np.maximum(seconds, seconds[0])
         worth = samples * (drafting / self._tokens_per_second(plain))
         saved = (worth - seconds).max(2).sum(0) / len(samples)
         by_model: Seconds = saved[1:] - saved[0]
@@ -213,19 +231,22 @@ class Budget:
         """Settles on the depth whose samples save the most time, net of drafting and verifying."""
         saved = self._saved_seconds(self._samples, plain, able).tolist()
         first, further = self.costs.level_seconds(plain._replace(drafting=able))
+        plain_seconds = self.costs.seconds(plain)
+        fixed = first + self._host_seconds(plain_seconds)
         gains = {0: 0.0}
         for depth, seconds in zip(self.depths, saved, strict=True):
-            gains[depth] = seconds - self._host_seconds - first - (depth - 1) * further
+            gains[depth] = seconds - fixed - (depth - 1) * further
         best = max(gains, key=gains.__getitem__)
         at_full_depth = gains[self.depths[-1]]
 
         speedup = self._speedup(plain)
-        allowance = _SAMPLE_SHARE * speedup.time * self.costs.seconds(plain)  # for each step
+        step_seconds = speedup.time * plain_seconds
         return _Choice(
             depth=best,
             full_depth_pays=at_full_depth > 0,
             saved_per_token=gains[best] / (able * speedup.tokens),
-            sample_every=max((gains[best] - at_full_depth) / allowance, _SAMPLE_EVERY),
+            sample_every=max((gains[best] - at_full_depth) / (_SAMPLE_SHARE * step_seconds), _SAMPLE_EVERY),
+            pause_every=max(gains[best] / (_PAUSE_SHARE * step_seconds), _PAUSE_EVERY),
         )
 
     def _probe(self, plain: Load, draft_backlogs: Ints) -> Flags:
@@ -240,7 +261,8 @@ class Budget:
             drafting[draft_backlogs.argmin()] = True
             catch_up_seconds = float(self.costs.catch_up_seconds(draft_backlogs[drafting])[0])
         count = int(np.count_nonzero(drafting))
-        tree_seconds = self._tree_seconds(plain, count, self.depths[-1]) + self._host_seconds
+        tree_seconds = self._tree_seconds(plain, count, self.depths[-1])
+        tree_seconds += 2 * self._host_seconds(self.forecast.seconds)  # one step grows the trees, and one verifies them
         probe_seconds = catch_up_seconds + tree_seconds
         self._probe_price = probe_seconds
         if catch_up_seconds:

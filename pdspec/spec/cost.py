@@ -15,6 +15,8 @@ Seconds = NDArray[np.float64]
 
 _SPEED_RATE = 0.15  # how fast all costs follow the machine, which changes with its other load
 _SHAPE_RATE = 0.02  # how fast one part of a curve follows its own errors
+_CONTRAST_RATE = 0.06  # how fast the curves follow the ratio of two steps in a row
+_SMALL_SHARE = 0.1  # of a step. A smaller difference in drafting says little of what drafting costs
 _ERROR_RATE = 0.05  # how fast the reported error follows the latest step's
 _OUTLIER = 0.3  # a step that something else interrupted counts as at most this far off
 
@@ -58,9 +60,10 @@ class Curve:
 
     def stretch(self, num_tokens: int, log_factor: float) -> None:
         """Scales the points around `num_tokens`, each as far as it counts there."""
-        if num_tokens and self.num_tokens:
-            for point, weight in self._neighbours(min(num_tokens, self.num_tokens[-1])):
-                self.seconds[point] *= math.exp(log_factor * weight)
+        if not (num_tokens and log_factor and self.num_tokens):
+            return
+        for point, weight in self._neighbours(min(num_tokens, self.num_tokens[-1])):
+            self.seconds[point] *= math.exp(log_factor * weight)
         # Twice the tokens never take more than twice as long. A point that was timed too high
         # would otherwise stay so, as the budget would never go there.
         for point in range(1, len(self.num_tokens)):
@@ -86,6 +89,14 @@ class _Graphs(NamedTuple):
     spare: Ints  # the most tokens beyond one for each request that a graph, or a smaller one, has
 
 
+class _Observed(NamedTuple):
+    """A step that was timed."""
+
+    padded: Load
+    miss: float  # the logarithm of its time over the prediction, at a `speed` of 1
+    level_shares: tuple[float, float]  # of the prediction: the first level's, and all other drafting's
+
+
 def _no_curve() -> Curve:
     return Curve([], [])
 
@@ -108,14 +119,12 @@ class CostModel:
     graphs: Sequence[tuple[int, int]] = ()  # (tokens, requests), rising; a step is padded to one
     speed: float = 1.0  # scales all the times above
     error: float = 0.0  # relative, of recent predictions
+    _last: _Observed | None = field(default=None, init=False, repr=False, compare=False)
     _by_requests: dict[int, _Graphs] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def seconds(self, load: Load) -> float:
         padded = self._padded(load)
-        verify = self.verify.at(padded.num_tokens)
-        overhead = self.per_request * load.requests
-        attention = load.context * (self.per_key + self.per_pair * load.num_tokens / load.requests)
-        return self.speed * (verify + overhead + attention + sum(self._drafting(padded)))
+        return self.speed * (self._verifying(load, padded) + sum(self._drafting(padded)))
 
     def with_more_tokens(self, load: Load, more: Ints) -> Seconds:
         """`seconds` with each of `more` tokens added to a load that drafts nothing."""
@@ -143,21 +152,42 @@ class CostModel:
 
     def observe(self, load: Load, seconds: float) -> None:
         """Moves the model towards the time that a step really took."""
-        predicted = self.seconds(load)
-        relative_error = abs(predicted - seconds) / seconds
+        padded = self._padded(load)
+        first, further = self._drafting(padded)
+        unscaled = self._verifying(load, padded) + first + further
+        relative_error = abs(self.speed * unscaled - seconds) / seconds
         self.error += _ERROR_RATE * (relative_error - self.error)
 
-        miss = math.log(seconds / predicted)
-        miss = max(-_OUTLIER, min(miss, _OUTLIER))
-        padded = self._padded(load)
-        first_share, further_share = (self.speed * part / predicted for part in self._drafting(padded))
-        verify_share = 1 - first_share - further_share
+        step = _Observed(padded, math.log(seconds / unscaled), (first / unscaled, further / unscaled))
+        miss = _clip(step.miss - math.log(self.speed))
         self.speed *= math.exp(_SPEED_RATE * miss)
-        self.verify.stretch(padded.num_tokens, _SHAPE_RATE * miss * verify_share)
-        if load.drafting:
-            level_tokens = padded.drafting * self.topk
-            self.first_level.stretch(level_tokens, _SHAPE_RATE * miss * first_share)
-            self.further_level.stretch(level_tokens, _SHAPE_RATE * miss * further_share)
+        if self._last and self._last.padded.requests == load.requests:
+            self._contrast(step, self._last)
+        else:
+            self.verify.stretch(padded.num_tokens, _SHAPE_RATE * miss)
+        self._last = step
+
+    def _contrast(self, step: _Observed, last: _Observed) -> None:
+        """Two steps of one batch ran at about one speed, so their ratio tests the parts in which they differ.
+
+        A step alone cannot: `speed` would hide any error in what drafting and verifying add.
+        """
+        change = _CONTRAST_RATE * _clip(step.miss - last.miss)
+        if step.padded.num_tokens != last.padded.num_tokens:
+            self.verify.stretch(step.padded.num_tokens, change)
+            self.verify.stretch(last.padded.num_tokens, -change)
+        if (step.padded.drafting, step.padded.depth) == (last.padded.drafting, last.padded.depth):
+            return
+        level_tokens = max(step.padded.drafting, last.padded.drafting) * self.topk
+        curves = self.first_level, self.further_level
+        for curve, share, last_share in zip(curves, step.level_shares, last.level_shares, strict=True):
+            more = share - last_share
+            curve.stretch(level_tokens, change * more / (more**2 + _SMALL_SHARE**2))
+
+    def _verifying(self, load: Load, padded: Load) -> float:
+        overhead = self.per_request * load.requests
+        attention = load.context * (self.per_key + self.per_pair * load.num_tokens / load.requests)
+        return self.verify.at(padded.num_tokens) + overhead + attention
 
     def _drafting(self, padded: Load) -> tuple[float, float]:
         """The time of the first level, and of all other drafting."""
@@ -187,3 +217,7 @@ class CostModel:
             spare = np.maximum.accumulate(num_tokens - batch_sizes)
             self._by_requests[requests] = _Graphs(large_enough, np.append(num_tokens, 0), spare)
         return self._by_requests[requests]
+
+
+def _clip(miss: float) -> float:
+    return max(-_OUTLIER, min(miss, _OUTLIER))

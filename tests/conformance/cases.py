@@ -19,7 +19,7 @@ from pdspec.core.config import (
     TreeShape,
 )
 from pdspec.core.request import Request, Sampling
-from tests.support import formats, heads, mtp, networks
+from tests.support import blocks, formats, heads, mtp, networks
 from tests.support.checkpoints import random_model, save
 from tests.support.client import random_prompt
 
@@ -62,6 +62,16 @@ def eagle3(case, folder):
     config = HEAD_LAYER | {"draft_vocab_size": 231, "eagle_aux_hidden_state_layer_ids": [0, 2, 4], "sliding_window": 6}
     tensors = heads.random_tensors(HEAD_LAYER, "midlayer", True, (), 231, SIZES["hidden_size"])
     return heads.save_head(folder, config, tensors)
+
+
+def block(layout, layers=(), **options):
+    """A random block drafter. It is accepted as a random head is."""
+
+    def write(case, folder):
+        own = HEAD_LAYER | {"model_type": "qwen3", "num_hidden_layers": 2} | dict(layers)
+        return blocks.write(folder, blocks.config_of(layout, own, entering=(2, 0), **options))
+
+    return write
 
 
 OWN_MTP = "in the target's checkpoint"  # this and the next are in place of a function that writes a draft
@@ -111,6 +121,8 @@ MOSTLY_SLIDING = {
     "layer_types": ["sliding_attention"] * 2 + ["full_attention", "sliding_attention"],
 }
 GEMMA = MOSTLY_SLIDING | {"query_pre_attn_scalar": 40, "tie_word_embeddings": False}
+SLIDING_BLOCKS = {"sliding_window": 6, "layer_types": ["sliding_attention"] * 2}
+RECURRENT_DSPARK = blocks.DSPARK | {"markov_head_type": "rnn"}
 # Each of two or three ranks has whole groups of 64, while the last group of the hidden size is partial.
 WHOLE_GROUPS = {"intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 2}
 KV_SCALES = {
@@ -205,6 +217,9 @@ CASES = {
     "ministral": Case("ministral", MOSTLY_SLIDING, first_layer),
     "eagle": Case("granite", GRANITE | {"tie_word_embeddings": True}, eagle),
     "eagle3": Case("gemma3_text", GEMMA | {"tie_word_embeddings": True}, eagle3),
+    "dflash": Case("ministral", MOSTLY_SLIDING, block("z-lab", SLIDING_BLOCKS)),
+    "dflash2": Case("qwen3", {"num_hidden_layers": 2}, block("z-lab", **blocks.DFLASH2)),
+    "dspark": Case("qwen3_moe", QWEN_MOE, block("speculators", draft_vocab_size=231, **RECURRENT_DSPARK)),
     "int4": Case("llama", WHOLE_GROUPS | {"num_hidden_layers": 4}, eagle3, quantization="int4"),
     "int8": Case("llama", WHOLE_GROUPS | BIASES | {"tie_word_embeddings": True}, eagle, quantization="int8"),
     "awq": Case("qwen2", formats.SIZES, write_target=formats.writer("awq")),

@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 
-from tests.support import checkpoints, heads
+from tests.support import blocks, checkpoints, heads
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -22,9 +22,9 @@ def device():
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """A small random target, a noisy copy of it, and an EAGLE-3 head.
+    """A small random target, a noisy copy of it, an EAGLE-3 head and two block drafters.
 
-    The head is random too. It is accepted at high temperatures, where the noise that it shares with the target decides.
+    Those three are random too. They are accepted at high temperatures, where the noise shared with the target decides.
     """
     folder = tmp_path_factory.mktemp("models")
     sizes = {"num_hidden_layers": 3, "max_position_embeddings": 96}
@@ -35,6 +35,8 @@ def models(tmp_path_factory):
         "EAGLE3": heads.save_head(
             folder / "head", config, heads.random_tensors(heads.LAYER, "midlayer", True, draft_vocab=200)
         ),
+        "DFLASH": blocks.write(folder / "dflash", blocks.config_of("z-lab")),
+        "DSPARK": blocks.write(folder / "dspark", blocks.config_of("DeepSpec", **blocks.DSPARK)),
     }
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pdspec.device.request_states import RequestStates
+from pdspec.kernels.native.indexing import NativeIndexing
 from pdspec.spec.drafters.eagle import drafter
 from pdspec.spec.head_drafter import HeadDrafter
 from tests.support import language
@@ -47,17 +47,14 @@ def test_a_trained_head_is_accepted(expected):
 @pytest.mark.parametrize("fault", ["shifted token", "wrong layer", "stale hidden state"])
 def test_each_silent_fault_fails_that_test(learned, tree, monkeypatch, fault):
     extend = HeadDrafter.extend
-    causal_batch = RequestStates.causal_batch
+    lay_out = NativeIndexing.lay_out_draft_extend
     parse_head = drafter.parse_head
 
-    def with_earlier_token(self, verified, num_tokens):
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                RequestStates,
-                "causal_batch",
-                lambda s, run, _, at: causal_batch(s, run, s.tokens[run.req_indices, at], at),
-            )
-            return extend(self, verified, num_tokens)
+    def with_earlier_token(self, *arguments):
+        layout = lay_out(self, *arguments)
+        batch = layout.forward_batch
+        batch.tokens.copy_(self._states.tokens[batch.req_indices, batch.positions])
+        return layout
 
     def with_earlier_hidden_state(self, verified, num_tokens):
         return extend(self, verified._replace(outputs=tuple(x.roll(1, 0) for x in verified.outputs)), num_tokens)
@@ -68,10 +65,10 @@ def test_each_silent_fault_fails_that_test(learned, tree, monkeypatch, fault):
 
     if fault == "wrong layer":
         monkeypatch.setattr(drafter, "parse_head", with_layers_one_lower)
+    elif fault == "shifted token":
+        monkeypatch.setattr(NativeIndexing, "lay_out_draft_extend", with_earlier_token)
     else:
-        monkeypatch.setattr(
-            HeadDrafter, "extend", with_earlier_token if fault == "shifted token" else with_earlier_hidden_state
-        )
+        monkeypatch.setattr(HeadDrafter, "extend", with_earlier_hidden_state)
     with colocated(learned, tree) as cluster:
         counts = steps(cluster)
     assert not accepts_well(counts)

@@ -86,7 +86,7 @@ def test_a_draft_model_runs_as_deep_as_pays_rests_when_it_does_not_and_comes_bac
     assert usual(drafting(budget, FADING, 200, 1, falls_behind)) == 2
     resting = drafting(budget, USELESS, 6000, 1, falls_behind)[100:]
     assert 0 < sum(map(bool, resting)) < 0.01 * len(resting)
-    assert all(drafting(budget, GOOD, 1200, 1, falls_behind)[-100:])
+    assert drafting(budget, GOOD, 1200, 1, falls_behind)[-100:].count(0) <= 1
 
 
 @pytest.mark.parametrize(("first", "further", "depth"), [(0.3, 0.005, 4), (0.05, 0.2, 2), (2.0, 0.005, 0)])
@@ -100,8 +100,8 @@ def test_a_step_with_no_shallow_graph_drafts_to_full_depth_only_if_that_pays():
 
     assert usual(depths([0.5, 0.1], False)) == 1
     assert usual(depths([0.5, 0.1], True)) == 0
-    assert set(depths([0.9, 0.6, 0.2], False)) == {1, 4}
-    assert set(depths([0.9, 0.6, 0.2], True)) == {4}
+    assert usual(depths([0.9, 0.6, 0.2], False)) == 1
+    assert usual(depths([0.9, 0.6, 0.2], True)) == 4
 
 
 @pytest.mark.parametrize("requests", [1, 32])
@@ -116,7 +116,7 @@ def test_warm_up_samples_and_probes_leave_a_poor_draft_model_close_to_no_specula
 
 def test_a_draft_model_is_dropped_soon_after_its_text_changes():
     budget = Budget(with_levels(0.3, 0.01), [1, 2, 3, 4])
-    assert all(drafting(budget, GOOD, 200))
+    assert usual(drafting(budget, GOOD, 200)) == 4
     assert sum(map(bool, drafting(budget, USELESS, 400))) < 90
 
 
@@ -140,10 +140,28 @@ def test_a_few_requests_do_not_make_a_large_graph_draft(graphs, depth):
     assert drafts.tolist() == [bool(depth)] * 2
 
 
+@pytest.mark.parametrize(("first_level", "draft_token"), [(0.45, 0.0), (0.1, 0.35)], ids=["drafting", "verifying"])
+def test_a_draft_model_that_pays_only_by_wrong_costs_is_found_out(first_level, draft_token):
+    """Every step would be dearer than predicted by one factor, which looks like a slower machine."""
+    costs = CostModel(Curve([1, 2], [1.0, 1.0]), Curve([1], [0.1]))
+    budget = Budget(costs, [1])
+    generator = random.Random(0)
+    drafts = []
+    for _ in range(500):
+        (verified,) = budget.allocate(padded([[0.3] if any(drafts[-1:]) else []]), 0).tolist()
+        drafts.append(not budget.rests(1) and budget.choose_depth(Load(1, 1), np.zeros(1), np.full(1, 500))[1][0])
+        if budget.sampling_acceptance:
+            budget.add_acceptance_samples(padded([[], [0.3]])[None])
+        seconds = (1 + first_level * drafts[-1] + draft_token * verified) * generator.uniform(0.97, 1.03)
+        costs.observe(Load(1, 1 + verified, 0, int(drafts[-1]), 1), seconds)
+    assert all(drafts[:50])
+    assert np.mean(drafts[300:]) < 0.2
+
+
 def test_live_steps_refit_the_first_level_apart_from_the_others():
     costs = with_levels(0.3, 0.3)
     generator = random.Random(0)
-    for _ in range(20000):
+    for _ in range(500):
         depth = generator.choice([0, 1, 4])
         seconds = 1 + 0.6 + 0.1 * (depth - 1) if depth else 1
         costs.observe(Load(1, 1, drafting=int(depth > 0), depth=depth), seconds)

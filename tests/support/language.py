@@ -5,9 +5,11 @@ A draft is given the newest letter, and can see the one before it only through t
 
 import json
 import random
+import shutil
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support import checkpoints
 
@@ -55,6 +57,18 @@ def train_target(folder):
         optimizer.zero_grad()
     checkpoints.save(folder, model)
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+
+
+def with_signed_norm(folder, learned):
+    """A copy of the target with the same logits, in which the two sides of the final norm are far apart."""
+    shutil.copytree(learned, folder)
+    weights = load_file(f"{learned}/model.safetensors")
+    save_file(flip_norm_signs(weights), folder / "model.safetensors", {"format": "pt"})
+
+
+def flip_norm_signs(weights):
+    signs = torch.randint(2, weights["model.norm.weight"].shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return weights | {name: weights[name] * signs for name in ("model.norm.weight", "lm_head.weight")}
 
 
 def write_prompts(path, count):

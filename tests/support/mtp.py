@@ -155,11 +155,7 @@ def train_toy(folder, learned, model_type):
 
     weights = {name: torch.zeros_like(tensor) for name, tensor in target.state_dict().items()}  # Qwen2 has biases
     weights |= load_file(Path(learned, "model.safetensors"))
-    # These signs change no logit, but set the two sides of the final norm far apart.
-    signs = torch.randint(2, (target.config.hidden_size,)) * 2 - 1
-    for name in ("model.norm.weight", "lm_head.weight"):
-        weights[name] = weights[name] * signs
-    target.load_state_dict(weights)
+    target.load_state_dict(language.flip_norm_signs(weights))
 
     _fit(oracle)
     checkpoints.save(folder, target, torch.float32)

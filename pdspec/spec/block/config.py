@@ -61,7 +61,8 @@ def is_block_draft(raw: Mapping[str, Any], names: Set[str]) -> bool:
     if "hidden_norm.weight" in names:
         return True
     options = read_options(raw).raw
-    return "block_size" in options and "mask_token_id" in options and not any("midlayer." in name for name in names)
+    is_eagle3 = any(".hidden_norm." in name for name in names)
+    return "block_size" in options and "mask_token_id" in options and not is_eagle3
 
 
 def has_dspark_heads(raw: Mapping[str, Any], names: Set[str]) -> bool:

@@ -65,14 +65,14 @@ class _Convolution(Layer):
     def __init__(self, hidden_size: int, block_size: int, sizes: _Sizes) -> None:
         super().__init__()
         self._block_size = block_size
-        self._taps = sizes.conv_kernel_size
+        self._width = sizes.conv_kernel_size
         self._groups = hidden_size // sizes.conv_group_size
-        self.base_kernel = nn.Parameter(torch.empty(2, self._taps, hidden_size))
-        self.kernel_projection = ReplicatedLinear(hidden_size, 2 * self._taps * self._groups)
+        self.base_kernel = nn.Parameter(torch.empty(2, self._width, hidden_size))
+        self.kernel_projection = ReplicatedLinear(hidden_size, 2 * self._width * self._groups)
 
     def kernels_for(self, x: Tensor) -> tuple[Tensor, ...]:
-        """The input's and the output's, each [blocks, block size, taps, hidden_size]."""
-        by_group = self.kernel_projection(x).view(-1, self._block_size, 2, self._taps, self._groups, 1)
+        """The input's and the output's, each [blocks, block size, kernel size, hidden_size]."""
+        by_group = self.kernel_projection(x).view(-1, self._block_size, 2, self._width, self._groups, 1)
         weights: Tensor = self.base_kernel.unflatten(2, (self._groups, -1)) + by_group
         return weights.flatten(4).unbind(2)
 
@@ -80,8 +80,8 @@ class _Convolution(Layer):
         """`x` is [blocks * block size, hidden_size]. Rows before a block count as zero."""
         blocks = x.view(-1, self._block_size, x.shape[1])
         filtered = kernel[:, :, 0] * blocks
-        for tap in range(1, min(self._taps, self._block_size)):
-            filtered += kernel[:, :, tap] * functional.pad(blocks[:, :-tap], (0, 0, tap, 0))
+        for back in range(1, min(self._width, self._block_size)):
+            filtered += kernel[:, :, back] * functional.pad(blocks[:, :-back], (0, 0, back, 0))
         return filtered.flatten(0, 1)
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 
+from pdspec.spec.block.config import is_block_draft
 from pdspec.spec.drafter import DraftFiles
 from pdspec.spec.drafters.eagle.config import detect_algorithm, parse_head
 from pdspec.spec.drafters.eagle.heads import Eagle, Eagle3
@@ -41,4 +42,6 @@ class EagleDraft(HeadDraft):
 
     @classmethod
     def recognise(cls, files: DraftFiles) -> str | None:
+        if is_block_draft(files.raw, files.names):  # it has an fc too
+            return None
         return detect_algorithm(files.raw, files.names, files.target.config)
