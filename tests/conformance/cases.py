@@ -122,6 +122,7 @@ MOSTLY_SLIDING = {
 }
 GEMMA = MOSTLY_SLIDING | {"query_pre_attn_scalar": 40, "tie_word_embeddings": False}
 SLIDING_BLOCKS = {"sliding_window": 6, "layer_types": ["sliding_attention"] * 2}
+WIDE_DFLASH2 = blocks.DFLASH2 | {"selector_top_k": 240}  # or the tokens that the noise picks would be no candidates
 RECURRENT_DSPARK = blocks.DSPARK | {"markov_head_type": "rnn"}
 # Each of two or three ranks has whole groups of 64, while the last group of the hidden size is partial.
 WHOLE_GROUPS = {"intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 2}
@@ -218,7 +219,7 @@ CASES = {
     "eagle": Case("granite", GRANITE | {"tie_word_embeddings": True}, eagle),
     "eagle3": Case("gemma3_text", GEMMA | {"tie_word_embeddings": True}, eagle3),
     "dflash": Case("ministral", MOSTLY_SLIDING, block("z-lab", SLIDING_BLOCKS)),
-    "dflash2": Case("qwen3", {"num_hidden_layers": 2}, block("z-lab", **blocks.DFLASH2)),
+    "dflash2": Case("qwen3", {"num_hidden_layers": 2}, block("z-lab", **WIDE_DFLASH2)),
     "dspark": Case("qwen3_moe", QWEN_MOE, block("speculators", draft_vocab_size=231, **RECURRENT_DSPARK)),
     "int4": Case("llama", WHOLE_GROUPS | {"num_hidden_layers": 4}, eagle3, quantization="int4"),
     "int8": Case("llama", WHOLE_GROUPS | BIASES | {"tie_word_embeddings": True}, eagle, quantization="int8"),

@@ -11,12 +11,13 @@ from pdspec.engine import offline
 from pdspec.kernels.native import NativeKernels
 from pdspec.launch.cli import main
 from pdspec.models.registry import families
+from pdspec.scheduling.scheduler import Scheduler
 from pdspec.spec.block.drafter import BlockDrafter
 from pdspec.spec.head_drafter import HeadDrafter
 from tests.support import blocks, language, mtp
 from tests.support.client import generate_body
 from tests.support.cluster import PLAIN, colocated, make_config, split
-from tests.support.offline import start
+from tests.support.offline import start, steps_of
 
 PROMPTS = language.prompts(12, seed=1, longest=34)
 TOKENS = 21
@@ -99,23 +100,33 @@ def test_steps_are_equal_split_and_colocated_cold_and_warm(toy, expected, topolo
         assert [info["cached_tokens"] for info in warm] == [(len(prompt) - 1) // 4 * 4 for prompt in PROMPTS]
 
 
-def test_acceptance_is_equal_after_preemption(toy):
-    """A pre-empted request's next step verifies nothing, so this counts the steps that do."""
+def test_acceptance_is_equal_after_preemption(toy, monkeypatch):
+    """Pre-emption moves where steps begin. So each full tree is compared with a new request's at the same place."""
 
-    def run(pool_tokens):
-        config = make_config(toy.target, f"{toy.tree} --page-size 4 --max-total-tokens {pool_tokens}")
-        engine, _ = start(config, NativeKernels(1))
-        prompts = [tuple(language.ids_of(prompt[:6])) for prompt in PROMPTS]
-        requests = ((str(i), Request(prompt, len(prompt), Sampling(50))) for i, prompt in enumerate(prompts))
-        events = list(offline.generate(engine, requests))
-        lengths = [len(event.tokens) for event in events if event.num_draft_tokens and not event.finished]
-        return sum(lengths) / len(lengths), engine.stats.preemptions
+    def engine_with(flags):
+        return start(make_config(toy.target, f"{toy.tree} --page-size 4 {flags}"), NativeKernels(1))[0]
 
-    roomy, never = run(2048)
-    cramped, preemptions = run(128)
-    assert never == 0 < preemptions
-    assert cramped == pytest.approx(roomy, abs=0.05)
-    assert cramped > GOOD
+    def noted(self, sequence):
+        preempted.add(sequence.id)
+        preempt(self, sequence)
+
+    preempted = set()
+    preempt = Scheduler.preempt
+    monkeypatch.setattr(Scheduler, "preempt", noted)
+    cramped = engine_with("--max-total-tokens 128")
+    texts = [tuple(language.ids_of(prompt[:6])) for prompt in PROMPTS]
+    requests = [(str(index), Request(text, len(text), Sampling(50))) for index, text in enumerate(texts)]
+    verified = []  # the text before each step, and the step's tokens
+    for event in offline.generate(cramped, requests):
+        if event.id in preempted and event.num_draft_tokens == 5 and not event.finished:
+            verified.append((texts[int(event.id)], event.tokens))
+        texts[int(event.id)] += event.tokens
+    assert len(verified) >= 5
+    assert sum(len(tokens) for _, tokens in verified) > POOR * len(verified)
+
+    again = [Request(text[:-1], len(text) - 1, Sampling(6)) for text, _ in verified]
+    first_trees = [each[1] for each in steps_of(engine_with("--disable-radix-cache"), again)]
+    assert first_trees == [tokens for _, tokens in verified]
 
 
 def test_a_fused_tree_has_the_strengths_of_both(toy):
