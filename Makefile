@@ -37,7 +37,7 @@ $(CLIENTS)/.ready: tests/clients/requirements.txt
 	$(CLIENTS)/bin/pip install --disable-pip-version-check --quiet --requirement $<
 	@touch $@
 
-# Checkpoints written by the quantisation formats' own libraries. Their environment sees the packages of .venv too.
+# Checkpoints written by the quantisation formats' and the drafters' own libraries. Their environment sees .venv too.
 test-formats: $(DEV) $(FORMATS)/.ready
 	$(FORMATS)/bin/python -m pytest --confcutdir tests/formats tests/formats $(ARGS)
 

@@ -9,4 +9,5 @@
 - record.py corrects each drafter's acceptance probabilities, and monitor.py warns of a collapse.
 
 The draft models run on the device: drafter.py is their interface, and drafters/ has one file or folder for each.
+They share head_drafter.py (a pass for each depth) or block/ (one pass), and all grow trees with tree_search.py.
 """

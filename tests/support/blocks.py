@@ -56,7 +56,11 @@ def shapes_of(config):
         "mlp.up_proj.weight": (mlp, hidden),
         "mlp.down_proj.weight": (hidden, mlp),
     }
-    shapes = {"fc.weight": (hidden, len(aux_layers) * hidden), "hidden_norm.weight": (hidden,), "norm.weight": (hidden,)}
+    shapes = {
+        "fc.weight": (hidden, len(aux_layers) * hidden),
+        "hidden_norm.weight": (hidden,),
+        "norm.weight": (hidden,),
+    }
     if "target_layer_ids" in config:
         shapes |= {"embed_tokens.weight": (VOCAB, hidden), "lm_head.weight": (VOCAB, hidden)}
     if vocab < VOCAB:

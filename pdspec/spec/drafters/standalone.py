@@ -31,7 +31,7 @@ class StandaloneDraft(Draft):
     def __init__(self, files: DraftFiles, algorithm: str) -> None:
         super().__init__(files, algorithm)
         if files.settings.token_map:
-            log.info("No effect, as it is for EAGLE-1 and 2 heads: --speculative-token-map")
+            log.info("No effect, as a standalone draft keeps its whole vocabulary: --speculative-token-map")
         self.config = parse_config(files.raw)
         vocab_size = self.config.vocab_size
         target_vocab_size = files.target.config.vocab_size
