@@ -25,7 +25,8 @@ _PROBE_SHARE = 0.005  # of the time, for checking on a draft model that has been
 _PROBE_STEPS = 4  # that a probe can pay for before it starts, if it must first catch up
 _PAUSE_EVERY = 8  # steps, at the most often
 _PAUSE_SHARE = 0.005  # of the time, that may be lost by pausing a draft model that pays, to see what it costs
-# What trees add to the host's work, which a step's measured time leaves out: seconds, or a share of the step if more.
+# What trees add to the host's work, which a step's measured time leaves out.
+# It is so many seconds, or this share of their requests' part of the step if that is more.
 _HOST_SECONDS = 2e-4
 _HOST_SHARE = 0.03
 _HORIZON = 128  # the tokens over which catching up must pay for itself
@@ -108,7 +109,8 @@ class Budget:
             # Entry n of these is for verifying the n + 1 likeliest candidates of the batch.
             expected = candidates[order].cumsum()
             seconds = self.costs.with_more_tokens(without_drafts, np.arange(1, len(order) + 1))
-            extra_seconds = np.maximum(seconds - base_seconds, 0) + self._host_seconds(base_seconds)
+            trees = np.count_nonzero(is_candidate[:, 0])
+            extra_seconds = np.maximum(seconds - base_seconds, 0) + self._host_seconds(base_seconds, trees / requests)
             rate = self._tokens_per_second(plain)
             net_gain = expected - rate * extra_seconds
             best = int(net_gain.argmax())
@@ -201,10 +203,10 @@ class Budget:
         speedup = self._speedup(plain)
         return plain.requests * max(speedup.tokens / speedup.time, 1) / self.costs.seconds(plain)
 
-    def _host_seconds(self, step_seconds: float) -> float:
+    def _host_seconds(self, step_seconds: float, share_with_trees: float) -> float:
         if self._overlap:
             return 0.0
-        return max(_HOST_SECONDS, _HOST_SHARE * step_seconds)
+        return max(_HOST_SECONDS, _HOST_SHARE * share_with_trees * step_seconds)
 
     def _sample_is_due(self, plain: Load) -> bool:
         speedup = self._speedup(plain)
@@ -232,7 +234,7 @@ class Budget:
         saved = self._saved_seconds(self._samples, plain, able).tolist()
         first, further = self.costs.level_seconds(plain._replace(drafting=able))
         plain_seconds = self.costs.seconds(plain)
-        fixed = first + self._host_seconds(plain_seconds)
+        fixed = first + self._host_seconds(plain_seconds, able / plain.requests)
         gains = {0: 0.0}
         for depth, seconds in zip(self.depths, saved, strict=True):
             gains[depth] = seconds - fixed - (depth - 1) * further
@@ -262,7 +264,8 @@ class Budget:
             catch_up_seconds = float(self.costs.catch_up_seconds(draft_backlogs[drafting])[0])
         count = int(np.count_nonzero(drafting))
         tree_seconds = self._tree_seconds(plain, count, self.depths[-1])
-        tree_seconds += 2 * self._host_seconds(self.forecast.seconds)  # one step grows the trees, and one verifies them
+        host_seconds = self._host_seconds(self.forecast.seconds, count / plain.requests)
+        tree_seconds += 2 * host_seconds  # one step grows the trees, and one verifies them
         probe_seconds = catch_up_seconds + tree_seconds
         self._probe_price = probe_seconds
         if catch_up_seconds:

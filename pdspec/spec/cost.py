@@ -60,7 +60,7 @@ class Curve:
 
     def stretch(self, num_tokens: int, log_factor: float) -> None:
         """Scales the points around `num_tokens`, each as far as it counts there."""
-        if not (num_tokens and log_factor and self.num_tokens):
+        if not (num_tokens and self.num_tokens):
             return
         for point, weight in self._neighbours(min(num_tokens, self.num_tokens[-1])):
             self.seconds[point] *= math.exp(log_factor * weight)

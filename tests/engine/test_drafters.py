@@ -1,4 +1,4 @@
-"""MTP layers and block drafters that predict their toy target. Faults here leave the text right, so these count steps."""
+"""MTP layers and block drafters that predict a toy target. Faults here leave the text right, so these count steps."""
 
 import dataclasses
 import functools

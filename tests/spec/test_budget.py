@@ -86,7 +86,8 @@ def test_a_draft_model_runs_as_deep_as_pays_rests_when_it_does_not_and_comes_bac
     assert usual(drafting(budget, FADING, 200, 1, falls_behind)) == 2
     resting = drafting(budget, USELESS, 6000, 1, falls_behind)[100:]
     assert 0 < sum(map(bool, resting)) < 0.01 * len(resting)
-    assert drafting(budget, GOOD, 1200, 1, falls_behind)[-100:].count(0) <= 1
+    back = drafting(budget, GOOD, 2200, 1, falls_behind)[-1000:]
+    assert back.count(0) <= 0.015 * len(back)  # a pause loses about half of a step's time, so this is under 1%
 
 
 @pytest.mark.parametrize(("first", "further", "depth"), [(0.3, 0.005, 4), (0.05, 0.2, 2), (2.0, 0.005, 0)])
