@@ -1,5 +1,6 @@
 import random
 import statistics
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -87,7 +88,13 @@ def test_a_draft_model_runs_as_deep_as_pays_rests_when_it_does_not_and_comes_bac
     resting = drafting(budget, USELESS, 6000, 1, falls_behind)[100:]
     assert 0 < sum(map(bool, resting)) < 0.01 * len(resting)
     back = drafting(budget, GOOD, 2200, 1, falls_behind)[-1000:]
-    assert back.count(0) <= 0.015 * len(back)  # a pause loses about half of a step's time, so this is under 1%
+    assert (0, 0) not in pairwise(back)
+
+    def speed(depths):
+        seconds = sum(costs.seconds(Load(1, 1 + depth, 0, int(depth > 0), depth)) for depth in depths)
+        return sum(1 + sum(GOOD[:depth]) for depth in depths) / seconds
+
+    assert speed(back) > 0.99 * speed([depth for depth in back if depth])  # the pauses that refit the costs
 
 
 @pytest.mark.parametrize(("first", "further", "depth"), [(0.3, 0.005, 4), (0.05, 0.2, 2), (2.0, 0.005, 0)])
