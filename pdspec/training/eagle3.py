@@ -10,7 +10,7 @@ from pdspec.core.model_config import ModelConfig
 from pdspec.spec.drafters.eagle.config import LAYER_IDS
 from pdspec.training.export import layer_settings, write_draft
 from pdspec.training.responses import Response
-from pdspec.training.trainable import MLP, Projections, Setup, TrainableDraft, Unrolled, rotate
+from pdspec.training.trainable import MLP, Projections, Setup, TrainableDraft, Unrolled, attention_weights, rotate
 
 
 class _Layer(nn.Module):
@@ -101,7 +101,7 @@ class TrainableEagle3(TrainableDraft):
 
         scores = torch.einsum("hrgd,shd->hrgs", q, extended.keys).masked_fill(masked[:, None, :], -torch.inf)
         own_scores = [(q * own_entries(kv.keys)).sum(-1, keepdim=True) for kv in drafted]
-        probabilities = torch.cat([scores, *own_scores], -1).softmax(-1)
+        probabilities = attention_weights(torch.cat([scores, *own_scores], -1))
         weights, *own_weights = probabilities.split([len(extended.keys)] + [1] * len(drafted), -1)
 
         attended = torch.einsum("hrgs,shd->hrgd", weights, extended.values)

@@ -13,6 +13,8 @@ from pdspec.layers.rope import rope_table
 from pdspec.training.responses import Response
 from pdspec.training.target import Target
 
+_NEGLIGIBLE = 20  # how far a score is under the best, once its weight is lost in float32
+
 
 class Setup(NamedTuple):
     """What the target and its responses decide about a draft."""
@@ -96,6 +98,12 @@ class MLP(nn.Module):
         gate = functional.silu(self.gate_proj(x))
         update: Tensor = self.down_proj(gate * self.up_proj(x))
         return update
+
+
+def attention_weights(scores: Tensor) -> Tensor:
+    """A softmax whose negligible weights are zero. As subnormal numbers they would halve some CPUs' speed."""
+    least = scores.detach().amax(-1, keepdim=True) - _NEGLIGIBLE
+    return scores.masked_fill(scores < least, -torch.inf).softmax(-1)
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
