@@ -24,9 +24,16 @@ class Calibration {
     float surprise = 0.f;  // hits, less those that the drafter expected
   };
 
+  // All the bins of the root's children, or of deeper tokens.
+  struct Total {
+    float claimed = 0.f;
+    float hits = 0.f;
+  };
+
   static int bin(float given, int parent);
 
   std::array<Bin, 2 * kBins> bins_;  // the root's children, then deeper tokens
+  std::array<Total, 2> totals_;
 };
 
 }  // namespace pdspec

@@ -112,6 +112,8 @@ class Step:
 
         if (drafter := self._drafter) and shape.num_extend_tokens:
             leaves = shape.phase is Phase.PROMPT  # only then may a request's pages move to another worker
+            kv_only = not (leaves or shape.drafting)
+            is_plain = kv_only and shape.num_tokens == shape.requests
             verified = Verified(
                 batch.req_indices,
                 batch.num_scheduled_tokens,
@@ -119,7 +121,8 @@ class Step:
                 accepted,
                 root_indices,
                 outputs,
-                kv_only=not (leaves or shape.drafting),
+                kv_only,
+                forward_batch._replace(tokens=samples) if is_plain else None,
             )
             last_hidden = drafter.extend(verified, shape.num_extend_tokens)
             if leaves:

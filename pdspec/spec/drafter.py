@@ -12,7 +12,7 @@ from pdspec.core.config import DraftConfig, TreeShape
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.identity import Identified
 from pdspec.core.model_config import ModelConfig
-from pdspec.device.batch import Accepted, Trees
+from pdspec.device.batch import Accepted, ForwardBatch, Trees
 from pdspec.device.request_states import RequestStates
 from pdspec.kernels.interface import Kernels
 from pdspec.layers.base import Network
@@ -29,6 +29,9 @@ class Verified(NamedTuple):
     root_indices: Tensor
     outputs: tuple[Tensor, ...]  # of the target's forward pass, each [tokens, hidden_size]
     kv_only: bool = False  # whether nothing will use the last hidden states, so that `extend` may return any
+    # Of a `kv_only` step with one token for each request: the target's own batch, with the tokens that it sampled.
+    # Its rows are those of `outputs`, so an extend needs no other layout.
+    plain_batch: ForwardBatch | None = None
 
 
 class Drafter(Protocol):

@@ -89,6 +89,9 @@ class HeadDrafter(TreeDrafter):
     def extend(self, verified: Verified, num_tokens: int) -> Tensor:
         last_hidden, *aux_hidden_states = verified.outputs
         target_states = aux_hidden_states or [last_hidden]
+        if verified.plain_batch:
+            self._extend_kv_pass(verified.plain_batch, *target_states)
+            return last_hidden
         run = self._extend_kv_pass if verified.kv_only else self._extend_pass
         layout = self._indexing.lay_out_draft_extend(
             verified.req_indices, verified.num_scheduled_tokens, verified.accepted, verified.root_indices, num_tokens

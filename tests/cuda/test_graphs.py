@@ -22,7 +22,7 @@ from tests.support.client import random_prompt
 from tests.support.costs import fix_costs
 from tests.support.offline import joined, longest_step, make_requests, small_config, start, steps_of, with_device
 
-drafters = pytest.mark.parametrize("drafter", [None, "EAGLE3", "STANDALONE", "DSPARK"])
+drafters = pytest.mark.parametrize("drafter", [None, "EAGLE3", "STANDALONE", "DFLASH", "DSPARK"])
 
 
 @pytest.fixture

@@ -65,11 +65,11 @@ def test_each_silent_fault_fails_that_test(learned, tree, monkeypatch, fault):
 
     if fault == "wrong layer":
         monkeypatch.setattr(drafter, "parse_head", with_layers_one_lower)
-    elif fault == "shifted token":
-        monkeypatch.setattr(NativeIndexing, "lay_out_draft_extend", with_earlier_token)
-    else:
+    elif fault == "stale hidden state":
         monkeypatch.setattr(HeadDrafter, "extend", with_earlier_hidden_state)
     with colocated(learned, tree) as cluster:
+        if fault == "shifted token":  # only now, or the launch check would find it
+            monkeypatch.setattr(NativeIndexing, "lay_out_draft_extend", with_earlier_token)
         counts = steps(cluster)
     assert not accepts_well(counts)
 

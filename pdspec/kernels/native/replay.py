@@ -92,6 +92,7 @@ class Replayed:
         self._launcher = launcher
         self._forward = forward
         self._capacity = 0
+        self._viewed_tokens = -1
         self._eager = False
 
     def __call__(self, batch: ForwardBatch, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -101,10 +102,13 @@ class Replayed:
             self._record(arguments, max(_LEAST_CAPACITY, num_tokens + num_tokens // 4))
         if self._eager:
             return self._forward(batch, *tensors)
-        for fixed, argument in zip(self._inputs, arguments, strict=True):
-            fixed[:num_tokens] = argument
+        if num_tokens != self._viewed_tokens:  # a view takes as long to make as to fill
+            self._input_views = [fixed[:num_tokens] for fixed in self._inputs]
+            self._output_views = tuple(output[:num_tokens] for output in self._outputs)
+            self._viewed_tokens = num_tokens
+        torch._foreach_copy_(self._input_views, arguments)
         self._launcher.cpu.replay(self._program, num_tokens)
-        return tuple(output[:num_tokens] for output in self._outputs)
+        return self._output_views
 
     def _record(self, arguments: list[Tensor], capacity: int) -> None:
         tape = _Tape()

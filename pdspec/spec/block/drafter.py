@@ -115,11 +115,15 @@ class BlockDrafter:
         """Its KV is always level with the target's."""
 
     def extend(self, verified: Verified, num_tokens: int) -> Tensor:
-        layout = self._indexing.lay_out_draft_extend(
-            verified.req_indices, verified.num_scheduled_tokens, verified.accepted, verified.root_indices, num_tokens
-        )
-        inputs = (verified.outputs[index].index_select(0, layout.target_indices) for index in self._inputs)
-        self._extend_pass(layout.forward_batch, *inputs)
+        batch = verified.plain_batch
+        inputs = [verified.outputs[index] for index in self._inputs]
+        if not batch:
+            req_indices, num_scheduled_tokens, _, accepted, root_indices, *_ = verified
+            batch, target_indices, _ = self._indexing.lay_out_draft_extend(
+                req_indices, num_scheduled_tokens, accepted, root_indices, num_tokens
+            )
+            inputs = [states.index_select(0, target_indices) for states in inputs]
+        self._extend_pass(batch, *inputs)
         return self._no_hidden
 
     def store(self, req_indices: Tensor, last_hidden: Tensor) -> None:
