@@ -28,7 +28,8 @@ _PAUSE_SHARE = 0.005  # of the time, that may be lost by pausing a draft model t
 # What trees add to the host's work, which a step's measured time leaves out.
 # It is so many seconds, or this share of their requests' part of the step if that is more.
 _HOST_SECONDS = 2e-4
-_HOST_SHARE = 0.03
+_HOST_SHARE = 0.05
+_FORECAST_LASTS = 16  # plain steps of one batch size
 _HORIZON = 128  # the tokens over which catching up must pay for itself
 _SMOOTHING = 0.05  # the weight of the latest step in a moving mean
 
@@ -76,7 +77,9 @@ class Budget:
         self._choice = _Choice(self.depths[-1] if depths else 0)
         self._weighed: tuple[int, int] | None = None  # the requests that it was made for, and how many could draft
         self._size_class = 0  # of the latest batch
-        self._since_sample = 0  # steps
+        self._plain_requests = 0  # of the forecast, if it is for a step with only a token for each
+        self._since_forecast = 0  # steps
+        self._since_sample = 0
         self._since_pause = 0
         self._drafting_seconds = 0.0  # in the latest step
         self._probed: tuple[Load, int] | None = None  # the latest probe's step, and how many requests drafted
@@ -121,12 +124,19 @@ class Budget:
                 saved_seconds = accepted / rate - added_seconds
 
         self.forecast = StepForecast(base_seconds + added_seconds, accepted, saved_seconds)
+        self._plain_requests = 0 if accepted or num_prompt_tokens else requests
+        self._since_forecast = 0
         if not num_prompt_tokens:
-            overhead = added_seconds + self._drafting_seconds
-            speedup = self._speedup(plain)
-            speedup.tokens += _SMOOTHING * (1 + accepted / requests - speedup.tokens)
-            speedup.time += _SMOOTHING * (1 + overhead / base_seconds - speedup.time)
+            self._track_speedup(requests, accepted, (added_seconds + self._drafting_seconds) / base_seconds)
         return num_draft_tokens
+
+    def repeats_plain_step(self, requests: int) -> bool:
+        """For a decode step with no trees: whether the last forecast still holds. If not, call `allocate`."""
+        self._since_forecast += 1
+        if requests != self._plain_requests or self._drafting_seconds or self._since_forecast > _FORECAST_LASTS:
+            return False
+        self._track_speedup(requests, 0.0, 0.0)
+        return True
 
     def rests(self, requests: int) -> bool:
         """Whether the draft model sits out the next step, whatever it holds. If not, call `choose_depth`."""
@@ -198,6 +208,11 @@ class Budget:
 
     def _speedup(self, plain: Load) -> _Speedup:
         return self._speedups[_size_class(plain.requests)]
+
+    def _track_speedup(self, requests: int, accepted: float, added_share: float) -> None:
+        speedup = self._speedups[_size_class(requests)]
+        speedup.tokens += _SMOOTHING * (1 + accepted / requests - speedup.tokens)
+        speedup.time += _SMOOTHING * (1 + added_share - speedup.time)
 
     def _tokens_per_second(self, plain: Load) -> float:
         speedup = self._speedup(plain)

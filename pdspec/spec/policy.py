@@ -40,8 +40,11 @@ class Speculation:
         """How many of each request's proposed draft tokens to verify."""
         if not self.max_draft_tokens or not self.enabled:
             return np.zeros(len(req_indices), np.int64)
+        no_trees = not np.count_nonzero(table.tree_sizes)
+        if self.budget and no_trees and not num_prompt_tokens and self.budget.repeats_plain_step(len(req_indices)):
+            return np.zeros(len(req_indices), np.int64)
         context = int(table.computed[req_indices].sum())
-        if self.budget and not np.count_nonzero(table.tree_sizes):
+        if self.budget and no_trees:
             return self.budget.allocate(np.empty((len(req_indices), 0), np.float32), context, num_prompt_tokens)
         sizes = np.minimum(table.tree_sizes, table.max_draft_tokens)[req_indices]
         sizes = np.minimum(sizes, pool_tokens - table.longest(req_indices))

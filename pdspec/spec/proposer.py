@@ -68,6 +68,7 @@ class Proposer:
         self._ngram = NgramDrafter(ngram, max_requests, in_order=not budget) if ngram else None
         self._sampler = AcceptanceSampler(budget, self.record, self._max_draft_tokens) if budget else None
         self._latest = self.empty_proposal()  # of the last step that verified trees
+        self._blank = self.empty_proposal()  # steps with nothing to propose share its arrays
         self._lone: Sequence | None = None  # a request that has had the worker to itself so far
 
     def add_request(self, sequence: Sequence, alone: bool) -> None:
@@ -116,12 +117,13 @@ class Proposer:
             return self._latest
         began = time.perf_counter()
         table = self._table
-        proposal = self.empty_proposal()
-        table.tree_sizes[:] = 0
+        table.tree_sizes.fill(0)
         self._await_trie()
-        proposal.with_model = self._model_has_trees()
-        if not ((self._ngram and self.host.proposes) or proposal.with_model or self._refiner):
-            return proposal
+        with_model = self._model_has_trees()
+        if not ((self._ngram and self.host.proposes) or with_model or self._refiner):
+            return Proposal(self._blank.trees, self._blank.host_made, self._blank.sources, NO_REQUESTS)
+        proposal = self.empty_proposal()
+        proposal.with_model = with_model
         decoding, _ = table.active()
         req_indices = decoding[self._speculation.wanted(table, decoding)]
         if not len(req_indices):
@@ -183,7 +185,7 @@ class Proposer:
         if self._ngram:
             stays_here = ~self._table.outbound[req_indices]
             self._ngram.extend(req_indices, tokens, counts * stays_here)
-        had_trees = bool(self._speculation.needs.tree) and self._model.any_for(req_indices)
+        had_trees = proposal.with_model and self._model.any_for(req_indices)
         if had_trees:
             proposal.by_source[Source.MODEL] = self._model.trees
         if np.count_nonzero(entries.num_draft_tokens):
