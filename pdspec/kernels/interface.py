@@ -104,7 +104,7 @@ class Kernels(Protocol):
         """In place."""
 
     def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
-        """Writes the tokens' rotated keys and their values to their slots, and returns their rotated queries."""
+        """Writes the tokens' rotated keys and their values to their slots, and returns any rotated queries."""
 
     def attention(
         self,

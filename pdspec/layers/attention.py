@@ -30,8 +30,12 @@ class Attention(Layer):
         rope: RopeConfig | None,
         inputs: int | None = None,
         norm_offset: float = 0.0,
+        stores_alone: bool = False,
     ) -> None:
-        """With no `rope`, the layer has no position embedding. `inputs` defaults to the hidden size."""
+        """With no `rope`, the layer has no position embedding. `inputs` defaults to the hidden size.
+
+        `stores_alone` keeps a second copy of the key and value projections, so that `store` computes no queries.
+        """
         super().__init__()
         self.cache_spec = Paged(config.kv_heads, config.head_dim, window)
         self._config = config
@@ -41,6 +45,10 @@ class Attention(Layer):
         keys = Split(config.kv_heads, config.head_dim, Rank.kv_heads)
         projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self.qkv_proj = ColumnParallelLinear(inputs or config.hidden_size, projections, config.qkv_bias)
+        self.kv_proj = None
+        if stores_alone:
+            projections = {"k_proj": keys, "v_proj": keys}
+            self.kv_proj = ColumnParallelLinear(inputs or config.hidden_size, projections, config.qkv_bias)
         self.o_proj = RowParallelLinear(queries, config.hidden_size, config.output_bias)
         if config.qk_norm:
             self.q_norm = RMSNorm(config.head_dim, config.eps, norm_offset)
@@ -84,7 +92,7 @@ class Attention(Layer):
     def store(self, x: Tensor, cache: LayerCache) -> None:
         """Only writes the tokens' KV."""
         kv, layer, batch = cache
-        self.kernels.rope_and_store(self.qkv_proj(x), batch, self._rotary, kv, layer)
+        self.kernels.rope_and_store((self.kv_proj or self.qkv_proj)(x), batch, self._rotary, kv, layer)
 
 
 def require_heads(config: ModelConfig, ranks: int) -> None:

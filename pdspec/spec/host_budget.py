@@ -12,6 +12,7 @@ from pdspec.core.step import Ints
 _PROPOSING_SHARE = 0.005
 _WAITING_SHARE = 0.005
 _MAX_CREDIT = 0.5  # of a step: how much of past gains can be spent on losses
+_EXPOSED_COST = 2  # weighing and calibrating the trees take about as long again as the lookup
 _HIDDEN_COST = 0.05  # host time that the device hides still takes the GIL from other threads
 _LOOK_AHEAD_KEEPS = 0.5  # of the gain, where n-grams are proposed a step early
 _LONGEST_IDLE = 4  # steps. A longer wait was an interruption, and says little about the next
@@ -47,8 +48,7 @@ class HostBudget:
     def proposed(self, seconds: float) -> None:
         """Charges for the time that a lookup took."""
         cost = min(seconds, self._step_seconds)  # one interrupted call must not stop it for long
-        if self.hidden:
-            cost *= _HIDDEN_COST
+        cost *= _HIDDEN_COST if self.hidden else _EXPOSED_COST
         self._proposing_credit -= cost
 
     def gained(self, req_indices: Ints, shares: NDArray[np.float64]) -> None:

@@ -93,6 +93,19 @@ def test_rope_and_attention_on_ragged_prompts_trees_and_decodes(
         close(*(k.attention(q, batch, caches[0], 1, window) for k in both), dtype)
 
 
+def test_keys_and_values_are_stored_alike_without_queries(both, device):
+    host = make_kv(2, 1, 32, torch.bfloat16, 16)
+    batch = on_device(make_forward_batch(host, (0, 3, [0] * 20)), device, 1)
+    rotary = Rotary(rope_table(RopeConfig("default", 1e4), 32, 23).to(device), *torch.rand(2, 32, device=device), 1e-6)
+    qkv = torch.randn(20, (4 + 2 * 2) * 32).to(device, torch.bfloat16)
+    for kernels in both:
+        whole, alone = (KvCache(host.data.to(device, copy=True), host.page_table.to(device)) for _ in range(2))
+        kernels.rope_and_store(qkv, batch, rotary, whole, 0)
+        kernels.rope_and_store(qkv[:, 4 * 32 :].contiguous(), batch, rotary, alone, 0)
+        assert torch.equal(alone.data, whole.data)
+        assert not torch.equal(alone.data.cpu(), host.data)
+
+
 @pytest.mark.parametrize(("nodes", "window"), [(1, 0), (9, 0), (1, 700)])
 def test_attention_joins_the_splits_of_long_requests_among_short_ones(both, device, nodes, window):
     from pdspec.kernels.triton.worklist import share_out

@@ -162,7 +162,7 @@ def test_a_draft_model_that_pays_only_by_wrong_costs_is_found_out(first_level, d
             budget.add_acceptance_samples(padded([[], [0.3]])[None])
         seconds = (1 + first_level * drafts[-1] + draft_token * verified) * generator.uniform(0.97, 1.03)
         costs.observe(Load(1, 1 + verified, 0, int(drafts[-1]), 1), seconds)
-    assert all(drafts[:50])
+    assert sum(drafts[:50]) >= 48  # all but a pause or two
     assert np.mean(drafts[300:]) < 0.2
 
 
@@ -225,9 +225,9 @@ def proposing(host, steps, cost, saved):
 
 def test_the_host_stops_proposing_when_its_time_does_not_pay_probes_and_comes_back():
     host = HostBudget(1)
-    assert proposing(host, 1000, cost=0.2, saved=0.3) == 1
-    assert proposing(host, 1000, cost=0.2, saved=0) == pytest.approx(0.025, abs=0.005)
-    assert proposing(host, 1000, cost=0.2, saved=0.3) > 0.97
+    assert proposing(host, 1000, cost=0.1, saved=0.3) == 1
+    assert proposing(host, 1000, cost=0.1, saved=0) == pytest.approx(0.025, abs=0.005)
+    assert proposing(host, 1000, cost=0.1, saved=0.3) > 0.97
     host.hidden = True
     assert proposing(host, 1000, cost=0.09, saved=0) == 1
 

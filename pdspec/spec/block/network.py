@@ -46,7 +46,7 @@ class BlockNetwork(DraftNetwork):
         self.has_offsets = config.offsets
         self.fc = ReplicatedLinear(len(config.aux_layers) * target.config.hidden_size, layers.hidden_size)
         self.hidden_norm = RMSNorm(layers.hidden_size, layers.eps)
-        self._attentions = [Attention(layers, window, layers.rope) for window in layers.windows]
+        self._attentions = [Attention(layers, window, layers.rope, stores_alone=True) for window in layers.windows]
         self.layers = nn.ModuleList(build_layer(layers, attention) for attention in self._attentions)
         self.norm = RMSNorm(layers.hidden_size, layers.eps)
 

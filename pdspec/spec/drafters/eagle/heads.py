@@ -19,7 +19,7 @@ class _HeadLayer(Layer):
     def __init__(self, config: HeadConfig, inputs: int) -> None:
         super().__init__()
         layer = config.layer
-        self.self_attn = Attention(layer, layer.windows[0], layer.rope, inputs)
+        self.self_attn = Attention(layer, layer.windows[0], layer.rope, inputs, stores_alone=True)
         self.post_attention_layernorm = RMSNorm(layer.hidden_size, layer.eps)
         self.mlp = GatedMLP(layer)
 
