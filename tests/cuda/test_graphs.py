@@ -98,11 +98,12 @@ def test_masks_come_between_a_steps_halves_and_a_late_or_short_one_affects_only_
     mask_bytes = -(-loaded.target.config.vocab_size // 32) * 4
     new_requests = [NewRequest(req_index, [5], 0, Sampling(9), prompt_len=1) for req_index in range(3)]
     grants = [PageGrant(req_index, 0, range(1 + 4 * req_index, 5 + 4 * req_index)) for req_index in range(3)]
+    depth = loaded.draft.needs.tree.steps
     entries = [
-        SchedulerEntry(req_index, 1, 2, tree=Tree([7, 8], [0, 1]), draft_backlog=1, masked=True)
+        SchedulerEntry(req_index, 1, 2, next_tree_size=2, tree=Tree([7, 8], [0, 1]), draft_backlog=1, masked=True)
         for req_index in range(3)
     ]
-    begun = runner.begin(SchedulerOutput.of(new_requests, grants, entries, Phase.DECODE))
+    begun = runner.begin(SchedulerOutput.of(new_requests, grants, entries, Phase.DECODE, depth=depth))
     only = b"".join((1 << token).to_bytes(mask_bytes, "little") for token in (7, 8, 9, 7, 8))
     on_time, _, short = runner.finish(begun, Masks(np.arange(3), np.array([3, 0, 2]), only)).wait()
     assert (on_time.tokens, short.tokens) == ([7, 8, 9], [7, 8])

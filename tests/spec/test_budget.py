@@ -201,6 +201,29 @@ def test_calibration_learns_what_a_drafters_confidence_is_worth():
     assert calibration.apply(forest, req_indices, sampled, False).get(0)[2] == pytest.approx([0.9, 0.45])
 
 
+def test_overconfidence_that_one_level_of_confidence_shows_is_expected_of_the_others():
+    calibration = Calibration()
+    req_indices = np.array([0])
+    greedy = np.array([0])
+    forest = Forest(1)
+    forest.set(0, [5], [0], [0.9])
+    for _ in range(20):
+        calibration.observe(forest, req_indices, greedy, np.array([[7]]), np.array([1]))
+    forest.set(0, [5], [0], [0.5])
+    assert calibration.apply(forest, req_indices, greedy, False).get(0)[2] == pytest.approx([0.05], abs=0.01)
+
+
+def test_a_forecast_is_kept_only_for_a_few_plain_steps_of_one_batch_size():
+    budget = Budget(rough_costs("cpu"))
+    assert not budget.repeats_plain_step(2)
+    budget.allocate(padded([[], []]), 0)
+    assert not budget.repeats_plain_step(3)
+    kept = [budget.repeats_plain_step(2) for _ in range(20)]
+    assert kept[0] and not kept[-1]
+    budget.allocate(padded([[0.9], []]), 0)
+    assert not budget.repeats_plain_step(2)
+
+
 @given(st.integers(1, 9), st.integers(0, 20), st.booleans())
 def test_many_sizes_priced_at_once_cost_what_each_does_alone(requests, extra, graphs):
     sizes = sorted((size * each, size) for size in (1, 2, 4, 8) for each in (1, 3, 6)) if graphs else ()
