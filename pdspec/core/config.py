@@ -136,7 +136,7 @@ class DraftConfig:
     source: ModelSource
     tree: TreeShape
     token_map: str | None = None
-    unset: frozenset[str] = frozenset()  # the fields of `tree` that no flag gave, which the checkpoint may choose
+    unset: tuple[str, ...] = ()  # the fields of `tree` that no flag gave, which the checkpoint may choose
     quantization_unset: bool = False  # whether no flag gave one, so that an MTP layer takes the target's
 
 

@@ -357,7 +357,7 @@ def _draft(args: Namespace, target: ModelSource, algorithm: str | None) -> Draft
         _draft_source(args, target, algorithm),
         TreeShape(steps, topk, given["nodes"] or min(1 + steps * topk, MASK_BITS)),
         args.speculative_token_map,
-        unset=frozenset(field for field, value in given.items() if not value),
+        unset=tuple(field for field, value in given.items() if not value),
         quantization_unset=not args.speculative_draft_model_quantization,
     )
 

@@ -44,4 +44,4 @@ def settle_draft(settings: DraftConfig, draft: Draft, raw: Mapping[str, Any], ta
     if follows_target and target.quantization in Unquantized.names:
         source = dataclasses.replace(source, quantization=target.quantization)
     assert draft.needs.tree
-    return dataclasses.replace(settings, source=source, tree=draft.needs.tree, unset=frozenset())
+    return dataclasses.replace(settings, source=source, tree=draft.needs.tree, unset=())

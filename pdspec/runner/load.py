@@ -228,6 +228,8 @@ def warm_up(step: Step, states: RequestStates, config: EngineConfig) -> None:
     )
     for options in (False, True):  # with options, the sampler reads float32 logits
         step(batch, shape._replace(options=options))
+    if draft:  # an idle draft writes its KV in another way
+        step(batch, shape._replace(phase=Phase.DECODE, drafting=0, depth=0))
 
 
 def describe(device: torch.device) -> str:

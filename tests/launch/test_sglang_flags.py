@@ -133,7 +133,7 @@ def test_a_block_size_gives_the_depth(line, steps):
     args = flags.serve_parser().parse_args(f"--model m --speculative-draft-model-path d {line}".split())
     draft = engine_config(args, "decode").speculation.draft
     assert draft.tree.steps == steps
-    assert draft.unset == {"topk", "nodes"}
+    assert draft.unset == ("topk", "nodes")
 
 
 HARMLESS = (

@@ -121,7 +121,7 @@ class Chain(NamedTuple):
 def drafted_chains(target, draft, prompt, new_tokens=6, temperature=0.0, token_map=None, quantization=None):
     """One for each step. The prompt is computed in chunks, and each chain is as deep as the block."""
     source = ModelSource(draft, quantization=quantization)
-    settings = DraftConfig(None, source, TreeShape(1, 1, 2), token_map, frozenset({"steps", "nodes"}))
+    settings = DraftConfig(None, source, TreeShape(1, 1, 2), token_map, ("steps", "nodes"))
     config = small_config({"target": target})
     scheduler = dataclasses.replace(config.scheduler, chunk_size=7)
     config = dataclasses.replace(config, speculation=SpeculationConfig(settings, adaptive=False), scheduler=scheduler)
