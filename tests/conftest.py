@@ -14,6 +14,7 @@ from tests.support import checkpoints, language
 
 os.environ |= ucx_settings(TransferConfig())  # loopback only
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # bit-for-bit results are the CPU's; `make check-cuda` is for a GPU
+os.environ["TRITON_INTERPRET"] = "1"  # before a test module imports transformers' models, which import Triton
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and OpenMP's threads would spin against each other
 torch.set_num_threads(1)
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
