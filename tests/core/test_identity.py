@@ -26,6 +26,7 @@ IDENTITIES = {
     "mistral": "v1-60cc70b7b016ca00",
     "ministral": "v1-cc0cc33e4daa70b3",
     "qwen2": "v1-b329722705f2392f",
+    "mimo": "v1-60550263bafabc19",
     "qwen3": "v1-c9c16f72ac4e3919",
     "smollm3": "v1-971ca92a814ce18b",
     "granite": "v1-2cf848e2e24662c3",

@@ -54,7 +54,7 @@ FAULTS = {
     ),
     "topk": lambda right, logits, sampling_params, count, ids=None: right(logits, sampling_params, count),
     "top": lambda right, scores, count: right(-scores, count),
-    "build_trees": lambda right, candidates, num_draft_tokens, depth: right(candidates, num_draft_tokens, 1),
+    "build_trees": lambda right, candidates, *sizes: right(candidates._replace(tokens=candidates.tokens + 1), *sizes),
     "accept": lambda right, trees, num_draft_tokens, samples: right(trees, num_draft_tokens + 1, samples),
     "indexing": stores_in_the_first_page,
 }

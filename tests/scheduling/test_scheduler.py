@@ -7,14 +7,14 @@ from pdspec.scheduling import admission, kv
 from tests.scheduling.simulation import Simulation
 
 
-@pytest.mark.parametrize("first_seed", range(0, 120, 20))
+@pytest.mark.parametrize("first_seed", range(0, 180, 30))
 def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(first_seed, monkeypatch):
-    if first_seed % 40:  # or else these small pools would seldom give pages ahead
+    if first_seed % 60:  # or else these small pools would seldom give pages ahead
         monkeypatch.setattr(kv, "_TOKENS_AHEAD", 6)
         monkeypatch.setattr(kv, "_AHEAD_SHARE", 2)
     preemptions = 0
     revoked = 0
-    for seed in range(first_seed, first_seed + 20):
+    for seed in range(first_seed, first_seed + 30):
         simulation = Simulation(seed)
         simulation.run_to_the_end()
         preemptions += simulation.scheduler.preemptions
