@@ -40,6 +40,10 @@ _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d{
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
+def quantization_of(name: str | None) -> str | None:
+    return None if name == UNQUANTIZED else name
+
+
 def add_server(parser: Parser, default_port: int) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help=DEFAULT_HELP)
