@@ -206,16 +206,16 @@ class Budget:
             plain, drafting = self._probed
             self._probe_credit += max(float(self._saved_seconds(expected, plain, drafting)[-1]), 0)
 
-    def _speedup(self, plain: Load) -> _Speedup:
-        return self._speedups[_size_class(plain.requests)]
+    def _speedup(self, requests: int) -> _Speedup:
+        return self._speedups[_size_class(requests)]
 
     def _track_speedup(self, requests: int, accepted: float, added_share: float) -> None:
-        speedup = self._speedups[_size_class(requests)]
+        speedup = self._speedup(requests)
         speedup.tokens += _SMOOTHING * (1 + accepted / requests - speedup.tokens)
         speedup.time += _SMOOTHING * (1 + added_share - speedup.time)
 
     def _tokens_per_second(self, plain: Load) -> float:
-        speedup = self._speedup(plain)
+        speedup = self._speedup(plain.requests)
         return plain.requests * max(speedup.tokens / speedup.time, 1) / self.costs.seconds(plain)
 
     def _host_seconds(self, step_seconds: float, share_with_trees: float) -> float:
@@ -224,7 +224,7 @@ class Budget:
         return max(_HOST_SECONDS, _HOST_SHARE * share_with_trees * step_seconds)
 
     def _sample_is_due(self, plain: Load) -> bool:
-        speedup = self._speedup(plain)
+        speedup = self._speedup(plain.requests)
         self._since_sample += 1
         if self._since_sample < self._choice.sample_every and speedup.tokens >= _LOSING * speedup.time:
             return False
@@ -256,7 +256,7 @@ class Budget:
         best = max(gains, key=gains.__getitem__)
         at_full_depth = gains[self.depths[-1]]
 
-        speedup = self._speedup(plain)
+        speedup = self._speedup(plain.requests)
         step_seconds = speedup.time * plain_seconds
         return _Choice(
             depth=best,

@@ -118,9 +118,12 @@ class BlockDrafter:
         batch = verified.plain_batch
         inputs = [verified.outputs[index] for index in self._inputs]
         if not batch:
-            req_indices, num_scheduled_tokens, _, accepted, root_indices, *_ = verified
             batch, target_indices, _ = self._indexing.lay_out_draft_extend(
-                req_indices, num_scheduled_tokens, accepted, root_indices, num_tokens
+                verified.req_indices,
+                verified.num_scheduled_tokens,
+                verified.accepted,
+                verified.root_indices,
+                num_tokens,
             )
             inputs = [states.index_select(0, target_indices) for states in inputs]
         self._extend_pass(batch, *inputs)
