@@ -18,7 +18,9 @@ def pool_after(config, requests, monkeypatch, shortcuts):
 
     def watched(extend):
         def run(self, verified, num_tokens):
-            kinds.add((verified.kv_only, bool(verified.plain_batch)))
+            kinds.add((verified.kv_only, len(verified.outputs[0]) == len(verified.req_indices)))
+            if verified.plain_batch:
+                kinds.add("plain")
             return extend(
                 self, verified if shortcuts else verified._replace(kv_only=False, plain_batch=None), num_tokens
             )
@@ -47,4 +49,4 @@ def test_the_shortcuts_write_the_same_kv(name, tmp_path_factory, monkeypatch):
         pool, kinds = pool_after(config, requests, monkeypatch, shortcuts=True)
         assert torch.equal(pool, expected)
         seen |= kinds
-    assert seen >= {(True, True), (False, False)}
+    assert seen >= {(True, True), (False, True), (False, False), "plain"}
