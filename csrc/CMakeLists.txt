@@ -9,8 +9,8 @@ find_package(Threads REQUIRED)
 # Equal bits on every path need each rounding to stay where the source puts it.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wno-psabi -Wno-maybe-uninitialized -Wno-unknown-warning-option)
 
-add_library(kernels STATIC kernels/cpu.cpp kernels/drafting.cpp kernels/experts.cpp kernels/indexing.cpp
-            kernels/latent.cpp kernels/matrices.cpp kernels/thread_pool.cpp)
+add_library(kernels STATIC kernels/cpu.cpp kernels/delta_net.cpp kernels/drafting.cpp kernels/experts.cpp
+            kernels/indexing.cpp kernels/latent.cpp kernels/matrices.cpp kernels/thread_pool.cpp)
 add_library(drafts STATIC drafts/tree.cpp drafts/calibration.cpp ngram/trie.cpp ngram/propose.cpp ngram/corpus.cpp)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_link_libraries(drafts PUBLIC Threads::Threads)

@@ -109,6 +109,56 @@ def norm(x: int, residual: int, weight: int, out: int, size: int, eps: float, /)
 def place(x: int, out: int, size: int, out_stride: int, add: bool, /) -> Op: ...
 def gather(x: int, order: int, out: int, x_size: int, size: int, /) -> Op: ...
 def scale(x: int, size: int, factor: float, /) -> Op: ...
+def sigmoid_gate(x: int, gate: int, size: int, /) -> Op: ...
+
+class StateShape:
+    def __init__(
+        self, layers: int, key_heads: int, group: int, key_dim: int, value_dim: int, conv_size: int, nodes: int, /
+    ) -> None: ...
+
+class StateCache:
+    def __init__(
+        self,
+        shape: StateShape,
+        data: int,
+        page_stride: int,
+        page_floats: int,
+        pages: int,
+        pages_each: int,
+        snapshot_pages: int,
+        snapshot_pages_each: int,
+        snapshot_at: int,
+        tentative: int,
+        /,
+    ) -> None: ...
+
+class DeltaWeights:
+    def __init__(self, conv: int, decay_rate: int, dt_bias: int, norm: int, eps: float, /) -> None: ...
+
+def delta_net(
+    cache: StateCache,
+    weights: DeltaWeights,
+    layer: int,
+    qkvz: int,
+    ba: int,
+    req_indices: int,
+    prefixes: int,
+    masks: int,
+    out: int,
+    /,
+) -> Op: ...
+def commit_states(
+    cache: StateCache,
+    weights: DeltaWeights,
+    layers: int,
+    req_indices: int,
+    num_draft_tokens: int,
+    roots: int,
+    path: int,
+    depth: int,
+    width: int,
+    /,
+) -> Op: ...
 def rope(
     qkv: int,
     table: int,

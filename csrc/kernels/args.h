@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "delta_net.h"
+
 namespace pdspec {
 
 enum class DType { f32, bf16, f16, f8 };
@@ -255,6 +257,10 @@ struct Isa {
   void (*merge)(const Partial& total, const Partial& next, int64_t queries, int64_t head_dim);
   void (*normalize)(const Attention&, Range tokens, int64_t head, const Partial& total);
   void (*sample)(const Sample&, int64_t row, float* scratch);
+  // `tokens` are all those of one request, and `head` is a key head.
+  void (*delta_net)(const DeltaNet&, Range tokens, int64_t head, float* scratch);
+  void (*commit_state)(const CommitStates&, int64_t request, int64_t layer, int64_t head, float* scratch);
+  void (*sigmoid_gate)(const SigmoidGate&, int64_t token);
 };
 
 }  // namespace pdspec

@@ -29,7 +29,7 @@ using P = Pointer;
 // An operation with everything bound but its number of tokens.
 struct Op {
   std::variant<Embed, Linear, Norm, Place, Gather, Scale, Rope, Attention, StoreLatent, LatentAttention, Route, Experts,
-               Sample, CopySlots>
+               DeltaNet, CommitStates, SigmoidGate, Sample, CopySlots>
       args;
 
   void run(Cpu& cpu, int64_t num_tokens) const {
@@ -83,6 +83,30 @@ void bind_experts(nb::module_& m) {
     return Op{Experts{P{x}, size, list.experts.data(), first, count, P{chosen}, P{weights}, top_k, P{shared},
                       P{shared_gate}, P{out}}};
   });
+}
+
+void bind_delta_net(nb::module_& m) {
+  nb::class_<StateShape>(m, "StateShape")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>());
+  nb::class_<StateCache>(m, "StateCache")
+      .def("__init__", [](StateCache* self, const StateShape& shape, Address data, int64_t page_stride,
+                          int64_t page_floats, Address pages, int64_t pages_each, Address snapshot_pages,
+                          int64_t snapshot_pages_each, Address snapshot_at, Address tentative) {
+        *self = {shape,      P{data},           page_stride,         page_floats,    P{pages},
+                 pages_each, P{snapshot_pages}, snapshot_pages_each, P{snapshot_at}, P{tentative}};
+      });
+  nb::class_<DeltaWeights>(m, "DeltaWeights")
+      .def("__init__", [](DeltaWeights* self, Address conv, Address decay_rate, Address dt_bias, Address norm,
+                          float eps) { *self = {P{conv}, P{decay_rate}, P{dt_bias}, P{norm}, eps}; });
+  m.def("delta_net", [](const StateCache& cache, const DeltaWeights& weights, int64_t layer, Address qkvz, Address ba,
+                        Address req_indices, Address prefixes, Address masks, Address out) {
+    return Op{DeltaNet{cache, weights, layer, P{qkvz}, P{ba}, P{req_indices}, P{prefixes}, P{masks}, P{out}}};
+  });
+  m.def("commit_states", [](const StateCache& cache, const DeltaWeights& weights, int64_t layers, Address req_indices,
+                            Address num_draft_tokens, Address roots, Address path, Address depth, int64_t width) {
+    return Op{CommitStates{cache, weights, layers, P{req_indices}, P{num_draft_tokens}, P{roots}, P{path}, P{depth}, width}};
+  });
+  m.def("sigmoid_gate", [](Address x, Address gate, int64_t size) { return Op{SigmoidGate{P{x}, P{gate}, size}}; });
 }
 
 Trees trees_at(const std::array<Address, 4>& at) { return {P{at[0]}, P{at[1]}, P{at[2]}, P{at[3]}}; }
@@ -157,6 +181,7 @@ NB_MODULE(_kernels, m) {
   bind_drafting(m);
   bind_latent(m);
   bind_experts(m);
+  bind_delta_net(m);
   m.attr("STREAMS") = kStreams;
 
   nb::enum_<DType>(m, "DType")

@@ -77,6 +77,9 @@ class Cpu {
   void run(const Attention& op, int64_t num_tokens);
   void run(const StoreLatent& op, int64_t num_tokens);
   void run(const LatentAttention& op, int64_t num_tokens);
+  void run(const DeltaNet& op, int64_t num_tokens);
+  void run(const CommitStates& op, int64_t requests);
+  void run(const SigmoidGate& op, int64_t num_tokens);
   void run(const Route& op, int64_t num_tokens);
   void run(const Experts& op, int64_t num_tokens);
   void run(const Sample& op, int64_t rows);

@@ -17,9 +17,9 @@ from pdspec.api.prompts import COUNTED_CONTEXTS, Prompt, tokenise_to_count
 from pdspec.api.threads import HUGE, run_for_body
 from pdspec.core.errors import ContextLengthError, RequestError
 from pdspec.text import chat
-from pdspec.text.chat_prompt import THINKING_SWITCHES
 from pdspec.text.conversation import Conversation, Thinking
 from pdspec.text.grammars import FieldGrammar
+from pdspec.text.template_traits import THINKING_SWITCHES
 
 MAX_TOOLS = 128
 MAX_TURNS = 65536  # and parts of one

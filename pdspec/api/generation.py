@@ -16,6 +16,7 @@ from pdspec.core.request import Request, Sampling
 from pdspec.text.detokenizer import Detokenizer, TextOptions
 from pdspec.text.grammars import FieldGrammar
 from pdspec.text.parser import ParserOptions
+from pdspec.text.template_traits import generation_prompt_len
 from pdspec.text.tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-6
@@ -83,6 +84,7 @@ class ServedModel:
             echo_from=options.echo_from if options.echo_from < len(tokens) else 0,
             cache_salt=options.cache_salt,
             parallel_samples_id=secrets.token_hex(8) if fields.n > 1 else "",
+            generation_prompt_len=generation_prompt_len(self.tokenizer),
         )
         text_options = TextOptions(
             stops=fields.stop_strings(),

@@ -26,7 +26,9 @@ async def transfer_kv(
             if isinstance(event, m.Pulled):
                 break
             if isinstance(event, m.Leased):
-                kv_transfer = m.KvTransfer(prefill.info.endpoint, event.first_page, event.pages, first_token)
+                kv_transfer = m.KvTransfer(
+                    prefill.info.endpoint, event.first_page, event.pages, first_token, event.states
+                )
                 decode.send(m.Pull(attempt.id, kv_transfer))
                 lease_seconds = event.seconds
                 if not renewing:

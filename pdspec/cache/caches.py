@@ -7,8 +7,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pdspec.cache.tables import PageTables
-from pdspec.device.batch import ForwardBatch
+from pdspec.core.step import SchedulerOutput
+from pdspec.device.batch import Accepted, ForwardBatch, ScheduledBatch
 from pdspec.device.request_states import RequestStates
+from pdspec.kernels.delta_net import StateCache
 from pdspec.kernels.interface import Kernels, KvCache
 
 Forward = Callable[..., tuple[Tensor, ...]]
@@ -16,8 +18,9 @@ Forward = Callable[..., tuple[Tensor, ...]]
 
 class LayerCache(NamedTuple):
     kv: KvCache
-    layer: int  # the layer's place in a page of `kv`
+    layer: int  # the layer's place in a page of `kv`, or in `states`
     batch: ForwardBatch  # with the slots of the layer's own page table
+    states: StateCache | None = None  # for a recurrent layer
 
 
 class Caches:
@@ -38,6 +41,12 @@ class Caches:
     def commit(self, sources: Tensor, destinations: Tensor) -> None:
         """Moves the accepted draft tokens' KV from their slots in the tree to those in the sequence."""
         self._kernels.copy_slots(self._kv, sources, destinations)
+
+    def commit_states(self, batch: ScheduledBatch, accepted: Accepted, roots: Tensor) -> None:
+        """Applies the accepted paths to any recurrent states. `roots` are positions."""
+
+    def upload(self, scheduler_output: SchedulerOutput) -> None:
+        """Takes what a step says about recurrent states, before it runs."""
 
 
 class GroupedCaches(Caches):

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from pdspec.core.step import PADDING_PAGE
 
@@ -28,6 +29,7 @@ class PagePool:
     """Each page is free, held (by requests, leases or transfers), or cached for its contents.
 
     Only full, committed pages get keys, and nobody writes to those, so sharing needs no copies.
+    A snapshot of a recurrent state is several pages under one key, which are held and evicted together.
     """
 
     def __init__(self, total: int) -> None:
@@ -38,6 +40,8 @@ class PagePool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self._snapshots: dict[bytes | None, tuple[int, ...]] = {}
+        self._snapshot_by_page: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
@@ -57,6 +61,14 @@ class PagePool:
 
     def lookup(self, key: bytes) -> int | None:
         return self._page_by_key.get(key)
+
+    def match(self, keys: Iterable[bytes]) -> int:
+        """How many of `keys` are cached, from the first."""
+        return sum(1 for _ in takewhile(self._page_by_key.__contains__, keys))
+
+    def snapshot(self, key: bytes | None) -> tuple[int, ...]:
+        """Its pages, if it is cached."""
+        return self._snapshots.get(key, ())
 
     def is_held(self, page: int) -> bool:
         return page in self._holders
@@ -97,7 +109,7 @@ class PagePool:
             if self._holders[page]:
                 continue
             del self._holders[page]
-            if page in self._key_by_page:
+            if page in self._key_by_page or page in self._snapshot_by_page:
                 self._cached[page] = None
             else:
                 self._free.append(page)
@@ -108,13 +120,41 @@ class PagePool:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
 
+    def publish_snapshot(self, pages: tuple[int, ...], key: bytes) -> bool:
+        """Offers held pages to later requests. Says whether it is the first snapshot with that key, which stays."""
+        if key in self._snapshots:
+            return False
+        self._snapshots[key] = pages
+        self._snapshot_by_page.update(dict.fromkeys(pages, key))
+        return True
+
+    def forget_snapshot(self, key: bytes | None) -> None:
+        """Its pages are free once nobody holds them."""
+        for page in self._snapshots.pop(key, ()):
+            del self._snapshot_by_page[page]
+            if page in self._cached:
+                del self._cached[page]
+                self._free.append(page)
+
+    def touch(self, key: bytes | None) -> None:
+        """Counts a snapshot as just used."""
+        pages = self.snapshot(key)
+        if pages and not self.is_held(pages[0]):
+            for page in pages:
+                self._cached.move_to_end(page)
+
     def flush(self) -> None:
         self._free += self._cached
         self._cached.clear()
         self._page_by_key.clear()
         self._key_by_page.clear()
+        self._snapshots.clear()
+        self._snapshot_by_page.clear()
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
-        del self._page_by_key[self._key_by_page.pop(page)]
+        if page in self._snapshot_by_page:
+            self.forget_snapshot(self._snapshot_by_page[page])
+        else:
+            del self._page_by_key[self._key_by_page.pop(page)]
         return page

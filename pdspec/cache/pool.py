@@ -21,11 +21,17 @@ _REMEDY = (
 
 
 def count_pages(
-    memory: MemoryConfig, page_bytes: int, page_size: int, device: torch.device, working: int = 0, tables: int = 1
+    memory: MemoryConfig,
+    page_bytes: int,
+    page_size: int,
+    device: torch.device,
+    working: int = 0,
+    tables: int = 1,
+    reserve: int = 0,
 ) -> int:
     """`working` is the bytes that a GPU's largest steps need beside the weights and the pool.
 
-    A token takes a slot in each of the model's page `tables`.
+    A token takes a slot in each of the model's page `tables`. The pool has `reserve` pages more.
     """
     if device.type == "cuda":
         free, allowed = _gpu_memory(memory, device)
@@ -41,14 +47,15 @@ def count_pages(
         pages = memory.max_tokens // page_size * tables
         if pages < 1:
             raise ConfigError(f"--max-total-tokens ({memory.max_tokens}) is under --page-size ({page_size})")
+        pages += reserve
         if pages * page_bytes > free - working:
             needed = pages * page_bytes / 1e9
             raise ConfigError(f"--max-total-tokens {memory.max_tokens} needs {needed:.1f} GB, but {state}")
         return pages
 
-    if allowed < tables * page_bytes:
+    if allowed < (tables + reserve) * page_bytes:
         raise ConfigError(f"--mem-fraction-static {memory.fraction:g} leaves no room for KV: {state}")
-    if spare < tables * page_bytes:
+    if spare < (tables + reserve) * page_bytes:
         raise ConfigError(f"there is no room for KV: {state}. {_REMEDY}")
     if spare < allowed:
         log.warning(

@@ -6,6 +6,7 @@ from typing import ClassVar
 from pdspec.cache.full import FullAttention
 from pdspec.cache.kind import CacheKind
 from pdspec.cache.window import SlidingWindow
+from pdspec.core.delta_net_config import DeltaNetConfig
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,4 +38,12 @@ class Latent:
         return FullAttention()
 
 
-CacheSpec = Paged | Latent
+@dataclass(frozen=True, slots=True)
+class Recurrent:
+    """A delta net's state, of one size whatever the request's length. See core/state_layout.py."""
+
+    config: DeltaNetConfig
+
+
+KvSpec = Paged | Latent
+CacheSpec = KvSpec | Recurrent

@@ -14,6 +14,8 @@ from pdspec.cache.full import FullAttention
 from pdspec.cache.kind import CacheKind
 from pdspec.core.step import PADDING_PAGE
 
+RESERVED_SNAPSHOTS = 2  # a prompt's and a response's
+
 
 class Place(NamedTuple):
     """Where a layer's KV lies."""
@@ -28,7 +30,9 @@ class PageTables:
 
     page_size: int
     kinds: tuple[CacheKind, ...] = (FullAttention(),)  # one for each table
-    places: tuple[Place, ...] = ()  # one for each layer
+    places: tuple[Place, ...] = ()  # one for each layer that has KV
+    state_pages: int = 0  # that a hybrid model's request holds for its recurrent state
+    snapshot_pages: int = 0  # that a copy of such a state takes
 
     def __str__(self) -> str:
         described = []
@@ -44,6 +48,11 @@ class PageTables:
     @property
     def layers_per_page(self) -> int:
         return 1 + max(place.layer for place in self.places)
+
+    @property
+    def reserve(self) -> int:
+        """The pages of a pool beyond its tokens: room for one request's state, and its snapshots."""
+        return self.state_pages + RESERVED_SNAPSHOTS * self.snapshot_pages
 
     @property
     def frees_pages(self) -> bool:
@@ -95,7 +104,7 @@ class PageTables:
         """The tokens that a pool holds, or those of the longest request that it can run if more."""
         # A step of one token reaches this many pages past the last boundary.
         reach = 1 + -(-(1 + lookahead) // self.page_size)
-        end = pool_pages // self.count
+        end = (pool_pages - self.reserve) // self.count
         while self.frees_pages and end * self.page_size < context_length:
             boundary = max(end + 1 - reach, 0)
             if self.live_pages(boundary, end + 1) > pool_pages:

@@ -10,3 +10,4 @@ class Footprint:
     weight_bytes: int
     token_bytes: int  # of KV
     context_length: int
+    reserve_bytes: int = 0  # of the pool beyond its tokens, for a hybrid model's recurrent states

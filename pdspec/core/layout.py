@@ -1,6 +1,7 @@
 """How heads are dealt to tensor-parallel ranks, and so where each head's KV lies in a rank's page."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -50,6 +51,14 @@ class Span(NamedTuple):
     remote: int
     local: int
     size: int
+
+
+class Pieces(NamedTuple):
+    """The same spans of each of some pages."""
+
+    remote: Sequence[int]
+    local: Sequence[int]
+    spans: Sequence[Span]
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,14 @@ class Endpoint:
 
 
 @dataclass(frozen=True, slots=True)
+class StatePages:
+    """A hybrid model's recurrent state after the first `position` tokens of a request."""
+
+    position: int
+    pages: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class KvTransfer:
     """A run of a prompt's finished pages. The runs come in order, and the last one brings the first token."""
 
@@ -37,6 +45,7 @@ class KvTransfer:
     # for one that does not move, as it lies before its table's window.
     pages: tuple[int, ...]
     first_token: int = -1
+    states: tuple[StatePages, ...] = ()  # with the last run: the prompt's own, and perhaps a snapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +149,7 @@ class Leased:
     first_page: int
     pages: tuple[int, ...]
     seconds: float  # the lease lapses this long after it was last renewed
+    states: tuple[StatePages, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from pdspec.core.config_reader import ConfigReader
+from pdspec.core.delta_net_config import DeltaNetConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.moe_config import MoeConfig
 from pdspec.core.rope_config import RopeConfig, read_rope
@@ -61,6 +62,8 @@ class ModelConfig:
     sinks: bool = False  # whether each head has an attention sink
     latent: LatentConfig | None = None  # with it there is one KV head, and `head_dim` is a query's
     moe: MoeConfig | None = None
+    delta_net: DeltaNetConfig | None = None  # of a hybrid model
+    attention_gate: bool = False  # whether q_proj also gives a gate for each head's output
 
     IDENTITY: ClassVar[tuple[str, ...]] = (
         "model_type",
@@ -83,6 +86,8 @@ class ModelConfig:
         "sinks",
         "latent",
         "moe",
+        "delta_net",
+        "attention_gate",
     )
 
     @property
@@ -168,7 +173,9 @@ def resolve_dtype(raw: Mapping[str, Any], requested: str) -> str:
     dtype = requested
     if requested == "auto":
         default = "bfloat16" if raw.get("model_type") == "gpt_oss" else "float32"  # its config.json names none
-        dtype = str(raw.get("dtype") or raw.get("torch_dtype") or default)
+        sections = (raw, ConfigReader(raw).section("text_config"))
+        named = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
+        dtype = str(next(filter(None, named), default))
     if dtype not in DTYPES:
         raise ConfigError(f"the dtype {dtype} is not supported; give --dtype as one of {', '.join(DTYPES)}")
     return dtype

@@ -55,6 +55,8 @@ class Request:
     trace: str = ""  # a W3C traceparent
     # Whose load this is part of. Clients that wait take turns, and the largest is refused first.
     client: str = ""
+    # At most how many of the prompt's last tokens open the response, and so may differ in the next turn's history.
+    generation_prompt_len: int = 0
 
     @property
     def max_len(self) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -51,14 +51,14 @@ def read_rope(config: ConfigReader) -> RopeConfig:
     return parse_rope(*rope_section(config), config)
 
 
-def read_partial_rope(config: ConfigReader) -> RopeConfig:
-    """For a family that honours `partial_rotary_factor`."""
+def read_partial_rope(config: ConfigReader, unused: Collection[str] = ()) -> RopeConfig:
+    """For a family that honours `partial_rotary_factor`. The `unused` options have no effect on it."""
     name = "partial_rotary_factor"
     section, theta = rope_section(config)
     share = ConfigReader(section).number(name, config.get(name, 1))
     if share > 1:
         raise ConfigError(f"config.json: {name} must be at most 1, not {share!r}")
-    rope = _parse(section | {name: 1}, theta, config)
+    rope = _parse(section | {name: 1} | dict.fromkeys(unused), theta, config)
     return dataclasses.replace(rope, rotated_share=share)
 
 

@@ -61,6 +61,25 @@ class PageGrant:
 
 
 @dataclass(frozen=True, slots=True)
+class StateGrant:
+    """A request's recurrent state is in `pages`. Unless it is new or comes from a snapshot, it is there already."""
+
+    req_index: int
+    pages: Sequence[int]
+    snapshot: Sequence[int] = ()  # the pages to copy it from
+    is_new: bool = False  # whether it starts as zeros
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotGrant:
+    """When the request's state has taken `position` tokens, it is copied to `pages`. With 0, it never is."""
+
+    req_index: int
+    position: int
+    pages: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Echo:
     """Prompt tokens whose logprobs are wanted, each from the logits of the token before it."""
 
@@ -135,6 +154,8 @@ class SchedulerOutput:
     depth: int = 0  # of the trees to grow
     echoes: Sequence[Echo] = ()
     nodes: Ints | None = None  # of trees that were made on the host, for RequestStates.set_trees
+    states: Sequence[StateGrant] = ()
+    snapshots: Sequence[SnapshotGrant] = ()
     entries: Entries = field(init=False, repr=False, compare=False)  # views of `table`
 
     def __post_init__(self) -> None:
@@ -148,9 +169,10 @@ class SchedulerOutput:
         entries: Sequence[SchedulerEntry] = (),
         phase: Phase = Phase.PROMPT,
         depth: int = 0,
+        states: Sequence[StateGrant] = (),
     ) -> "SchedulerOutput":
         by_request = np.array([each.fields() for each in entries], np.int64).reshape(-1, len(Entries._fields))
-        scheduler_output = cls(by_request.T.copy(), new_requests, grants, phase, depth)
+        scheduler_output = cls(by_request.T.copy(), new_requests, grants, phase, depth, states=states)
         if trees := {each.req_index: each.tree for each in entries if each.tree}:
             forest = Forest(1 + max(each.req_index for each in entries))
             for req_index, tree in trees.items():

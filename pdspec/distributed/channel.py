@@ -47,6 +47,7 @@ class ReadPages:
     source: Endpoint
     remote: Sequence[int]
     local: Sequence[int]
+    is_state: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,11 +68,13 @@ class Followers:
     def run(self, message: SchedulerOutput | Masks) -> None:
         self._send(message)
 
-    def read(self, source: Endpoint, remote: Sequence[int], local: Sequence[int]) -> list[Future[str | None]]:
+    def read(
+        self, source: Endpoint, remote: Sequence[int], local: Sequence[int], is_state: bool
+    ) -> list[Future[str | None]]:
         read_id = str(next(self._read_ids))
         futures: dict[tuple[str, int], Future[str | None]] = {(read_id, rank): Future() for rank in self._metadata}
         self._reads.update(futures)
-        self._send(ReadPages(read_id, source, remote, local))
+        self._send(ReadPages(read_id, source, remote, local, is_state))
         return list(futures.values())
 
     def close(self, error: BaseException | None = None) -> None:

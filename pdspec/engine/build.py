@@ -20,7 +20,7 @@ from pdspec.runner.load import Loaded, load_runner
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.spec.budget import Budget
 from pdspec.spec.policy import Speculation
-from pdspec.transfer.interface import Transport
+from pdspec.transfer.interface import WorkerTransport
 from pdspec.transfer.select import choose_backend, open_transport
 from pdspec.transfer.sharded import ShardedTransport
 
@@ -50,7 +50,7 @@ def build_engine(
         others = followers.metadata()
         if config.role != COLOCATED:
             own = open_transport(config.transfer, loaded.pool, boot_id)
-            transport = ShardedTransport(own, loaded.layout, rank, others, followers.read)
+            transport = ShardedTransport(own, loaded.layout, rank, others, followers.read, loaded.sizes.state)
             log.info("KV transport: %s, %s", transport.name, transport.link)
     except BaseException as error:
         followers.close(error)
@@ -63,7 +63,7 @@ def _assemble(
     config: EngineConfig,
     text: TextAssets,
     loaded: Loaded,
-    transport: Transport | None,
+    transport: WorkerTransport | None,
     boot_id: str,
     followers: Followers,
 ) -> Engine:
@@ -96,6 +96,7 @@ def _assemble(
         loaded.runner,
         transport,
         page_bytes,
+        loaded.sizes.state.state_bytes if loaded.sizes.state else 0,
         loaded.fallbacks,
         followers.close,
     )

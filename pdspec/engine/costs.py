@@ -16,7 +16,7 @@ import numpy as np
 
 from pdspec.core.config import EngineConfig, TreeShape
 from pdspec.core.request import Sampling
-from pdspec.core.step import Ints, NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
+from pdspec.core.step import Ints, NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, StateGrant, Tree
 from pdspec.core.worker import COLOCATED, TextAssets
 from pdspec.engine.sample_text import sample_tokens
 from pdspec.runner.load import Loaded
@@ -31,6 +31,7 @@ _METHOD = 2  # of measuring. It is in the key, so that what was measured in anot
 _LONG_STEP = 0.25
 _LONG_CONTEXT = 1024
 _PAGES_USED = 128
+_STATES_USED = 8  # more than a processor's cache holds
 _TEXT_STRIDE = 53  # tokens
 _DRAFT_BATCHES = (1, 2, 8, 32, 128)
 _DRAFT_ROUNDS = 5
@@ -99,7 +100,8 @@ def _cache_key(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int
 
 def _measure(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int]], tokens: list[int]) -> CostModel:
     scheduler = config.scheduler
-    pool_tokens = (len(loaded.pool) - 1) // loaded.sizes.tables.count * scheduler.page_size
+    tables = loaded.sizes.tables
+    pool_tokens = (len(loaded.pool) - 1 - tables.reserve) // tables.count * scheduler.page_size
     longest = min(loaded.context_length, pool_tokens) - 1
     num_prompt_tokens = min(scheduler.chunk_size, longest) if config.role == COLOCATED else 0
     limits = Limits(scheduler.max_running, config.speculation.max_nodes, num_prompt_tokens, longest)
@@ -223,7 +225,9 @@ class _Timer:
         self._runner = loaded.runner
         self._page_size = page_size
         self._tables = loaded.sizes.tables.count
-        self._pages = min(len(loaded.pool) - 1, _PAGES_USED * self._tables)
+        self._state_pages = loaded.sizes.tables.state_pages
+        self._pages = min(len(loaded.pool) - 1 - self._state_pages, _PAGES_USED * self._tables)
+        self._states = min((len(loaded.pool) - 1 - self._pages) // max(self._state_pages, 1), _STATES_USED)
         self._draft_slots_ahead = loaded.sizes.draft_slots_ahead
         self._least_context = int(_has_experts(loaded))  # a sequence's first token is routed like no other
 
@@ -245,7 +249,7 @@ class _Timer:
             )
             slots = context + entry.num_scheduled_tokens + entry.num_draft_tokens
             grants.append(PageGrant(entry.req_index, 0, self._some_pages(entry.req_index, slots)))
-        self._runner.add_requests(SchedulerOutput.of(new_requests, grants))
+        self._runner.add_requests(SchedulerOutput.of(new_requests, grants, states=self._some_states(entries)))
 
         phase = Phase.PROMPT if shape.chunks else Phase.DECODE
         scheduler_output = SchedulerOutput.of(entries=entries, phase=phase, depth=depth)
@@ -270,6 +274,16 @@ class _Timer:
     def _text(self, req_index: int, start: int, end: int) -> Ints:
         """A request's tokens, counted from the first that its step computes."""
         return self._tokens.take(np.arange(start, end) + req_index * _TEXT_STRIDE, mode="wrap")
+
+    def _some_states(self, entries: list[SchedulerEntry]) -> list[StateGrant]:
+        if not self._state_pages:
+            return []
+        grants = []
+        for entry in entries:
+            first = 1 + self._pages + entry.req_index % self._states * self._state_pages
+            pages = list(range(first, first + self._state_pages))
+            grants.append(StateGrant(entry.req_index, pages, is_new=entry.req_index < self._states))
+        return grants
 
     def _some_pages(self, req_index: int, slots: int) -> list[int]:
         count = -(-slots // self._page_size) * self._tables

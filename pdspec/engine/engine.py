@@ -26,7 +26,7 @@ from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.steps import Schedule
 from pdspec.spec.policy import Speculation
 from pdspec.spec.proposer import Proposer
-from pdspec.transfer.interface import Transport
+from pdspec.transfer.interface import WorkerTransport
 from pdspec.transfer.reader import Read
 from pdspec.transfer.receiver import KvReceiver
 from pdspec.transfer.sender import KvSender
@@ -67,8 +67,9 @@ class Engine:
         scheduler: Scheduler,
         speculation: Speculation,
         runner: Runner,
-        transport: Transport | None,
+        transport: WorkerTransport | None,
         page_bytes: int,
+        state_bytes: int,
         kernel_fallbacks: tuple[str, ...],
         on_close: Callable[[], None],
     ) -> None:
@@ -89,7 +90,7 @@ class Engine:
         self._sequences: dict[str, Sequence] = {}
         self._compiling: dict[str, Sequence] = {}
         self._compiler = Compiler(text, info.vocab_size, self._inbox.put)
-        self._sender = KvSender(self._pool, scheduler.tables, config.transfer.lease_seconds)
+        self._sender = KvSender(scheduler.kv, config.transfer.lease_seconds)
         self._receiver = KvReceiver(
             transport,
             self._pool,
@@ -98,6 +99,7 @@ class Engine:
             config.transfer.timeout,
             self._inbox.put,
             scheduler.tables.count,
+            state_bytes,
         )
         self._masker = Masker(info.vocab_size, self._config.max_running, self._inbox.put, self._others_wait)
         self._proposer = Proposer(self.speculation, scheduler.table, config.speculation.ngram, self._masker)
@@ -234,8 +236,11 @@ class Engine:
                 sequence.lost_tokens = 0
                 sequence.arrived = time.monotonic()
             case m.Pull() if not self._receiver.complete(sequence.id):
-                self._receiver.pull(sequence, command.kv_transfer)
                 first_token = command.kv_transfer.first_token
+                states: tuple[m.StatePages, ...] = ()
+                if first_token >= 0 and sequence.admitted:
+                    states = self._scheduler.kv.states_to_receive(sequence, command.kv_transfer.states)
+                self._receiver.pull(sequence, command.kv_transfer, states)
                 has_room = len(sequence.tokens) < sequence.request.max_len
                 if has_room and 0 <= first_token < self.info.vocab_size:
                     sequence.tokens.append(first_token)
@@ -299,7 +304,7 @@ class Engine:
         for sequence in schedule.admitted:
             self._proposer.add_request(sequence, alone=self._scheduler.num_admitted == 1)
             if sequence.route is Route.INBOUND:
-                self._outbox.append(m.Reserved(sequence.id, self._scheduler.computed(sequence)))
+                self._outbox.append(m.Reserved(sequence.id, self._scheduler.kv.cached_tokens(sequence)))
         if self._outbox or schedule.admitted:
             self._send()
 

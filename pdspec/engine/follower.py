@@ -52,7 +52,7 @@ class _Follower:
         if config.role != COLOCATED:
             transport = open_transport(config.transfer, loaded.pool, f"{start.boot_id}-{start.rank}")
             metadata = transport.metadata
-            sharded = ShardedTransport(transport, loaded.layout, rank)
+            sharded = ShardedTransport(transport, loaded.layout, rank, state=loaded.sizes.state)
             self._reader = KvReader(sharded, self._report)
         self._channel.send(encode(Started(start.rank, metadata)))
         while True:
@@ -80,7 +80,9 @@ class _Follower:
             elif isinstance(message, StoreReply):
                 self._store_replies.put(message)
             elif isinstance(message, ReadPages) and self._reader:
-                self._reader.start(Read(message.id, message.source, message.remote, message.local))
+                self._reader.start(
+                    Read(message.id, message.source, message.remote, message.local, is_state=message.is_state)
+                )
         os._exit(0)  # rank 0 has gone, and the main thread may be waiting for it in a collective
 
 

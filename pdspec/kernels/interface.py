@@ -7,8 +7,17 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
+from pdspec.device.batch import (
+    Accepted,
+    Candidates,
+    ForwardBatch,
+    LogitsProcessors,
+    SamplingTensors,
+    ScheduledBatch,
+    Trees,
+)
 from pdspec.distributed.group import Group
+from pdspec.kernels.delta_net import DeltaWeights, StateCache
 from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
 from pdspec.kernels.matrix import Gate, Matrix
 from pdspec.kernels.quantized import Form, Quantized, Weight
@@ -103,6 +112,9 @@ class Kernels(Protocol):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """In place."""
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate), in place."""
+
     def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
         """Writes the tokens' rotated keys and their values to their slots, and returns any rotated queries."""
 
@@ -137,6 +149,21 @@ class Kernels(Protocol):
         self, q: Tensor, batch: ForwardBatch, rotary: Rotary, up: LatentUp, kv: KvCache, layer: int, scale: float
     ) -> Tensor:
         """From queries that are not yet rotated to [tokens, heads * value_dim]. See reference/latent.py."""
+
+    def delta_net(
+        self, qkvz: Tensor, ba: Tensor, batch: ForwardBatch, weights: DeltaWeights, cache: StateCache, layer: int
+    ) -> Tensor:
+        """A gated delta net with its gated norm: [tokens, value_heads * value_dim]. See reference/delta_net.py.
+
+        For each key head in turn, `qkvz` has DeltaNetConfig.projected values, and `ba` its group's b and then their a.
+        `layer` counts only delta nets. A state takes its request's scheduled tokens. But a tree, its root included,
+        only reads the state, and leaves its inputs for `commit_states`.
+        """
+
+    def commit_states(
+        self, cache: StateCache, weights: DeltaWeights, batch: ScheduledBatch, accepted: Accepted, roots: Tensor
+    ) -> None:
+        """Each state that a tree has read takes the accepted path. `weights` is a stack, and `roots` are positions."""
 
     def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> Experts:
         """`weights` has one for each number in `held`. They are read one at a time."""

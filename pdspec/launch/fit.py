@@ -35,16 +35,16 @@ class _Gpu:
     def tokens(self, workers: int, overhead: int) -> int:
         """The KV that the last of `workers` to start has room for. Zero where it would refuse to start."""
         settings = self._config.memory
-        weights = self.footprint.weight_bytes
+        fixed = self.footprint.weight_bytes + self.footprint.reserve_bytes
         free = self.memory.free - workers * overhead
         if settings.max_tokens:
-            needed = weights + settings.max_tokens * self.footprint.token_bytes
+            needed = fixed + settings.max_tokens * self.footprint.token_bytes
             return settings.max_tokens if workers * needed <= free else 0
         allowed = int(self.memory.total * settings.fraction)
         if self._divide:
             allowed //= workers
         left = min(allowed, free - (workers - 1) * allowed)
-        return max(0, left - weights) // self.footprint.token_bytes
+        return max(0, left - fixed) // self.footprint.token_bytes
 
     def can_start(self, workers: int) -> bool:
         return self.tokens(workers, _MIN_OVERHEAD) >= self._config.scheduler.page_size
@@ -57,7 +57,7 @@ class _Gpu:
         settings = self._config.memory
         needs = f"{self.footprint.weight_bytes / 1e9:.1f} GB for weights"
         if settings.max_tokens:
-            kv = settings.max_tokens * self.footprint.token_bytes
+            kv = settings.max_tokens * self.footprint.token_bytes + self.footprint.reserve_bytes
             needs += f" and {kv / 1e9:.1f} GB for --max-total-tokens {settings.max_tokens}"
         else:
             fraction = settings.fraction / workers if self._divide else settings.fraction

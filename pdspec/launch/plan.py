@@ -43,6 +43,8 @@ class Plan:
                 names = "each rank holds"
             token_bytes = rank.page_bytes * self._sizes.tables.count / self._sizes.page_size
             yield f"  {names} {_size(rank.weight_bytes)} of weights, and {_size(token_bytes)} of KV for a token"
+            if rank.state_pages:
+                yield f"    and {_size(rank.state_pages * rank.page_bytes)} of recurrent state for a running request"
         for ep_size, others in self._layouts(len(ranks)):
             if _fullest(others) < _WORTH_CHANGING * _fullest(ranks):
                 yield f"  --ep-size {ep_size} is more even: its fullest rank holds {_size(_fullest(others))} of weights"
@@ -50,6 +52,8 @@ class Plan:
 
     def _describe_prompt(self, ranks: list[RankPlan], num_tokens: int) -> str:
         moved = self._planner.prompt_pages(num_tokens) * sum(rank.page_bytes for rank in ranks)
+        if state := self._sizes.state:
+            moved += 2 * state.state_bytes  # with its snapshot
         return f"  a prompt of {num_tokens:,} tokens moves {_size(moved)} to a decode worker of this layout"
 
     def _describe_device(self) -> str:
@@ -69,7 +73,7 @@ class Plan:
         room = self._device_bytes - USUAL_OVERHEAD
         if not memory.max_tokens:
             room = min(room, int(self._device_bytes * memory.fraction))
-        pages = min(max(room - rank.weight_bytes, 0) // rank.page_bytes for rank in ranks)
+        pages = min(max((room - rank.weight_bytes) // rank.page_bytes - rank.reserve, 0) for rank in ranks)
         tokens = pages // self._sizes.tables.count * self._sizes.page_size
         return min(tokens, memory.max_tokens or tokens)
 

@@ -81,21 +81,29 @@ class Attention(Layer):
 
     def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
         """[tokens, inputs] to [tokens, hidden_size]."""
-        kv, layer, batch = cache
+        return self.o_proj(self.attend(x, cache))
+
+    def attend(self, x: Tensor, cache: LayerCache) -> Tensor:
+        """[tokens, this rank's heads * head_dim]"""
+        kv, layer, batch, _ = cache
         qkv = self.qkv_proj(x)
         q = self.kernels.rope_and_store(qkv, batch, self._rotary, kv, layer)
         attended = self.kernels.attention(q, batch, kv, layer, self.cache_spec.window, self._score_scale, self._sinks)
         if self._rotary.value_scale != 1:
             self.kernels.scale(attended, self._rotary.value_scale)
-        return self.o_proj(attended)
+        return attended
 
     def store(self, x: Tensor, cache: LayerCache) -> None:
         """Only writes the tokens' KV."""
-        kv, layer, batch = cache
+        kv, layer, batch, _ = cache
         self.kernels.rope_and_store((self.kv_proj or self.qkv_proj)(x), batch, self._rotary, kv, layer)
 
 
 def require_heads(config: ModelConfig, ranks: int) -> None:
+    if config.delta_net and ranks > config.delta_net.key_heads:
+        raise ConfigError(
+            f"--tp-size {ranks} leaves a rank with none of a delta net's {config.delta_net.key_heads} key heads"
+        )
     for number in range(ranks):
         if not Rank(number, ranks).query_heads(config.heads, config.kv_heads):
             raise ConfigError(

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pdspec.cache.spec import CacheSpec
+from pdspec.cache.spec import CacheSpec, KvSpec, Recurrent
 from pdspec.core.layout import Rank
 from pdspec.kernels.interface import Kernels
 from pdspec.kernels.matrix import Gate
@@ -108,6 +108,10 @@ class Network(Layer):
     def cache_specs(self) -> list[CacheSpec]:
         """What each decoder layer keeps between steps."""
         return [module.cache_spec for module in self.modules() if isinstance(module, Layer) and module.cache_spec]
+
+    def kv_specs(self) -> list[KvSpec]:
+        """Those of the layers that keep something for each token."""
+        return [spec for spec in self.cache_specs() if not isinstance(spec, Recurrent)]
 
     def adapt(self, checkpoint: StoredNames) -> None:
         """Called before the checkpoint's tensors are checked, for one that may be laid out in several ways."""

@@ -26,24 +26,32 @@ LM_HEAD = "lm_head.weight"
 class DecoderLayer(Layer):
     """Llama's: a norm and attention, then a norm and an MLP."""
 
+    self_attn: nn.Module  # unless `attention_name` is another
+
     def __init__(
-        self, config: ModelConfig, attention: nn.Module, mlp: nn.Module | None = None, mlp_name: str = "mlp"
+        self,
+        config: ModelConfig,
+        attention: nn.Module,
+        mlp: nn.Module | None = None,
+        mlp_name: str = "mlp",
+        attention_name: str = "self_attn",
+        norm_offset: float = 0.0,
     ) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.eps)
-        self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.eps)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.eps, norm_offset)
+        self._attention = self.adopt(attention_name, attention)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.eps, norm_offset)
         self._mlp = self.adopt(mlp_name, mlp or GatedMLP(config))
 
     def forward(self, residual: Residual, cache: LayerCache) -> None:
         x = residual.normed(self.input_layernorm)
-        residual.add(self.self_attn(x, cache))
+        residual.add(self._attention.module(x, cache))
         x = residual.normed(self.post_attention_layernorm)
         residual.add(self.feed_forward(x, cache))
 
     def store(self, x: Tensor, cache: LayerCache) -> None:
         """Only writes the KV that `forward` would, for a residual of `x`."""
-        cast(Attention | LatentAttention, self.self_attn).store(self.input_layernorm(x), cache)
+        cast(Attention | LatentAttention, self._attention.module).store(self.input_layernorm(x), cache)
 
     def feed_forward(self, x: Tensor, cache: LayerCache) -> Tensor:
         mlp = self._mlp.module

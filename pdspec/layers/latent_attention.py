@@ -78,7 +78,7 @@ class LatentAttention(Layer):
 
     def forward(self, x: Tensor, cache: LayerCache) -> Tensor:
         """[tokens, hidden_size] to the same."""
-        kv, layer, batch = cache
+        kv, layer, batch, _ = cache
         self.store(x, cache)
         q = self._queries(x)
         attended = self.kernels.latent_attention(
@@ -88,7 +88,7 @@ class LatentAttention(Layer):
 
     def store(self, x: Tensor, cache: LayerCache) -> None:
         """Only writes the tokens' latent vectors."""
-        kv, layer, batch = cache
+        kv, layer, batch, _ = cache
         self.kernels.store_latent(self.kv_a_proj_with_mqa(x), batch, self._rotary, kv, layer)
 
     def _queries(self, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Projections: replicated, column-parallel and row-parallel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -108,6 +108,46 @@ class ColumnParallelLinear(_Projection):
             Shard(_sibling(path, name), split.size, self._inputs, split.own(path, placement), range(self._inputs))
             for name, split in self._outputs.items()
         ]
+
+
+class HeadPart(NamedTuple):
+    """Some outputs that a checkpoint's projection has for each head."""
+
+    name: str
+    outputs: int  # all of the projection's
+    size: int
+    start: int = 0  # of the first head's
+    stride: int = 0  # from one head's to the next's; by default they are neighbours
+
+
+class HeadwiseLinear(ColumnParallelLinear):
+    """For outputs that a checkpoint has in another order: every part of a rank's first head, then of its next.
+
+    The projections in `then` follow those.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        heads: int,
+        parts: Sequence[HeadPart],
+        deal: Callable[[Rank, int], range] = Rank.share,
+        then: Mapping[str, Split] | None = None,
+        bias: bool = False,
+    ) -> None:
+        super().__init__(inputs, then or {}, bias)
+        self._heads = heads
+        self._parts = parts
+        self._deal = deal
+
+    def shards(self, path: str, placement: Placement) -> list[Shard]:
+        shards = []
+        for head in self._deal(placement.rank, self._heads):
+            for part in self._parts:
+                first = part.start + head * (part.stride or part.size)
+                own = range(first, first + part.size)
+                shards.append(Shard(_sibling(path, part.name), part.outputs, self._inputs, own, range(self._inputs)))
+        return shards + super().shards(path, placement)
 
 
 class RowParallelLinear(_Projection):

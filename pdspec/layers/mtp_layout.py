@@ -4,6 +4,8 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
+from pdspec.core.config_reader import ConfigReader
+
 
 @dataclass(frozen=True, kw_only=True)
 class MtpLayout:
@@ -24,7 +26,8 @@ class MtpLayout:
 
     def is_named_in(self, raw: Mapping[str, Any]) -> bool:
         """Converters often drop the tensors and keep the key."""
-        return any(raw.get(key) for key in self.count_keys)
+        text = ConfigReader(raw).section("text_config")
+        return any(raw.get(key) or text.get(key) for key in self.count_keys)
 
     def find(self, names: Set[str], *layer_counts: int) -> str | None:
         """The first prefix, for one of `layer_counts`, under which `names` have what only an MTP layer has."""

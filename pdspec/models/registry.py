@@ -1,5 +1,6 @@
 """Finds the family of a config.json, and builds its model."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ _Family = TypeVar("_Family", bound=type[CausalLM])
 
 _FAMILIES: dict[str, type[CausalLM]] = {}  # by model_type
 _ARCHITECTURES: set[str] = set()
+# In the keys or the layer types of a config.json.
+_RECURRENT = re.compile(r"mamba|ssm_|rwkv|lstm|lru_|recurrent|linear_att|linear_conv|conv_L_cache|'conv'")
 
 
 def register_model(model_type: str, architecture: str) -> Callable[[_Family], _Family]:
@@ -59,9 +62,20 @@ def _find_family(raw: Mapping[str, Any]) -> type[CausalLM]:
     if not isinstance(architectures, list):
         raise ConfigError(f"config.json: architectures must be a list, not {architectures!r}")
     names = [str(name) for name in architectures]
+    if family is None and _is_recurrent(raw):
+        raise ConfigError(
+            f"{', '.join(names) or 'this model'} (model_type {model_type}) has recurrent layers of a kind that is not "
+            "supported; the hybrid models that are supported are Qwen3-Next and Qwen3.5"
+        )
     if family is None or not _ARCHITECTURES.issuperset(names):
         raise ConfigError(
             f"the architecture {', '.join(names) or 'unnamed'} (model_type {model_type}) is not supported; "
             f"these are: {', '.join(sorted(_ARCHITECTURES))}"
         )
     return family
+
+
+def _is_recurrent(raw: Mapping[str, Any]) -> bool:
+    text = {**raw, **ConfigReader(raw).section("text_config")}
+    words = [*text, text.get("model_type"), text.get("layer_types"), text.get("layers_block_type")]
+    return any(_RECURRENT.search(str(word)) for word in words)

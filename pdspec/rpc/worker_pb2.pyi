@@ -109,7 +109,7 @@ class Sampling(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., grammar: _Optional[str] = ..., logprobs: _Optional[int] = ..., max_draft_tokens: _Optional[int] = ..., logprobs_after_temperature: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "parallel_samples_id", "trace", "client")
+    __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "parallel_samples_id", "trace", "client", "generation_prompt_len")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +118,7 @@ class Request(_message.Message):
     PARALLEL_SAMPLES_ID_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_len: int
     sampling: Sampling
@@ -126,7 +127,8 @@ class Request(_message.Message):
     parallel_samples_id: str
     trace: str
     client: str
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., echo_from: _Optional[int] = ..., cache_salt: _Optional[str] = ..., parallel_samples_id: _Optional[str] = ..., trace: _Optional[str] = ..., client: _Optional[str] = ...) -> None: ...
+    generation_prompt_len: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., echo_from: _Optional[int] = ..., cache_salt: _Optional[str] = ..., parallel_samples_id: _Optional[str] = ..., trace: _Optional[str] = ..., client: _Optional[str] = ..., generation_prompt_len: _Optional[int] = ...) -> None: ...
 
 class Logprob(_message.Message):
     __slots__ = ("logprob", "top_tokens", "top_logprobs")
@@ -150,17 +152,27 @@ class Endpoint(_message.Message):
     metadata: bytes
     def __init__(self, transport: _Optional[str] = ..., host: _Optional[str] = ..., boot_id: _Optional[str] = ..., metadata: _Optional[bytes] = ...) -> None: ...
 
+class StatePages(_message.Message):
+    __slots__ = ("position", "pages")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, position: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class KvTransfer(_message.Message):
-    __slots__ = ("source", "pages", "first_token", "first_page")
+    __slots__ = ("source", "pages", "first_token", "first_page", "states")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     source: Endpoint
     pages: _containers.RepeatedScalarFieldContainer[int]
     first_token: int
     first_page: int
-    def __init__(self, source: _Optional[_Union[Endpoint, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., first_token: _Optional[int] = ..., first_page: _Optional[int] = ...) -> None: ...
+    states: _containers.RepeatedCompositeFieldContainer[StatePages]
+    def __init__(self, source: _Optional[_Union[Endpoint, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., first_token: _Optional[int] = ..., first_page: _Optional[int] = ..., states: _Optional[_Iterable[_Union[StatePages, _Mapping]]] = ...) -> None: ...
 
 class Generate(_message.Message):
     __slots__ = ("id", "request")
@@ -269,16 +281,18 @@ class Reserved(_message.Message):
     def __init__(self, id: _Optional[str] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Leased(_message.Message):
-    __slots__ = ("id", "pages", "seconds", "first_page")
+    __slots__ = ("id", "pages", "seconds", "first_page", "states")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     id: str
     pages: _containers.RepeatedScalarFieldContainer[int]
     seconds: float
     first_page: int
-    def __init__(self, id: _Optional[str] = ..., pages: _Optional[_Iterable[int]] = ..., seconds: _Optional[float] = ..., first_page: _Optional[int] = ...) -> None: ...
+    states: _containers.RepeatedCompositeFieldContainer[StatePages]
+    def __init__(self, id: _Optional[str] = ..., pages: _Optional[_Iterable[int]] = ..., seconds: _Optional[float] = ..., first_page: _Optional[int] = ..., states: _Optional[_Iterable[_Union[StatePages, _Mapping]]] = ...) -> None: ...
 
 class Pulled(_message.Message):
     __slots__ = ("id", "error")

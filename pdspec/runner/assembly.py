@@ -7,8 +7,10 @@ from torch import Tensor
 
 from pdspec.cache.caches import Caches, GroupedCaches
 from pdspec.cache.pool import views
+from pdspec.cache.recurrent import HybridCaches, state_cache
 from pdspec.device.request_states import RequestStates
 from pdspec.kernels.interface import Kernels, KvCache
+from pdspec.layers.delta_net import GatedDeltaNet
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes
 from pdspec.runner.step import Step
@@ -41,6 +43,14 @@ class Networks:
             stored = parts["last_hidden"][:, 0] if draft.stored_size else None
             drafter = draft.drafter(draft_caches, stored, states, kernels)
 
-        caches = GroupedCaches(parts["target"], sizes.tables, states, kernels)
+        caches = self._target_caches(pool, parts["target"], states, kernels)
         step = Step(sizes.model, caches, self.aux_layers, drafter, states, kernels)
         return Assembly(Runner(step, states, drafter, kernels.group), step, states)
+
+    def _target_caches(self, pool: Tensor, kv: Tensor, states: RequestStates, kernels: Kernels) -> Caches:
+        sizes = self.sizes
+        if not sizes.state:
+            return GroupedCaches(kv, sizes.tables, states, kernels)
+        cache = state_cache(pool, sizes.state, sizes.rank, len(states.lengths))
+        weights = [module.weights for module in sizes.model.modules() if isinstance(module, GatedDeltaNet)]
+        return HybridCaches(kv, sizes.tables, states, kernels, cache, weights)

@@ -1,9 +1,11 @@
 """The memory that a worker's networks take on one rank, from their configs alone."""
 
+from pdspec.cache.tables import RESERVED_SNAPSHOTS
 from pdspec.core.config import DraftConfig, EngineConfig, ModelSource
 from pdspec.core.errors import ConfigError
 from pdspec.core.footprint import Footprint
 from pdspec.core.layout import Rank
+from pdspec.core.state_layout import StateLayout
 from pdspec.layers.base import Network, Placement
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.loader import hub
@@ -25,10 +27,18 @@ def read_footprint(config: EngineConfig, rank: Rank) -> Footprint:
         networks += _draft_network(settings, config.model, target, placement)
 
     weights = sum(weight_bytes(*network) for network in networks)
-    specs = [spec for network, _ in networks for spec in network.cache_specs()]
+    specs = [spec for network, _ in networks for spec in network.kv_specs()]
     token_values = sum(spec.planes * len(rank.kv_heads(spec.kv_heads)) * spec.head_dim for spec in specs)
     token_bytes = token_values * kv_dtype_of(placement).itemsize
-    return Footprint(weights, token_bytes, config.context_length or target.config.max_positions)
+    context_length = config.context_length or target.config.max_positions
+    return Footprint(weights, token_bytes, context_length, _reserve_bytes(target, rank))
+
+
+def _reserve_bytes(target: CausalLM, rank: Rank) -> int:
+    if not (delta_net := target.config.delta_net):
+        return 0
+    state_bytes = StateLayout(delta_net, nodes=1, page_floats=delta_net.value_dim).state_bytes
+    return (1 + RESERVED_SNAPSHOTS) * state_bytes * len(rank.share(delta_net.key_heads)) // delta_net.key_heads
 
 
 def _draft_network(

@@ -192,16 +192,23 @@ def _allocate_pool(networks: Networks, kernels: Kernels, largest: bool) -> Tenso
             working = working_bytes(networks, kernels)
         log.info("The largest steps need about %.2f GB beside the weights and the KV pool", working / 1e9)
     tables = sizes.tables
-    pages = count_pages(sizes.config.memory, sizes.page_bytes, sizes.page_size, device, working, tables.count)
+    pages = count_pages(
+        sizes.config.memory, sizes.page_bytes, sizes.page_size, device, working, tables.count, tables.reserve
+    )
     pages = kernels.group.least(pages, device)
     pool = allocate(pages, sizes.page_bytes, device)
-    num_tokens = pages // tables.count * sizes.page_size
+    num_tokens = (pages - tables.reserve) // tables.count * sizes.page_size
     log.info(
         "Loaded %s in %s on %s kernels; the KV pool holds %d tokens (%.2f GB)",
         *(sizes.config.model.path, sizes.precision, kernels.name, num_tokens, pool.numel() / 1e9),
     )
     if tables.frees_pages:
         log.info("Windows free their pages. The layers of each page table are: %s", tables)
+    if tables.state_pages:
+        log.info(
+            "A running request's recurrent state takes the room of %d tokens, and a snapshot that of %d",
+            *(tables.state_pages * sizes.page_size, tables.snapshot_pages * sizes.page_size),
+        )
     return pool
 
 

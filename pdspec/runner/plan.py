@@ -16,6 +16,8 @@ from pdspec.runner.sizes import Sizes
 class RankPlan:
     weight_bytes: int
     page_bytes: int
+    state_pages: int  # this and the next are as in PageTables
+    reserve: int
 
 
 class Planner:
@@ -45,5 +47,5 @@ class Planner:
             network: dataclasses.replace(placement, rank=rank, ep_size=ep_size)
             for network, placement in self.sizes.placements.items()
         }
-        sizes = dataclasses.replace(self.sizes, rank=rank, placements=placements)
-        return RankPlan(sizes.weight_bytes, sizes.page_bytes)
+        sizes = dataclasses.replace(self.sizes, placements=placements).on_rank(rank)
+        return RankPlan(sizes.weight_bytes, sizes.page_bytes, sizes.tables.state_pages, sizes.tables.reserve)

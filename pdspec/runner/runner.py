@@ -142,6 +142,7 @@ class Runner:
             if self._drafter:
                 self._drafter.add_request(new_request.req_index, new_request.draft_computed)
         self._states.grant(scheduler_output.grants)
+        self._step.caches.upload(scheduler_output)
         if scheduler_output.nodes is not None:
             self._states.set_trees(scheduler_output.nodes)
 

@@ -13,6 +13,7 @@ from pdspec.core.errors import ConfigError
 from pdspec.core.layout import PageLayout, Part, Rank
 from pdspec.core.model_config import ModelConfig
 from pdspec.core.moe_config import Routing
+from pdspec.core.state_layout import StateLayout
 from pdspec.kernels.interface import Kernels
 from pdspec.kernels.quantized import Form
 from pdspec.layers.attention import require_heads
@@ -51,6 +52,7 @@ class Sizes:
     context_length: int
     quantization: str  # this and the next are identities, and empty for plain weights
     draft_quantization: str
+    state: StateLayout | None = None  # of a hybrid model
 
     @classmethod
     def read(cls, config: EngineConfig, kernels: Kernels, keep_pages: bool = False) -> "Sizes":
@@ -93,11 +95,11 @@ class Sizes:
             config = dataclasses.replace(config, speculation=dataclasses.replace(config.speculation, draft=settings))
 
         page_size = config.scheduler.page_size
-        tables = one_table(len(model.cache_specs()), page_size)
+        tables = one_table(len(model.kv_specs()), page_size)
         if not keep_pages:
             tables = _page_tables(model, draft, page_size)
         kv_dtype = kv_dtype_of(placements[model])
-        return cls(
+        sizes = cls(
             config=config,
             rank=rank,
             dtype=dtype,
@@ -112,6 +114,15 @@ class Sizes:
             quantization=quantization,
             draft_quantization=draft_quantization,
         )
+        return sizes.on_rank(rank)
+
+    def on_rank(self, rank: Rank) -> "Sizes":
+        """With the pages that a recurrent state takes in that rank's layout."""
+        if not (delta_net := self.target.delta_net):
+            return dataclasses.replace(self, rank=rank)
+        state = StateLayout.fit(delta_net, self.nodes, self.layout, rank.size)
+        tables = dataclasses.replace(self.tables, state_pages=state.pages, snapshot_pages=state.snapshot_pages)
+        return dataclasses.replace(self, rank=rank, tables=tables, state=state)
 
     def checked(self, weights: Weights) -> "Sizes":
         """Once the target's `weights` are open. Their tensors, and the draft's, decide each matrix's form."""
@@ -254,11 +265,11 @@ class Sizes:
 
 
 def _page_tables(target: CausalLM, draft: Draft | None, page_size: int) -> PageTables:
-    specs = target.cache_specs()
+    specs = target.kv_specs()
     draft_layers = 0.0
     if draft:
         first, *draft_sizes = (
-            spec.kv_heads * spec.planes * spec.head_dim for spec in (specs[0], *draft.network.cache_specs())
+            spec.kv_heads * spec.planes * spec.head_dim for spec in (specs[0], *draft.network.kv_specs())
         )
         draft_layers = sum(draft_sizes) / first
     return group_layers([spec.kind for spec in specs], page_size, target.config.max_positions, draft_layers)
@@ -268,18 +279,18 @@ def _page_layout(
     target: CausalLM, draft: Draft | None, tables: PageTables, dtype: torch.dtype, activations: torch.dtype
 ) -> PageLayout:
     def kv(name: str, network: Network, layers: int) -> Part:
-        shapes = sorted({(spec.kv_heads, spec.head_dim) for spec in network.cache_specs()})
+        shapes = sorted({(spec.kv_heads, spec.head_dim) for spec in network.kv_specs()})
         if len(shapes) > 1:
             raise ConfigError(
                 f"the {name} model's layers differ in their KV heads or head size, {shapes}, and a page has one shape"
             )
         kv_heads, head_dim = shapes[0]
-        planes = network.cache_specs()[0].planes
+        planes = network.kv_specs()[0].planes
         return Part(name, dtype_name(dtype), kv_heads, (layers, planes, tables.page_size, head_dim))
 
     parts = [kv("target", target, tables.layers_per_page)]
     if draft:
-        parts.append(kv("draft", draft.network, len(draft.network.cache_specs())))
+        parts.append(kv("draft", draft.network, len(draft.network.kv_specs())))
     if draft and draft.stored_size:
         parts.append(Part("last_hidden", dtype_name(activations), 1, (draft.stored_size,)))
     return PageLayout(tuple(parts))

@@ -68,7 +68,7 @@ class Step:
         self.expert_loads = ExpertLoads(target)
         self._target = target
         self._forward = caches.bind(partial(target, aux_layers=aux_layers))
-        self._caches = caches
+        self.caches = caches
         self._drafter = drafter
         self._states = states
         self._kernels = kernels
@@ -107,7 +107,9 @@ class Step:
         accepted = self._accept(batch, nodes, samples, shape)
         committed = self._indexing.commit(batch, nodes, accepted, samples, logits.amax(1))
         if shape.width > 1:
-            self._caches.commit(committed.sources, committed.destinations)
+            self.caches.commit(committed.sources, committed.destinations)
+        if shape.width > 1 or shape.options:  # only trees, and requests that a grammar may withdraw, have waited
+            self.caches.commit_states(batch, accepted, nodes.roots)
         results = [committed.results]
 
         if (drafter := self._drafter) and shape.num_extend_tokens:

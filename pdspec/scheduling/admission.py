@@ -36,7 +36,7 @@ class Admission:
         self._kv = kv
         self._chunks = chunks
         self._draft = draft
-        pool_slots = kv.pool.total // kv.tables.count * kv.page_size
+        pool_slots = (kv.pool.total - kv.tables.reserve) // kv.tables.count * kv.page_size
         self._growth = min(_HEADROOM_TOKENS, pool_slots // _HEADROOM_SHARE)
         self._matches: dict[Sequence, _Match] = {}
         self._deadlines: dict[Sequence, int] = {}  # the step from which nobody passes it
@@ -117,8 +117,16 @@ class Admission:
     def _would_run(self, sequence: Sequence, match: _Match, prompts: list[int]) -> bool:
         if sequence.route is Route.INBOUND:  # a reservation needs no part of a chunk
             return True
-        uncached = len(sequence.tokens) - match.pages * self._kv.page_size
-        return self._chunks.has_room(prompts, uncached)
+
+        def has_room(cached_pages: int) -> bool:
+            return self._chunks.has_room(prompts, len(sequence.tokens) - cached_pages * self._kv.page_size)
+
+        if not has_room(match.pages):
+            return False
+        resumable = self._kv.resumable(sequence, match.pages)
+        if self._kv.follows_another(sequence, resumable, self._reusable(sequence)):
+            return False
+        return resumable == match.pages or has_room(resumable)
 
     def _acquire(self, sequence: Sequence, match: _Match, headroom: int) -> bool:
         kv = self._kv

@@ -10,7 +10,8 @@ from pdspec.cache.pages import PagePool
 from pdspec.cache.tables import PageTables
 from pdspec.core.config import SchedulerConfig
 from pdspec.core.draft_needs import DraftNeeds
-from pdspec.core.step import PADDING_PAGE, Ints, NewRequest, PageGrant
+from pdspec.core.messages import StatePages
+from pdspec.core.step import PADDING_PAGE, Ints, NewRequest, PageGrant, SnapshotGrant, StateGrant
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.table import RequestTable
 
@@ -67,6 +68,14 @@ class KvManager:
         """What the pool must have for a waiting request, whose first `shared` pages others hold."""
         return self._prompt_pages(sequence) - shared
 
+    def resumable(self, sequence: Sequence, matched: int) -> int:
+        """How many pages a waiting request need not compute, if the first `matched` are cached."""
+        return matched
+
+    def follows_another(self, sequence: Sequence, resumable: int, reusable: int) -> bool:
+        """Whether a waiting request should stay so, as a running prompt will soon spare it more than `resumable`."""
+        return False
+
     def acquire(self, sequence: Sequence, reusable: int, spare: int) -> bool:
         """Gives a waiting request its pages, unless that would leave under `spare` available.
 
@@ -82,6 +91,10 @@ class KvManager:
     def add_request(self, sequence: Sequence) -> None:
         """The request has acquired its pages, and now has its index too."""
         self._table.page_count[sequence.req_index] = len(sequence.pages) // self.tables.count
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """Those that a request which was just admitted would not have to compute here."""
+        return sequence.hits * self.page_size
 
     def pages_with_draft_kv(self, sequence: Sequence) -> int:
         """How many of the pages that it found in the cache, from the first, a draft model has read."""
@@ -169,7 +182,8 @@ class KvManager:
         published = table.published[req_indices] * self.page_size
         unpublished = full * self.page_size - published
         urgent = leaving | (published + self.page_size <= table.given_len[req_indices])
-        filled = (unpublished >= np.where(urgent, 1, _UNPUBLISHED_TOKENS)).nonzero()[0]
+        due = unpublished >= np.where(urgent, 1, _UNPUBLISHED_TOKENS)
+        filled = (due & table.finite[req_indices]).nonzero()[0]
         if not len(filled):
             return
         req_indices = req_indices[filled]
@@ -192,6 +206,20 @@ class KvManager:
             sequence.granted = sequence.mapped = len(sequence.pages)
         self._changed.clear()
         return new_requests, grants
+
+    def state_updates(
+        self, req_indices: Ints, num_scheduled_tokens: Ints, num_draft_tokens: Ints
+    ) -> tuple[list[StateGrant], list[SnapshotGrant]]:
+        """What the device must hear about the recurrent states of the next step's requests."""
+        return [], []
+
+    def states_to_send(self, sequence: Sequence) -> tuple[StatePages, ...]:
+        """The recurrent states that go with an outbound prompt's last pages."""
+        return ()
+
+    def states_to_receive(self, sequence: Sequence, offered: tuple[StatePages, ...]) -> tuple[StatePages, ...]:
+        """Where a reservation wants the recurrent states that come with its last pages."""
+        return ()
 
     def _prompt_pages(self, sequence: Sequence) -> int:
         slots = len(sequence.tokens) + self._draft.lookahead

@@ -11,6 +11,7 @@ from pdspec.core.config import SchedulerConfig
 from pdspec.core.step import Flags, Ints, Phase
 from pdspec.scheduling.admission import Admission
 from pdspec.scheduling.chunks import ChunkPolicy
+from pdspec.scheduling.hybrid import HybridKvManager
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.policy import SpeculationPolicy
 from pdspec.scheduling.sequence import Route, Sequence, Status
@@ -42,12 +43,11 @@ class Scheduler:
         self.table = RequestTable(config.max_running, speculation.max_draft_tokens, self._draft.draft_slots_ahead)
         self.preemptions = 0
         self.recomputed_tokens = 0
-        manager = SlidingKvManager if self.tables.frees_pages else KvManager
-        self._kv = manager(config, pool, self.table, self._draft, self.tables, context_length)
-        self.pool_tokens = self._kv.pool_tokens  # no longer request fits
-        self._steps = Steps(self.table, self._kv, self._draft)
+        self.kv = _manager_of(self.tables)(config, pool, self.table, self._draft, self.tables, context_length)
+        self.pool_tokens = self.kv.pool_tokens  # no longer request fits
+        self._steps = Steps(self.table, self.kv, self._draft)
         self._chunks = ChunkPolicy(config.chunk_size)
-        self._admission = Admission(self._kv, self._chunks, self._draft)
+        self._admission = Admission(self.kv, self._chunks, self._draft)
         self.waiting = self._admission.waiting
         self._arrived: list[Sequence] = []  # running, but yet to grow their first trees
         self._leaving: set[Sequence] = set()
@@ -84,7 +84,7 @@ class Scheduler:
             sequence.status = Status.REMOVED
             return
         if sequence.status is Status.RUNNING:
-            self._kv.publish(np.array([sequence.req_index]), leaving=True)
+            self.kv.publish(np.array([sequence.req_index]), leaving=True)
         self.table.running[sequence.req_index] = False
         if self.table.pending_steps[sequence.req_index]:
             sequence.status = Status.LEAVING
@@ -119,8 +119,8 @@ class Scheduler:
         table.running[req_index] = True
         sequence.route = Route.LOCAL
         sequence.status = Status.RUNNING
-        self._kv.start(sequence)
-        self._kv.publish(np.array([req_index]))
+        self.kv.start(sequence)
+        self.kv.advance(np.array([req_index]))
         self._arrived.append(sequence)
 
     def resume(self) -> Schedule:
@@ -179,7 +179,7 @@ class Scheduler:
 
     def _least_pages(self, req_indices: Ints) -> Ints:
         """For a step with no drafts."""
-        return self._kv.pages_for(self.table.longest(req_indices) + self._draft.draft_slots_ahead)
+        return self.kv.pages_for(self.table.longest(req_indices) + self._draft.draft_slots_ahead)
 
     def _make_room(self, decoding: Ints, pages_returning: bool) -> bool:
         """Gives each stream the pages for its next token. Says whether it could, with nobody giving way."""
@@ -187,12 +187,12 @@ class Scheduler:
 
         def fits(req_indices: Ints) -> bool:
             needs = self._least_pages(req_indices)
-            missing = self._kv.missing(req_indices, needs)
+            missing = self.kv.missing(req_indices, needs)
             if missing > self.pool.available:
                 return False
             if missing:
-                self._kv.grow(req_indices, needs)
-                self._kv.grow_ahead(req_indices)
+                self.kv.grow(req_indices, needs)
+                self.kv.grow_ahead(req_indices)
             return True
 
         if fits(decoding):
@@ -200,7 +200,7 @@ class Scheduler:
         if table.pending_steps.any():
             # Once those are read, bounds become lengths, and some requests may have ended.
             return False
-        self._kv.trim(decoding, self._least_pages(decoding))
+        self.kv.trim(decoding, self._least_pages(decoding))
         while not fits(decoding[table.running[decoding]]):
             if not self._give_way(pages_returning):
                 break
@@ -239,7 +239,7 @@ class Scheduler:
             return NOTHING_SCHEDULED
         ones = np.ones(len(req_indices), np.int64)
         num_draft_tokens = self.speculation.num_draft_tokens(
-            self.table, req_indices, self._kv.pool_tokens, num_prompt_tokens
+            self.table, req_indices, self.kv.pool_tokens, num_prompt_tokens
         )
         drafting = self.speculation.drafters(self.table, req_indices, num_prompt_tokens)
         if np.count_nonzero(num_draft_tokens) or np.count_nonzero(drafting):
@@ -254,20 +254,20 @@ class Scheduler:
         table = self.table
         longest = table.longest(req_indices)
         draft_slots = np.where(drafting, self._draft.lookahead, self._draft.draft_slots_ahead)
-        wanted = self._kv.pages_for(longest + num_draft_tokens + draft_slots)
+        wanted = self.kv.pages_for(longest + num_draft_tokens + draft_slots)
         missing = np.maximum(wanted - table.page_count[req_indices], 0)
         if not missing.any():
             return num_draft_tokens, drafting
         if missing.sum() <= available:
-            self._kv.grow(req_indices, wanted)
-            self._kv.grow_ahead(req_indices)
+            self.kv.grow(req_indices, wanted)
+            self.kv.grow_ahead(req_indices)
             return num_draft_tokens, drafting
         oldest_first = np.argsort(table.seniority[req_indices])
         served = np.empty(len(req_indices), bool)
         served[oldest_first] = missing[oldest_first].cumsum() <= available
-        self._kv.grow(req_indices[served], wanted[served])
+        self.kv.grow(req_indices[served], wanted[served])
         fits = served | (missing == 0)
-        slots = table.page_count[req_indices] * self._kv.page_size
+        slots = table.page_count[req_indices] * self.kv.page_size
         spare_slots = slots - longest - self._draft.draft_slots_ahead
         fewer = np.clip(spare_slots, 0, num_draft_tokens)
         return np.where(fits, num_draft_tokens, fewer), drafting & fits
@@ -286,7 +286,7 @@ class Scheduler:
                 left.append(table.uncomputed(sequence.req_index))
         if not req_indices:
             return NOTHING_SCHEDULED, admitted
-        num_scheduled_tokens = np.array(self._kv.fit_chunks(req_indices, self._chunks.share(left)))
+        num_scheduled_tokens = np.array(self.kv.fit_chunks(req_indices, self._chunks.share(left)))
         chosen = num_scheduled_tokens > 0
         samples = (num_scheduled_tokens == left)[chosen]
         running = np.array(req_indices)[chosen]
@@ -295,31 +295,37 @@ class Scheduler:
         return Scheduled(running, num_scheduled_tokens[chosen], no_drafts, samples, drafting), admitted
 
     def _add_request(self, sequence: Sequence) -> None:
-        size = self._kv.page_size
+        size = self.kv.page_size
         computed = sequence.hits * size
-        draft_computed = self._kv.pages_with_draft_kv(sequence) * size
+        draft_computed = self.kv.pages_with_draft_kv(sequence) * size
         if sequence.seniority is None:
             sequence.seniority = next(self._admissions)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(computed, sequence.request.prompt_len)
+            sequence.cached_tokens = min(self.kv.cached_tokens(sequence), sequence.request.prompt_len)
             sequence.queued_seconds = time.monotonic() - sequence.arrived
         self.recomputed_tokens += max(sequence.lost_tokens - computed, 0)
         sequence.lost_tokens = 0
         sequence.req_index = self._free_indices.pop()
         self.table.add_request(sequence, computed, draft_computed)
-        self._kv.add_request(sequence)
+        self.kv.add_request(sequence)
         if sequence.route is Route.INBOUND:
             sequence.status = Status.RESERVED
         else:
             sequence.status = Status.RUNNING
-            self._kv.start(sequence)
+            self.kv.start(sequence)
 
     def _free_request(self, sequence: Sequence, status: Status) -> None:
         sequence.status = status
-        self._kv.release(sequence)
+        self.kv.release(sequence)
         self.table.remove_request(sequence.req_index)
         self._free_indices.append(sequence.req_index)
         sequence.req_index = -1
+
+
+def _manager_of(tables: PageTables) -> type[KvManager]:
+    if tables.state_pages:
+        return HybridKvManager
+    return SlidingKvManager if tables.frees_pages else KvManager
 
 
 def _seniority(sequence: Sequence) -> int:

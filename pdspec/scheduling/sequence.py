@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pdspec.cache.pages import page_key, root_key
+from pdspec.core.messages import StatePages
 from pdspec.core.request import Logprob, Request
 
 
@@ -38,6 +39,20 @@ _ADMITTED = (Status.RUNNING, Status.RESERVED, Status.LEAVING)
 _RECEIVING = (Status.RESERVED, Status.REVOKED)
 
 
+@dataclass(slots=True)
+class RecurrentState:
+    """What an admitted request of a hybrid model holds beside its KV. See hybrid.py."""
+
+    pages: list[int] = field(default_factory=list)
+    is_new: bool = False
+    resumed: int = 0  # the position of the last snapshot that the cache had for it
+    source: tuple[int, ...] = ()  # that snapshot's pages, until they have been copied
+    planned: list[int] = field(default_factory=list)  # the positions of its prompt's snapshots, rising
+    pending: list[StatePages] = field(default_factory=list)  # snapshots that a step or a peer is to write
+    keys: list[bytes] = field(default_factory=list)  # of the snapshots that it has used or taken
+    replaceable: bytes | None = None  # the one of those that its response's next will replace
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: str
@@ -49,6 +64,7 @@ class Sequence:
     finished: bool = False  # whether it has generated its last token
     req_index: int = -1  # meaningful only while it is admitted
     pages: list[int] = field(default_factory=list)  # of all its page tables; see cache/tables.py
+    state: RecurrentState | None = None
     hits: int = 0  # the length, in pages, of the prefix that came from the cache
     cached_tokens: int | None = None  # found there at first admission
     granted: int = 0  # how much of `pages` the device knows; 0 until it has the request

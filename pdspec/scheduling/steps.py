@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pdspec.core.draft_needs import DraftNeeds
-from pdspec.core.step import Echo, Entries, Flags, Ints, Phase, SchedulerOutput
+from pdspec.core.step import BROKEN, Echo, Entries, Flags, Ints, Phase, SchedulerOutput
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Sequence
 from pdspec.scheduling.table import RequestTable
@@ -88,7 +88,12 @@ class Steps:
         if tree and 0 < np.count_nonzero(grows) < len(grows):  # those that draft come first
             columns = columns.take(np.argsort(~grows, kind="stable"), axis=1)
         new_requests, grants = self._kv.updates()
-        scheduler_output = SchedulerOutput(columns, new_requests, grants, phase, depth)
+        states, snapshots = self._kv.state_updates(
+            req_indices, scheduled.num_scheduled_tokens, scheduled.num_draft_tokens
+        )
+        scheduler_output = SchedulerOutput(
+            columns, new_requests, grants, phase, depth, states=states, snapshots=snapshots
+        )
         in_order = scheduler_output.entries.req_indices.tolist()
         batch = [table.sequences[req_index] for req_index in in_order]
         if phase is Phase.PROMPT:
@@ -122,6 +127,8 @@ class Steps:
 
         table.length[req_indices] = lengths + counts
         table.computed[req_indices] += entries.num_scheduled_tokens + np.maximum(counts - 1, 0)
+        if schedule.num_prompt_tokens:  # a chunk that samples nothing does not fail its request
+            table.finite[req_indices] &= ~live | (tokens[:, 0] != BROKEN)
         self._advance_draft(schedule, live)
         self._kv.advance(req_indices[live])
         first = sampled & (lengths == table.given_len[req_indices])

@@ -46,6 +46,7 @@ class RequestTable:
         self.draft_computed = ints()  # and their draft KV
         self.page_count = ints()  # how far each of its page tables reaches
         self.published = ints()  # how many of its pages were offered to the prefix cache
+        self.finite = flags()  # false once its logits have not been, after which it offers nothing more
 
         # Sums over its pending steps.
         self.pending_steps = ints()
@@ -86,6 +87,7 @@ class RequestTable:
         self.computed[req_index] = computed
         self.draft_computed[req_index] = draft_computed
         self.published[req_index] = sequence.hits
+        self.finite[req_index] = True
         self.tree_sizes[req_index] = 0
 
     def remove_request(self, req_index: int) -> None:

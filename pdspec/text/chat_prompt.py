@@ -8,12 +8,9 @@ from typing import Any
 from pdspec.core.errors import RequestError
 from pdspec.text import history
 from pdspec.text.conversation import Conversation, Tool, Turn
-from pdspec.text.template_traits import Traits, traits_of
+from pdspec.text.template_traits import THINKING_SWITCHES, Traits, traits_of
 from pdspec.text.tokenizer import Tokenizer
 from pdspec.text.tools.base import ToolFormat
-
-# Templates name their switch for thinking in either way.
-THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 # Marks the end of a turn that is to be continued. A template may trim the white space that would otherwise end it.
 _CUT = "PDSPEC_CONTINUES_HERE"

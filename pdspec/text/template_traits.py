@@ -1,7 +1,10 @@
 """What a chat template can show. Many drop what they do not know without a word, so each is tried on samples."""
 
+import contextlib
 import functools
+import itertools
 import json
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +12,8 @@ from pdspec.core.errors import RequestError
 from pdspec.text.tokenizer import Tokenizer
 
 SHORT_ID_LENGTH = 9
+# Templates name their switch for thinking in either way.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _TOOL_NAME = "sample_tool"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "A value"}}, "required": ["x"]}
@@ -76,6 +81,21 @@ def traits_of(tokenizer: Tokenizer, writes_calls: bool) -> Traits:
         system=is_selective or has_system,
         later_system=is_selective or shows([*first_system, *exchange, system, follow_up], *system_texts),
     )
+
+
+@functools.lru_cache(maxsize=16)
+def generation_prompt_len(tokenizer: Tokenizer) -> int:
+    """The most tokens with which the template opens a response, whether or not that begins with a thought."""
+    messages = [_turn("user", "QUESTION")]
+    longest = 0
+    for variables in ({}, dict.fromkeys(THINKING_SWITCHES, True), dict.fromkeys(THINKING_SWITCHES, False)):
+        with contextlib.suppress(RequestError):  # there may be no template
+            history = tokenizer.render(messages, add_generation_prompt=False, **variables)
+            prompt = tokenizer.render(messages, **variables)
+            shared = sum(itertools.takewhile(bool, map(operator.eq, history, prompt)))
+            opening = prompt[shared:]
+            longest = max(longest, len(tokenizer.encode(opening, add_special_tokens=False)))
+    return longest
 
 
 def _turn(role: str, content: str) -> dict[str, Any]:

@@ -3,22 +3,45 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from pdspec.core.layout import Span
+from pdspec.core.layout import Pieces, Span
 from pdspec.core.messages import Endpoint
 from pdspec.transfer.links import LinkInfo
 
 
-class Connection(Protocol):
+class _Link(Protocol):
     link: LinkInfo
 
+    def alive(self) -> bool:
+        """False once the peer has been seen to go. It is called between reads, and moves no data."""
+
+    def close(self) -> None: ...
+
+
+class Connection(_Link, Protocol):
     def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
         """Copies the peer's pages into this pool's, or raises TransferError.
 
         Either way, once it returns nothing more is written. It may block for ever on a stopped peer.
         """
 
-    def alive(self) -> bool:
-        """False once the peer has been seen to go. It is called between reads, and moves no data."""
+    def read_pieces(self, pieces: Sequence[Pieces]) -> None:
+        """The same, for other spans than the connection's own."""
+
+
+class WorkerConnection(_Link, Protocol):
+    """To all the ranks of a peer."""
+
+    def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
+        """As a Connection does, on every rank of this worker."""
+
+    def read_state(self, remote: Sequence[int], local: Sequence[int]) -> None:
+        """The same, for one recurrent state. Its pages differ in number between parallel layouts."""
+
+
+class WorkerTransport(Protocol):
+    metadata: bytes
+
+    def connect(self, peer: Endpoint) -> WorkerConnection: ...
 
     def close(self) -> None: ...
 

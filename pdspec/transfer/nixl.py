@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pdspec.core.errors import ConfigError, TransferError
-from pdspec.core.layout import Span
+from pdspec.core.layout import Pieces, Span
 from pdspec.core.messages import Endpoint
 from pdspec.device.copies import using
 from pdspec.transfer.links import LinkInfo, Location, ucx_link
@@ -54,14 +55,14 @@ class _Pool(NamedTuple):
     def memory(self) -> Any:
         return nixl.DRAM_SEG if self.gpu < 0 else nixl.VRAM_SEG
 
-    def describe(self, pages: Sequence[int], pieces: Sequence[tuple[int, int]]) -> Any:
-        """Each (offset, size) of each page."""
+    def describe(self, pages: Sequence[int], pieces: Sequence[tuple[int, int]]) -> NDArray[np.uint64]:
+        """[descriptors, 3]: each (offset, size) of each page."""
         page_addresses = self.address + np.array(pages, np.uint64) * self.page_bytes
         descriptors = np.zeros((len(pages), len(pieces), 3), np.uint64)  # address, length, device
         descriptors[:, :, :2] = pieces
         descriptors[:, :, 0] += page_addresses[:, None]
         descriptors[:, :, 2] = max(self.gpu, 0)
-        return nixl.nixlXferDList(self.memory, descriptors.reshape(-1, 3))
+        return descriptors.reshape(-1, 3)
 
 
 class NixlTransport:
@@ -124,11 +125,17 @@ class _Connection:
             self.link = LinkInfo("libfabric", gpu, "check that fi_info lists EFA, as libfabric falls back to TCP")
 
     def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
-        if not all(0 <= page < self._theirs.pages for page in remote):
-            raise TransferError("the peer has no such page")
-        ours = self._ours.describe(local, [(span.local, span.size) for span in self._spans])
-        theirs = self._theirs.describe(remote, [(span.remote, span.size) for span in self._spans])
-        self._transfer(ours, theirs)
+        self.read_pieces([Pieces(remote, local, self._spans)])
+
+    def read_pieces(self, pieces: Sequence[Pieces]) -> None:
+        ours = []
+        theirs = []
+        for remote, local, spans in pieces:
+            if not all(0 <= page < self._theirs.pages for page in remote):
+                raise TransferError("the peer has no such page")
+            ours.append(self._ours.describe(local, [(span.local, span.size) for span in spans]))
+            theirs.append(self._theirs.describe(remote, [(span.remote, span.size) for span in spans]))
+        self._transfer(np.concatenate(ours), np.concatenate(theirs))
         self._read_at = time.monotonic()
 
     def alive(self) -> bool:
@@ -147,9 +154,11 @@ class _Connection:
         with contextlib.suppress(Exception), using(self._device):  # NIXL may have dropped a dead peer already
             self._agent.invalidateRemoteMD(self._peer)
 
-    def _transfer(self, ours: Any, theirs: Any) -> None:
+    def _transfer(self, ours: NDArray[np.uint64], theirs: NDArray[np.uint64]) -> None:
         with _as_transfer_error(), using(self._device):
-            handle = self._agent.createXferReq(nixl.NIXL_READ, ours, theirs, self._peer, b"", [])
+            local = nixl.nixlXferDList(self._ours.memory, ours)
+            remote = nixl.nixlXferDList(self._theirs.memory, theirs)
+            handle = self._agent.createXferReq(nixl.NIXL_READ, local, remote, self._peer, b"", [])
             try:
                 status = self._agent.postXferReq(handle, b"")
                 if status == nixl.NIXL_IN_PROG:  # it may have ended while this thread waited for the GIL

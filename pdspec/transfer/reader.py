@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pdspec.core.messages import Endpoint
-from pdspec.transfer.interface import Connection, Transport
+from pdspec.transfer.interface import WorkerConnection, WorkerTransport
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,15 @@ class Read:
     remote: Sequence[int]
     local: Sequence[int]
     probe: bool = False  # its one page holds nothing, so it can be reread to measure the link
+    is_state: bool = False  # its pages are one recurrent state
     began: bool = False
     seconds: float = 0.0  # its share of the time of the batch that it went in
     cancelled: bool = False
     error: str | None = None
+
+    @property
+    def goes_alone(self) -> bool:
+        return self.probe or self.is_state
 
 
 @dataclass(eq=False, slots=True)
@@ -43,7 +48,7 @@ class _Peer:
     reads: deque[Read] = field(default_factory=deque)
     progress_at: float = math.inf  # when its thread last got something done; infinite if idle
     # The rest belongs to the peer's thread.
-    connection: Connection | None = None
+    connection: WorkerConnection | None = None
     measured: bool = False
     pages_per_call: float = math.inf  # the most in one call to the transport, by the last one's speed
 
@@ -53,7 +58,7 @@ class KvReader:
 
     def __init__(
         self,
-        transport: Transport,
+        transport: WorkerTransport,
         on_end: Callable[[Read], None],
         *,
         page_bytes: int = 1,
@@ -130,7 +135,7 @@ class KvReader:
                 if read.cancelled:
                     peer.reads.popleft()
                     continue
-                if batch and (len(read.local) > room or read.probe or batch[0].probe):
+                if batch and (len(read.local) > room or read.goes_alone or batch[0].goes_alone):
                     break
                 read.began = True
                 room -= len(read.local)
@@ -145,7 +150,10 @@ class KvReader:
         try:
             if not peer.connection:
                 peer.connection = self._transport.connect(peer.endpoint)
-            self._copy(peer, peer.connection, remote, local)
+            if batch[0].is_state:
+                peer.connection.read_state(remote, local)
+            else:
+                self._copy(peer, peer.connection, remote, local)
             if batch[0].probe and not peer.measured:
                 self._measure(peer, peer.connection, batch[0])
         except Exception as error:  # whatever went wrong, the engine must hear that the reads are over
@@ -157,7 +165,7 @@ class KvReader:
             read.seconds = seconds_per_page * len(read.local)
             self._on_end(read)
 
-    def _copy(self, peer: _Peer, connection: Connection, remote: list[int], local: list[int]) -> float:
+    def _copy(self, peer: _Peer, connection: WorkerConnection, remote: list[int], local: list[int]) -> float:
         """Returns the seconds taken. A call shows no progress until it ends, so a slow link gets smaller ones."""
         began = time.monotonic()
         first = 0
@@ -171,7 +179,7 @@ class KvReader:
             first += count
         return max(time.monotonic() - began, 1e-9)
 
-    def _measure(self, peer: _Peer, connection: Connection, probe: Read) -> None:
+    def _measure(self, peer: _Peer, connection: WorkerConnection, probe: Read) -> None:
         """Logs the link's speed, as the best of a few reads that grow while they are quick."""
         max_pages = max(1, min(_MEASURE_BYTES // self._page_bytes, _MEASURE_PAGES))
         pages = 1

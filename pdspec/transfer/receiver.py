@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from pdspec.cache.pages import PagePool
 from pdspec.cache.tables import real_pages
-from pdspec.core.messages import Endpoint, KvTransfer, Pulled
+from pdspec.core.messages import Endpoint, KvTransfer, Pulled, StatePages
 from pdspec.core.step import PADDING_PAGE
 from pdspec.scheduling.sequence import Sequence
-from pdspec.transfer.interface import Transport
+from pdspec.transfer.interface import WorkerTransport
 from pdspec.transfer.reader import KvReader, Read
 
 log = logging.getLogger(__name__)
@@ -42,14 +42,16 @@ class KvReceiver:
 
     def __init__(
         self,
-        transport: Transport | None,
+        transport: WorkerTransport | None,
         pool: PagePool,
         page_size: int,
         page_bytes: int,
         timeout: float,
         on_end: Callable[[Read], None],
         tables: int = 1,
+        state_bytes: int = 0,
     ) -> None:
+        self._state_bytes = state_bytes
         self._tables = tables
         self.bytes_received = 0
         self.failures = 0
@@ -84,8 +86,8 @@ class KvReceiver:
         """Whether all of the request's pages have been announced."""
         return id in self._transfers and self._transfers[id].complete
 
-    def pull(self, sequence: Sequence, kv_transfer: KvTransfer) -> None:
-        """Starts to read those of the announced pages that the prefix cache did not have."""
+    def pull(self, sequence: Sequence, kv_transfer: KvTransfer, states: Pages[StatePages] = ()) -> None:
+        """Starts to read those of the announced pages that the prefix cache did not have, and then `states`."""
         transfer = self._transfers.setdefault(sequence.id, _Transfer())
         start = kv_transfer.first_page
         end = start + len(kv_transfer.pages) // self._tables
@@ -100,6 +102,12 @@ class KvReceiver:
         for first in range(0, len(local), self._pages_at_once):
             some = slice(first, first + self._pages_at_once)
             self._read(Read(sequence.id, kv_transfer.source, remote[some], local[some]))
+        offered = {each.position: each.pages for each in kv_transfer.states}
+        for state in states:
+            if state.position not in offered:
+                transfer.error = "the KV transfer lacks the recurrent state, as an older balancer's would"
+                break
+            self._read(Read(sequence.id, kv_transfer.source, offered[state.position], state.pages, is_state=True))
         if last:
             transfer.complete = True
 
@@ -124,7 +132,7 @@ class KvReceiver:
         if read.error:
             self._give_up(transfer, read.error)
         elif _held(read):
-            self.bytes_received += len(read.local) * self._page_bytes
+            self.bytes_received += self._state_bytes if read.is_state else len(read.local) * self._page_bytes
             self.seconds += read.seconds
 
     def finished(self) -> list[Pulled]:

@@ -1,8 +1,8 @@
 """The prefill side of KV transfers: offers a prompt's pages to the peer that will read them."""
 
-from pdspec.cache.pages import PagePool
-from pdspec.cache.tables import PageTables, real_pages
+from pdspec.cache.tables import real_pages
 from pdspec.core.messages import Leased
+from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Sequence
 from pdspec.transfer.leases import Leases
 
@@ -10,10 +10,11 @@ from pdspec.transfer.leases import Leases
 class KvSender:
     """Any thread may use `leases`. The rest belongs to the engine's thread."""
 
-    def __init__(self, pool: PagePool, tables: PageTables, lease_seconds: float) -> None:
+    def __init__(self, kv: KvManager, lease_seconds: float) -> None:
         self.leases = Leases(lease_seconds)
-        self._pool = pool
-        self._tables = tables
+        self._kv = kv
+        self._pool = kv.pool
+        self._tables = kv.tables
 
     def offer(self, sequence: Sequence, computed: int) -> Leased | None:
         """Leases pages as they fill, so that they move while the prompt's later chunks are computed."""
@@ -28,11 +29,12 @@ class KvSender:
             return None
 
         pages = self._tables.regions(sequence.pages, first, end, num_tokens)
-        held = real_pages(pages)
+        states = self._kv.states_to_send(sequence) if computed == num_tokens else ()
+        held = real_pages(pages) + [page for state in states for page in state.pages]
         sequence.announced = end
         self._pool.hold(held)
         self.leases.grant(sequence.id, held, first=not first)
-        return Leased(sequence.id, first, tuple(pages), self.leases.seconds)
+        return Leased(sequence.id, first, tuple(pages), self.leases.seconds, states)
 
     def collect(self) -> None:
         """Gives the pool the pages of each lease that has ended or lapsed."""

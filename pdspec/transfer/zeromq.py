@@ -17,7 +17,7 @@ import zmq
 from torch import Tensor
 
 from pdspec.core.errors import TransferError
-from pdspec.core.layout import Span
+from pdspec.core.layout import Pieces, Span
 from pdspec.core.messages import Endpoint
 from pdspec.transfer.links import LinkInfo
 from pdspec.transfer.staging import Buffers, HostPages, StagedPages
@@ -108,7 +108,7 @@ class _Connection:
         socket.heartbeat_ivl = 2000
         socket.heartbeat_timeout = 5000
         socket.handshake_ivl = 5000
-        socket.maxmsgsize = 1024 + max(span.size for span in spans)
+        socket.maxmsgsize = 1024 + pages.pool.shape[1]
         self._socket = socket
         self._pages = pages
         self._spans = spans
@@ -121,10 +121,17 @@ class _Connection:
         self._poller.register(self._lost, zmq.POLLIN)
 
     def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
+        self._read(remote, local, self._spans)
+
+    def read_pieces(self, pieces: Sequence[Pieces]) -> None:
+        for each in pieces:
+            self._read(*each)
+
+    def _read(self, remote: Sequence[int], local: Sequence[int], spans: Sequence[Span]) -> None:
         page_bytes = self._pages.pool.shape[1]
         at_once = max(1, min(_BYTES_AT_ONCE // page_bytes, _PAGES_AT_ONCE))
-        remote_pieces = np.array([(span.remote, span.size) for span in self._spans], "<u4").tobytes()
-        local_pieces = [(span.local, span.size) for span in self._spans]
+        remote_pieces = np.array([(span.remote, span.size) for span in spans], "<u4").tobytes()
+        local_pieces = [(span.local, span.size) for span in spans]
         for first in range(0, len(remote), at_once):
             remote_pages = np.array(remote[first : first + at_once], "<u4").tobytes()
             self._socket.send_multipart([self._secret, remote_pages, remote_pieces])

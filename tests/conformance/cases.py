@@ -206,6 +206,33 @@ QUANTISED_MOE_CASES = {
     ),
 }
 
+# Five key heads, which two, three and four ranks share unevenly, and in other places than the three KV heads.
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 5,
+    "linear_num_value_heads": 10,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 9,
+    "head_dim": 24,
+}
+HYBRID_MOE = HYBRID | QWEN_MOE | {"shared_expert_intermediate_size": 45, "num_hidden_layers": 4}
+# A key head's values are one group of 32, and AWQ packs outputs in eights.
+HYBRID_BLOCKS = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+HYBRID_MOE_BLOCKS = HYBRID_MOE | BLOCKS | HYBRID_BLOCKS | {"shared_expert_intermediate_size": 160}
+HYBRID_CASES = {
+    "qwen3-next": Case("qwen3_next", HYBRID_MOE | {"mlp_only_layers": [2]}, OWN_MTP),
+    "qwen3.5": Case("qwen3_5_text", HYBRID | {"linear_num_value_heads": 5, "attention_bias": True}, OWN_MTP),
+    "qwen3.5-moe": Case("qwen3_5_moe_text", HYBRID_MOE | {"linear_conv_kernel_dim": 3}, block("z-lab")),
+    "qwen3-next-fp8": Case(
+        "qwen3_next", HYBRID_MOE_BLOCKS, OWN_MTP, formats.writer("fp8-blocks"), kv_cache_dtype="fp8_e4m3"
+    ),
+    "qwen3.5-awq": Case("qwen3_5_text", HYBRID | formats.SIZES | HYBRID_BLOCKS, OWN_MTP, formats.writer("awq")),
+}
+
 CASES = {
     "llama": Case("llama", BIASES | {"rope_parameters": LLAMA3}),
     "mistral": Case("mistral", {"sliding_window": 13}, first_layer),
@@ -233,6 +260,7 @@ CASES = {
     "fp8-kv": Case("ministral", MOSTLY_SLIDING, first_layer, kv_cache_dtype="fp8_e4m3"),
     **MOE_CASES,
     **QUANTISED_MOE_CASES,
+    **HYBRID_CASES,
 }
 
 

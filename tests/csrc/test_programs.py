@@ -50,7 +50,7 @@ def test_the_trie_under_sanitizers(tmp_path, sanitizer):
 
 @sanitizers
 def test_kernels_at_the_widest_vectors_under_sanitizers(tmp_path, sanitizer):
-    names = ("cpu.cpp", "experts.cpp", "latent.cpp", "matrices.cpp", "thread_pool.cpp", "isa/isa.cpp")
+    names = ("cpu.cpp", "delta_net.cpp", "experts.cpp", "latent.cpp", "matrices.cpp", "thread_pool.cpp", "isa/isa.cpp")
     sources = [CSRC / "kernels" / name for name in names]
     flags = ["-O0", "-DPDSPEC_ISA=portable", "-DPDSPEC_WIDE", "-DPDSPEC_PORTABLE_ONLY"]
     check_sampling(run_sanitized(tmp_path, sanitizer, *flags, HERE / "kernels_check.cpp", *sources), ["portable"])

@@ -42,6 +42,10 @@ def random_model(family="llama", noise=0.0, seed=0, **overrides):
             scale /= 20  # which makes up for that
         sample = torch.randn(parameter.shape, generator=values) + noise * torch.randn(parameter.shape, generator=jitter)
         parameter.copy_(sample * scale + ("norm" in name))
+        if name.endswith("A_log"):  # some heads remember for hundreds of tokens, so that an old error still shows
+            parameter.copy_(torch.linspace(-5, 1, len(parameter)) + parameter)
+        if hasattr(config, "linear_conv_kernel_dim") and "norm" in name and "linear_attn" not in name:
+            parameter.sub_(1)  # it multiplies by 1 + weight
     return model
 
 

@@ -17,7 +17,7 @@ from tests.support.checkpoints import save
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 GROUP = 32
-PROJECTION = re.compile(r"(.*(_proj|_proj_with_mqa|\.w[123]|put_linear))\.weight")
+PROJECTION = re.compile(r"(.*(_proj|_proj_with_mqa|_proj_qkvz?|_proj_z|\.w[123]|put_linear))\.weight")
 
 
 def write(folder, model, dtype, settings, pack, extras=None):

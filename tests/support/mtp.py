@@ -19,6 +19,11 @@ MIMO_NAMES = {
     "eh_proj": "input_proj",
     "post_norm": "final_layernorm",
 }
+QWEN_NAMES = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}
+
+
+def is_hybrid(config):
+    return hasattr(config, "linear_conv_kernel_dim")
 
 
 def is_mimo(config):
@@ -39,6 +44,7 @@ class Oracle(torch.nn.Module):
         target.config.num_mtp_layers = 1
         if self.is_mimo:
             target.config.mtp_hidden_states_first = True
+        if self.is_mimo or is_hybrid(target.config):
             target.config.mtp_layer_types = ["full_attention"]
         self.mtp = mtp or MtpModel(target, 1)
         self.layer = self.mtp.layers[0]
@@ -73,7 +79,7 @@ def one_layer_model(target):
     config = copy.deepcopy(target.config)
     config.num_hidden_layers = 1
     config.first_k_dense_replace = 0
-    if is_mimo(config):
+    if is_mimo(config) or is_hybrid(config):
         config.layer_types = ["full_attention"]
     return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").requires_grad_(False)
 
@@ -89,6 +95,12 @@ def add_layer(folder, oracle, write=checkpoints.save):
     stored = load_file(Path(scratch, "model.safetensors"))
     first = "model.layers.0."
     tensors = {name.removeprefix(first): tensor for name, tensor in stored.items() if name.startswith(first)}
+    if is_hybrid(config):
+        tensors = {f"mtp.layers.0.{name}": tensor for name, tensor in tensors.items()}
+        tensors |= {f"mtp.{name}.weight": getattr(oracle.layer, theirs).weight for theirs, name in QWEN_NAMES.items()}
+        formats.change_tensors(folder, tensors)
+        formats.change_config(folder, mtp_num_hidden_layers=1)
+        return
     for theirs, name in (MIMO_NAMES if oracle.is_mimo else DEEPSEEK_NAMES).items():
         tensors[f"{name}.weight"] = getattr(oracle.layer, theirs).weight.detach()
     if not oracle.is_mimo:  # zeros, so that a drafter which read these copies would fail
@@ -105,7 +117,9 @@ def random_oracle(target):
     values = torch.Generator().manual_seed(7)
     for name, tensor in oracle.layer.state_dict().items():
         scale = 0.2 if tensor.ndim == 1 else 1.2 * tensor.shape[-1] ** -0.5
-        tensor.copy_(torch.randn(tensor.shape, generator=values) * scale + ("norm" in name))
+        tensor.copy_(
+            torch.randn(tensor.shape, generator=values) * scale + ("norm" in name and not is_hybrid(target.config))
+        )
     return oracle
 
 

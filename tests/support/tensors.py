@@ -4,7 +4,9 @@ import random
 
 import torch
 
+from pdspec.core.state_layout import StateLayout
 from pdspec.device.batch import ForwardBatch
+from pdspec.kernels.delta_net import StateCache
 from pdspec.kernels.interface import KvCache
 
 
@@ -14,6 +16,17 @@ def make_kv(heads, layers, head_dim, dtype, page_size=4, requests=3, pages_each=
     order = torch.randperm(pages, generator=torch.Generator().manual_seed(0)) + 1
     data = torch.zeros(1 + pages, heads, layers, planes, page_size, head_dim, dtype=dtype)
     return KvCache(data, order.view(requests, pages_each).int())
+
+
+def make_states(config, heads, nodes, requests=3, rows=7, device="cpu"):
+    """Zeroed states, in scattered pages that each hold `rows` of a head's matrices and some room to spare."""
+    layout = StateLayout(config, nodes, rows * config.value_dim)
+    pages_each = layout.pages + layout.snapshot_pages
+    order = torch.randperm(requests * pages_each, generator=torch.Generator().manual_seed(0)) + 1
+    tables = order.view(requests, -1).int().to(device).split([layout.pages, layout.snapshot_pages], 1)
+    data = torch.zeros(1 + len(order), heads + 1, layout.page_floats, device=device)[:, :heads]
+    snapshot_at, tentative = torch.zeros(2, requests, dtype=torch.int64, device=device)
+    return StateCache(layout, data, *(table.contiguous() for table in tables), snapshot_at, tentative)
 
 
 def make_forward_batch(kv, *runs):

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "integer_linear.h"
 #include "linear.h"
+#include "recurrent_state.h"
 #include "routing.h"
 #include "rowwise.h"
 #include "sampler.h"
@@ -33,5 +34,8 @@ const Isa PDSPEC_ISA{PDSPEC_NAME(PDSPEC_ISA),
                      attend,
                      merge,
                      normalize,
-                     sample};
+                     sample,
+                     delta_net,
+                     commit_state,
+                     sigmoid_gate};
 }  // namespace pdspec::isa

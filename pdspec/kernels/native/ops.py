@@ -9,13 +9,23 @@ from torch import Tensor
 
 from pdspec import _kernels
 from pdspec.core.request import MAX_TOP_LOGPROBS
-from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
+from pdspec.device.batch import (
+    Accepted,
+    Candidates,
+    ForwardBatch,
+    LogitsProcessors,
+    SamplingTensors,
+    ScheduledBatch,
+    Trees,
+)
 from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
+from pdspec.kernels.delta_net import DeltaWeights, StateCache
 from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
 from pdspec.kernels.interface import Forward, KvCache, LatentUp, Rotary
 from pdspec.kernels.matrix import Gate, Matrix, require_gate
 from pdspec.kernels.native import attention as kv_ops
+from pdspec.kernels.native import delta_net as state_ops
 from pdspec.kernels.native import experts as expert_ops
 from pdspec.kernels.native.addresses import address, floats, longs
 from pdspec.kernels.native.indexing import NativeIndexing, accept, build_trees, top
@@ -135,6 +145,13 @@ class NativeKernels:
         return _write_back(self._launcher.run(op, out), x)
 
     @_recordable
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        out = self._launcher.activations(x)
+        gate = self._update(gate, x)
+        op = _kernels.sigmoid_gate(floats(out), floats(gate), x.shape[1])
+        return _write_back(self._launcher.run(op, out), x)
+
+    @_recordable
     def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
         return kv_ops.rope_and_store(self._launcher, qkv, batch, rotary, kv, layer)
 
@@ -164,6 +181,17 @@ class NativeKernels:
     ) -> Tensor:
         return kv_ops.latent_attention(self._launcher, q, batch, rotary, up, kv, layer, scale)
 
+    @_recordable
+    def delta_net(
+        self, qkvz: Tensor, ba: Tensor, batch: ForwardBatch, weights: DeltaWeights, cache: StateCache, layer: int
+    ) -> Tensor:
+        return state_ops.delta_net(self._launcher, qkvz, ba, batch, weights, cache, layer)
+
+    def commit_states(
+        self, cache: StateCache, weights: DeltaWeights, batch: ScheduledBatch, accepted: Accepted, roots: Tensor
+    ) -> None:
+        state_ops.commit_states(self._launcher, cache, weights, batch, accepted, roots)
+
     def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> Experts:
         require_gate(gate)
         return self._packer.pack_experts(weights, held, gate)
@@ -179,7 +207,7 @@ class NativeKernels:
         )
 
     def _update(self, update: Tensor, x: Tensor) -> Tensor:
-        """What is added to `x`, broadcast as PyTorch would."""
+        """What changes `x` in place, broadcast as PyTorch would."""
         update = self._launcher.per_token(update)
         if update.shape == x.shape:
             return update

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdspec.device.batch import ForwardBatch, LogitsProcessors, SamplingTensors
+from pdspec.device.batch import Accepted, ForwardBatch, LogitsProcessors, SamplingTensors, ScheduledBatch
 from pdspec.distributed.group import ALONE, Group
+from pdspec.kernels.delta_net import DeltaWeights, StateCache
 from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
 from pdspec.kernels.interface import Forward, KvCache, LatentUp, Rotary
 from pdspec.kernels.matrix import Gate, Matrix, require_gate
@@ -16,6 +17,7 @@ from pdspec.kernels.reference import experts as expert_ops
 from pdspec.kernels.reference import latent, sampler
 from pdspec.kernels.reference import logits as logit_ops
 from pdspec.kernels.reference.attention import paged_attention, store
+from pdspec.kernels.reference.delta_net import commit_states, delta_net
 from pdspec.kernels.reference.quantized import QuantizedMatrix
 from pdspec.kernels.reference.rowwise import apply_gate, reciprocal, rms_norm, rotate
 from pdspec.kernels.reference.search import search_scales
@@ -79,6 +81,9 @@ class ReferenceKernels(TreeOps):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.mul_(factor)
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x.mul_(gate.sigmoid())
+
     def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
         pages = kv.layer(layer)
         _, kv_heads, _, _, head_dim = pages.shape
@@ -117,6 +122,16 @@ class ReferenceKernels(TreeOps):
         self, q: Tensor, batch: ForwardBatch, rotary: Rotary, up: LatentUp, kv: KvCache, layer: int, scale: float
     ) -> Tensor:
         return latent.latent_attention(q, batch, rotary, up, kv, layer, scale)
+
+    def delta_net(
+        self, qkvz: Tensor, ba: Tensor, batch: ForwardBatch, weights: DeltaWeights, cache: StateCache, layer: int
+    ) -> Tensor:
+        return delta_net(qkvz, ba, batch, weights, cache, layer)
+
+    def commit_states(
+        self, cache: StateCache, weights: DeltaWeights, batch: ScheduledBatch, accepted: Accepted, roots: Tensor
+    ) -> None:
+        commit_states(cache, weights, batch, accepted, roots)
 
     def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> Experts:
         gate_up = []

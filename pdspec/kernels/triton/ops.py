@@ -6,9 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdspec.device.batch import Accepted, Candidates, ForwardBatch, LogitsProcessors, SamplingTensors, Trees
+from pdspec.device.batch import (
+    Accepted,
+    Candidates,
+    ForwardBatch,
+    LogitsProcessors,
+    SamplingTensors,
+    ScheduledBatch,
+    Trees,
+)
 from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import ALONE, Group
+from pdspec.kernels.delta_net import DeltaWeights, StateCache
 from pdspec.kernels.experts import Experts, ExpertWeights, Router, Routes, SharedExpert
 from pdspec.kernels.interface import KvCache, LatentUp, Rotary, require_activations
 from pdspec.kernels.matrix import Gate, Matrix
@@ -18,6 +27,8 @@ from pdspec.kernels.reference.quantized import QuantizedMatrix
 from pdspec.kernels.triton import latent, routing, rowwise, sampler, tree
 from pdspec.kernels.triton import logits as logit_ops
 from pdspec.kernels.triton.attention import Attention
+from pdspec.kernels.triton.delta_commit import commit_states
+from pdspec.kernels.triton.delta_net import DeltaNet
 from pdspec.kernels.triton.expert_stacks import ExpertStacks, stack_experts
 from pdspec.kernels.triton.experts import ExpertProducts
 from pdspec.kernels.triton.fp8 import as_bytes
@@ -40,6 +51,7 @@ class TritonKernels(ReferenceKernels):
         self._attention = Attention(processors, self.tiles)
         self._quantized_product = QuantizedProduct(processors)
         self._expert_products = ExpertProducts()
+        self._delta_net = DeltaNet()
         self._processors = processors
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -58,6 +70,9 @@ class TritonKernels(ReferenceKernels):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         return rowwise.rms_norm(x, weight, eps, add)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return rowwise.sigmoid_gate(x, gate)
 
     def rope_and_store(self, qkv: Tensor, batch: ForwardBatch, rotary: Rotary, kv: KvCache, layer: int) -> Tensor:
         return rowwise.rope_and_store(qkv, batch, rotary, kv.layer(layer))
@@ -86,6 +101,16 @@ class TritonKernels(ReferenceKernels):
         self, q: Tensor, batch: ForwardBatch, rotary: Rotary, up: LatentUp, kv: KvCache, layer: int, scale: float
     ) -> Tensor:
         return latent.latent_attention(self._attention, q, batch, rotary, up, kv, layer, scale)
+
+    def delta_net(
+        self, qkvz: Tensor, ba: Tensor, batch: ForwardBatch, weights: DeltaWeights, cache: StateCache, layer: int
+    ) -> Tensor:
+        return self._delta_net(qkvz, ba, batch, weights, cache, layer)
+
+    def commit_states(
+        self, cache: StateCache, weights: DeltaWeights, batch: ScheduledBatch, accepted: Accepted, roots: Tensor
+    ) -> None:
+        commit_states(cache, weights, batch, accepted, roots)
 
     def pack_experts(self, weights: Iterable[ExpertWeights], held: range, gate: Gate) -> Experts:
         return stack_experts(weights, held, gate, self.pack)

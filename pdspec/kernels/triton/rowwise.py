@@ -83,6 +83,23 @@ def apply_gate(x, up, GATE: tl.constexpr):
     return x * tl.sigmoid(u) * up
 
 
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    require_activations(x)
+    out = x.contiguous()
+    size = x.shape[1]
+    _sigmoid_gate[(len(x), triton.cdiv(size, _GATE_BLOCK))](out, gate.expand_as(x).contiguous(), size, _GATE_BLOCK)
+    return out if out is x else x.copy_(out)
+
+
+@triton.jit
+def _sigmoid_gate(x, gate, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    live = column < SIZE
+    factor = tl.sigmoid(tl.load(gate + at, live, 0.0).to(tl.float32))
+    tl.store(x + at, tl.load(x + at, live, 0.0).to(tl.float32) * factor, live)
+
+
 def rope_and_store(qkv: Tensor, batch: ForwardBatch, rotary: Rotary, pages: Tensor) -> Tensor:
     require_activations(qkv, batch)
     _, kv_heads, _, page_size, dim = pages.shape

@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 
 # A matrix, a router's included, can be read only by the set that packed it.
 _PACKED = {"pack", "embed", "linear", "route", "activation_format"}
+_RECURRENT = {"delta_net", "commit_states"}
 # A forward pass's operations.
 _RECORDED = _PACKED | {"rms_norm", "join", "add", "scale", "rope_and_store", "attention"}
-_RECORDED |= {"store_latent", "latent_attention", "experts"}
+_RECORDED |= {"store_latent", "latent_attention", "experts", "sigmoid_gate", "delta_net"}
 
 
 class Proven(NamedTuple):
@@ -30,7 +31,8 @@ class Proven(NamedTuple):
 
     @property
     def capturable(self) -> bool:
-        if self.kernels.latent_attention is eager_latent_attention:
+        # The reference's delta net could be captured, but takes dozens of launches for each token.
+        if self.kernels.latent_attention is eager_latent_attention or _RECURRENT.intersection(self.fallbacks):
             return False
         return self.kernels.attention is not eager_attention
 
@@ -102,6 +104,8 @@ def _with_reference(kernels: Kernels, failed: list[str]) -> Kernels:
         replaced |= _PACKED
     if "latent_attention" in replaced:
         replaced.add("pack_latent")
+    if replaced & _RECURRENT:  # a path must round as its tokens would have in a prompt
+        replaced |= _RECURRENT
     if "experts" in replaced:
         replaced.add("pack_experts")
     if replaced & _RECORDED:

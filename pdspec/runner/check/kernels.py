@@ -10,6 +10,7 @@ import torch
 from pdspec.core.errors import PdspecError
 from pdspec.kernels.interface import Kernels
 from pdspec.runner.check import (
+    delta_cases,
     expert_cases,
     index_cases,
     kv_cases,
@@ -35,6 +36,9 @@ CASES: dict[str, Callable[[Trial], Iterator[Comparison]]] = {
     "attention": kv_cases.attention,
     "store_latent": latent_cases.store_latent,
     "latent_attention": latent_cases.latent_attention,
+    "sigmoid_gate": delta_cases.sigmoid_gate,
+    "delta_net": delta_cases.delta_net,
+    "commit_states": delta_cases.commit_states,
     "route": expert_cases.route,
     "experts": expert_cases.experts,
     "copy_slots": kv_cases.copy_slots,

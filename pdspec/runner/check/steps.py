@@ -18,7 +18,7 @@ from torch import Tensor
 from pdspec.cache.pool import views
 from pdspec.core.errors import PdspecError
 from pdspec.core.request import Sampling
-from pdspec.core.step import NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, Tree
+from pdspec.core.step import NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, StateGrant, Tree
 from pdspec.kernels.interface import Kernels
 from pdspec.kernels.quantized import FP8
 from pdspec.runner.assembly import Networks
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 # The sampler's noise then decides each token. A draft model shares that noise, so its tokens are accepted.
 _TEMPERATURE = 1e4
 _LONGEST_PROMPT = 5
+_WATCHED_STATE_PAGES = 8  # the last, which hold the windows. An error anywhere else shows in them a step later
 # In tolerances. Another expert replaces only a token's least one, while a stale input changes all of its values.
 _REROUTED_ERROR = 4
 
@@ -75,7 +76,7 @@ def prove_graphs(
 ) -> bool:
     """Has `runner` capture `shapes`, and says whether its graphs pass on every rank. If not, it must not be used."""
     if not proven.capturable:
-        log.warning("No graph can hold PyTorch's attention. Running every step eagerly")
+        log.warning("No graph can hold PyTorch's attention or its delta net. Running every step eagerly")
         return False
     began = time.monotonic()
     kernels = proven.kernels
@@ -134,29 +135,36 @@ def _difference(actual: list[_Observed], expected: list[_Observed], allowed: flo
 def _observe(runner: Runner, pool: Tensor, sizes: Sizes, requests: int) -> list[_Observed]:
     """Takes as many of `requests` as fit through a few steps, on pages that nobody holds yet, and clears those."""
     slots = _LONGEST_PROMPT + 2 + 3 * sizes.nodes + sizes.needs.lookahead
-    pages_each = -(-min(slots, sizes.slots) // sizes.page_size) * sizes.tables.count
+    kv_pages = -(-min(slots, sizes.slots) // sizes.page_size) * sizes.tables.count
+    pages_each = kv_pages + sizes.tables.state_pages
     requests = min(requests, sizes.config.scheduler.max_running, (len(pool) - 1) // pages_each)
     if not requests:
         return []
-    pages = [range(1 + req_index * pages_each, 1 + (req_index + 1) * pages_each) for req_index in range(requests)]
+    held = [range(1 + req_index * pages_each, 1 + (req_index + 1) * pages_each) for req_index in range(requests)]
+    pages = [each[:kv_pages] for each in held]
+    states = [each[kv_pages:] for each in held]
     watched = sorted({*pages[0], *pages[-1]})
+    watched_states = sorted({*states[0][:1], *states[-1][: sizes.tables.snapshot_pages][-_WATCHED_STATE_PAGES:]})
     parts = views(pool, sizes.layout, sizes.rank)
     observed = []
     try:
-        for name, scheduler_output in _scheduler_outputs(sizes, pages):
+        for name, scheduler_output in _scheduler_outputs(sizes, pages, states):
             step_output = list(runner.launch(scheduler_output).wait())
             logprobs = [each.logprob for output in step_output for each in output.token_logprobs]
+            kv = [part[watched] for part in parts]
+            if watched_states:
+                kv.append(pool.view(torch.float32)[watched_states])
             observed.append(
                 _Observed(
                     f"{name} for a batch of {requests}",
                     [list(output.tokens) for output in step_output],
                     [[*output.tree.tokens, *output.tree.parents] for output in step_output],
                     torch.tensor(logprobs).nan_to_num(),  # weights that give NaN are no fault of a recording's
-                    tuple(_finite(part[watched]).cpu() for part in parts),
+                    tuple(_finite(part).cpu() for part in kv),
                 )
             )
     finally:
-        pool[1 : pages[-1].stop].zero_()
+        pool[1 : held[-1].stop].zero_()
     return observed
 
 
@@ -165,7 +173,7 @@ def _finite(pages: Tensor) -> Tensor:
     return pages if pages.dtype == FP8 else pages.nan_to_num()
 
 
-def _scheduler_outputs(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, SchedulerOutput]]:
+def _scheduler_outputs(sizes: Sizes, pages: list[range], states: list[range]) -> Iterator[tuple[str, SchedulerOutput]]:
     """A step of each phase, with uneven prompts and trees, and with and without logprobs and penalties."""
     req_indices = range(len(pages))
     vocab = sizes.target.vocab_size
@@ -173,6 +181,7 @@ def _scheduler_outputs(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, 
     next_tree_size = sizes.tree.num_draft_tokens if sizes.tree else 0
     backlog = sizes.draft_slots_ahead
     grants = [PageGrant(req_index, 0, pages[req_index]) for req_index in req_indices]
+    state_grants = [StateGrant(req_index, own) for req_index, own in enumerate(states) if own]
     new_requests = []
     prompts = []
     for req_index in req_indices:
@@ -190,13 +199,14 @@ def _scheduler_outputs(sizes: Sizes, pages: list[range]) -> Iterator[tuple[str, 
                 logprobs=0,
             )
         )
-    yield "a prompt step", SchedulerOutput.of(new_requests, grants, prompts, Phase.PROMPT, depth)
+    yield "a prompt step", SchedulerOutput.of(new_requests, grants, prompts, Phase.PROMPT, depth, state_grants)
 
     if next_tree_size:
         arrived = [replace(each, computed=each.prompt_len, draft_computed=each.prompt_len) for each in new_requests]
         first_draft = SchedulerEntry(0, 0, samples=False, next_tree_size=next_tree_size, draft_backlog=backlog)
         entries = [replace(first_draft, req_index=req_index) for req_index in req_indices]
-        yield "a first draft after a KV transfer", SchedulerOutput.of(arrived, grants, entries, Phase.RESUME, depth)
+        resume = SchedulerOutput.of(arrived, grants, entries, Phase.RESUME, depth, state_grants)
+        yield "a first draft after a KV transfer", resume
 
     # Two steps must stay within the context.
     most = min(next_tree_size or sizes.nodes - 1, sizes.context_length // 2)

@@ -119,8 +119,10 @@ class MtpDraft(HeadDraft):
     def recognise(cls, files: DraftFiles) -> str | None:
         """A checkpoint that also holds a whole model is a standalone draft, unless the flag asks for a head."""
         family = _family(files.raw)
-        layers = files.raw.get("num_hidden_layers")
-        if not family or not family.mtp or not isinstance(layers, int):
+        if not family or not family.mtp:
+            return None
+        layers = family.text_config(files.raw).get("num_hidden_layers")
+        if not isinstance(layers, int):
             return None
         asks_for_head = files.settings.algorithm in (MTP, "EAGLE")
         if not files.names:
@@ -173,4 +175,4 @@ def _require_prefix(files: DraftFiles, layout: MtpLayout, layers: int) -> str:
 def _one_layer(config: ModelConfig) -> ModelConfig:
     """With full attention, and with experts if any layer has them."""
     moe = config.moe and dataclasses.replace(config.moe, dense_layers=())
-    return dataclasses.replace(config, windows=(0,), moe=moe)
+    return dataclasses.replace(config, windows=(0,), moe=moe, delta_net=None)

@@ -33,6 +33,11 @@ class StandaloneDraft(Draft):
         if files.settings.token_map:
             log.info("No effect, as a standalone draft keeps its whole vocabulary: --speculative-token-map")
         self.config = parse_config(files.raw)
+        if self.config.delta_net:
+            raise ConfigError(
+                f"a standalone draft cannot be a hybrid model ({self.config.model_type}), as a draft keeps no "
+                "recurrent state; use the target's MTP layer, a trained draft, or --speculative-algorithm NGRAM"
+            )
         vocab_size = self.config.vocab_size
         target_vocab_size = files.target.config.vocab_size
         if abs(vocab_size - target_vocab_size) > _VOCAB_PADDING:

@@ -1,0 +1,54 @@
+"""Qwen3.5, for text: Qwen3-Next's layers, dense or with experts. A checkpoint's vision tower is not loaded."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pdspec.core.config_reader import ConfigReader
+from pdspec.core.model_config import ModelConfig
+from pdspec.layers.base import StoredNames
+from pdspec.layers.hybrid_lm import HybridLM
+from pdspec.models.qwen2_moe import read_qwen_moe
+from pdspec.models.registry import register_model
+
+
+@register_model("qwen3_5", "Qwen3_5ForConditionalGeneration")
+@register_model("qwen3_5_text", "Qwen3_5ForCausalLM")
+class Qwen35(HybridLM):
+    interleaved = False
+    text_type: ClassVar[str] = "qwen3_5_text"
+
+    @classmethod
+    def text_config(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "text_config" not in raw:
+            return raw
+        text = ConfigReader(raw).section("text_config")
+        tied = raw.get("tie_word_embeddings", text.get("tie_word_embeddings"))
+        return text | {"model_type": cls.text_type, "tie_word_embeddings": tied}
+
+    @classmethod
+    def read_config(cls, config: ConfigReader) -> ModelConfig:
+        return cls.read_hybrid(config, moe=None)
+
+    def adapt(self, checkpoint: StoredNames) -> None:
+        checkpoint.rename(_text_name)
+        super().adapt(checkpoint)
+
+
+@register_model("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration")
+@register_model("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")
+class Qwen35Moe(Qwen35):
+    text_type = "qwen3_5_moe_text"
+    defaults: ClassVar[Mapping[str, Any]] = {**Qwen35.defaults, "intermediate_size": 1}  # no layer has a plain MLP
+
+    @classmethod
+    def read_config(cls, config: ConfigReader) -> ModelConfig:
+        config.require("norm_topk_prob", True)
+        moe = read_qwen_moe(config, shared_size=config.size("shared_expert_intermediate_size"))
+        return cls.read_hybrid(config, moe)
+
+
+def _text_name(name: str) -> str | None:
+    """A multimodal checkpoint's tensor, as a text-only checkpoint names it."""
+    if name.removeprefix("model.").startswith("visual."):
+        return None
+    return name.replace("model.language_model.", "model.")
