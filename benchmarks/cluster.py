@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import random
@@ -18,6 +19,7 @@ from benchmarks import servers
 from pdspec.cache.pool import allocate
 from pdspec.core.config import TransferConfig
 from pdspec.transfer.select import ucx_settings
+from tests.conformance import cases
 from tests.support import checkpoints
 from tests.support.chaos import BODIES, FAULTS, Chaos, outputs_of
 from tests.support.client import Client, random_prompt, wait_until
@@ -97,12 +99,24 @@ def leaks(folder: Path) -> None:
 def chaos(folder: Path) -> None:
     model = _tiny(folder)
     draft = checkpoints.save(folder / "draft", checkpoints.random_model(noise=0.15))
+    _chaos(model, fixed_tree(draft))
+
+
+def chaos_hybrid(folder: Path) -> None:
+    """A Qwen3-Next with experts and its MTP layer. A state's pages count as held like any others."""
+    case = cases.CASES["qwen3-next"]
+    case = dataclasses.replace(case, options=case.options | {"max_position_embeddings": 512})
+    model = cases.write_case(case, folder).target
+    _chaos(model, f"{fixed_tree(model)} --speculative-algorithm MTP")
+
+
+def _chaos(model: str, flags: str) -> None:
     expected = _undisturbed(model)
     faults = random.Random(7).choices(FAULTS, [4, 2, 3, 1], k=50)
     with (
         Path(os.devnull).open("w") as logs,
         contextlib.redirect_stdout(logs),
-        Chaos(model, fixed_tree(draft), seed=7) as run,
+        Chaos(model, flags, seed=7) as run,
     ):
         run.run(expected, faults, requests=2000)
         failovers = run.balancer.metric("failovers_total")
@@ -208,7 +222,8 @@ def _raw_nixl(pages: int, size: int) -> float:
     receiver = NixlTransport(allocate(pages, size, torch.device("cpu")), "receiver", "")
     agent = receiver._agent
     source, metadata = pipe.recv()
-    lists = [pool.describe(range(pages), [(0, size)]) for pool in (receiver._own, source)]
+    pools = (receiver._own, source)
+    lists = [nixl.nixlXferDList(pool.memory, pool.describe(range(pages), [(0, size)])) for pool in pools]
     handle = agent.createXferReq(nixl.NIXL_READ, *lists, agent.loadRemoteMD(metadata), b"", [])
     times = []
     for _ in range(8):
@@ -222,7 +237,10 @@ def _raw_nixl(pages: int, size: int) -> float:
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (placement, transfer, idle, leaks, chaos, partition)}
+    benchmarks = {
+        each.__name__.replace("_", "-"): each
+        for each in (placement, transfer, idle, leaks, chaos, chaos_hybrid, partition)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=list(benchmarks))
     for name in parser.parse_args().names:

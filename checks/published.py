@@ -1,4 +1,4 @@
-"""The configs of three large mixtures of experts. They are REBUILT, and are not the published files.
+"""The configs of some large mixtures of experts and hybrids. They are REBUILT, and are not the published files.
 
 The sizes are in their makers' repositories on GitHub:
 
@@ -8,6 +8,9 @@ The sizes are in their makers' repositories on GitHub:
 
 The formats and the other keys agree with the copies of each config.json in ai-dynamo/aiconfigurator at 095f58a.
 The configs here leave out `transformers_version`, and the norms on the skip list of Qwen's FP8 release.
+
+Qwen3-Next-80B-A3B agrees with the copy there at 87fe4b0. Qwen3.5-0.8B agrees with copies of its config.json that
+several other projects quote, less its vision tower.
 """
 
 import json
@@ -173,11 +176,104 @@ GPT_OSS_120B: dict[str, Any] = {
     "use_cache": True,
 }
 
+_DELTA_NETS = {
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+}
+
+QWEN3_NEXT_80B: dict[str, Any] = {
+    "model_type": "qwen3_next",
+    "architectures": ["Qwen3NextForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "vocab_size": 151936,
+    "bos_token_id": 151643,
+    "eos_token_id": 151645,
+    "tie_word_embeddings": False,
+    "hidden_size": 2048,
+    "intermediate_size": 5120,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "num_hidden_layers": 48,
+    **_DELTA_NETS,
+    "linear_num_value_heads": 32,
+    # Attention
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "use_sliding_window": False,
+    "max_position_embeddings": 262144,
+    "partial_rotary_factor": 0.25,
+    "rope_theta": 10000000,
+    "rope_scaling": None,
+    # Experts
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "norm_topk_prob": True,
+    # Of no effect on serving
+    "attention_dropout": 0.0,
+    "initializer_range": 0.02,
+    "output_router_logits": False,
+    "router_aux_loss_coef": 0.001,
+    "use_cache": True,
+}
+
+QWEN35_SMALL: dict[str, Any] = {
+    "model_type": "qwen3_5",
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "image_token_id": 248056,
+    "tie_word_embeddings": True,
+    "text_config": {
+        "model_type": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "vocab_size": 248320,
+        "eos_token_id": 248044,
+        "tie_word_embeddings": True,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "num_hidden_layers": 24,
+        "layer_types": [*["linear_attention"] * 3, "full_attention"] * 6,
+        "mlp_only_layers": [],
+        "mtp_num_hidden_layers": 1,
+        "mtp_use_dedicated_embeddings": False,
+        **_DELTA_NETS,
+        "linear_num_value_heads": 16,
+        "mamba_ssm_dtype": "float32",
+        # Attention
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "attention_bias": False,
+        "attn_output_gate": True,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 10000000,
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+        },
+        # Of no effect on serving
+        "attention_dropout": 0.0,
+        "initializer_range": 0.02,
+        "use_cache": True,
+    },
+}
+
 MODELS = {
     "DeepSeek-V3": DEEPSEEK_V3,
     "Qwen3-235B-A22B": QWEN3_235B,
     "Qwen3-235B-A22B-FP8": QWEN3_235B_FP8,
     "gpt-oss-120b": GPT_OSS_120B,
+    "Qwen3-Next-80B-A3B": QWEN3_NEXT_80B,
 }
 
 

@@ -27,7 +27,6 @@ class StateLayout:
     config: DeltaNetConfig
     nodes: int  # of the widest tree
     page_floats: int  # a multiple of value_dim, so that no row of a matrix is cut
-    ranks: int = 1
 
     @classmethod
     def fit(cls, config: DeltaNetConfig, nodes: int, page: PageLayout, ranks: int) -> "StateLayout":
@@ -37,7 +36,7 @@ class StateLayout:
         rows = head_bytes // (config.value_dim * _FLOAT_BYTES)
         if not rows:
             raise ConfigError("a page is too small to hold a part of the recurrent state; raise --page-size")
-        return cls(config, nodes, rows * config.value_dim, ranks)
+        return cls(config, nodes, rows * config.value_dim)
 
     @property
     def matrix_floats(self) -> int:

@@ -219,7 +219,7 @@ HYBRID_MOE = HYBRID | QWEN_MOE | {"shared_expert_intermediate_size": 45, "num_hi
 # A key head's values are one group of 32, and AWQ packs outputs in eights.
 HYBRID_BLOCKS = {
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 8,
+    "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
 HYBRID_MOE_BLOCKS = HYBRID_MOE | BLOCKS | HYBRID_BLOCKS | {"shared_expert_intermediate_size": 160}

@@ -40,6 +40,9 @@ IDENTITIES = {
     "deepseek_v2": "v1-3a09fbf658c801cb",
     "deepseek_v3": "v1-84957d722c832b67",
     "kimi_k2": "v1-6ccc70d77d86821d",
+    "qwen3_next": "v1-eb1a19066ab5c153",
+    "qwen3_5_text": "v1-c4b4f3d3816f1d14",
+    "qwen3_5_moe_text": "v1-462719dbf0e4c44c",
 }
 UNIFORM = {"num_local_experts": 16, "num_experts_per_tok": 2}
 QWEN = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -51,6 +54,8 @@ EXPERTS = {
     "gpt_oss": UNIFORM,
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 48},
     "qwen3_moe": QWEN,
+    "qwen3_next": QWEN | {"shared_expert_intermediate_size": 48},
+    "qwen3_5_moe_text": QWEN | {"shared_expert_intermediate_size": 48},
     "glm4_moe": DEEPSEEK,
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,

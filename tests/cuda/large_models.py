@@ -3,7 +3,7 @@
 import torch
 
 from checks import published
-from pdspec.core.config import DeviceConfig, EngineConfig, MemoryConfig, SchedulerConfig
+from pdspec.core.config import DeviceConfig, EngineConfig, MemoryConfig, NgramConfig, SchedulerConfig, SpeculationConfig
 from pdspec.core.layout import Rank
 from pdspec.distributed.group import Group
 from pdspec.runner.load import load_runner
@@ -38,9 +38,13 @@ def load_rank(folder, raw, ep_size, number=RANKS - 1):
     """The caller puts read_on_meta in the place of Weights._read."""
     from pdspec.kernels.triton import TritonKernels
 
+    is_hybrid = "linear_conv_kernel_dim" in raw  # its kernels are compiled for the widest tree
     config = EngineConfig(
         published.write_config(folder, raw),
         device=DeviceConfig(tp_size=RANKS, ep_size=ep_size, graph_sizes=(1, 3, 128)),
+        speculation=SpeculationConfig(ngram=NgramConfig(nodes=16), adaptive=False)
+        if is_hybrid
+        else SpeculationConfig(),
         scheduler=SchedulerConfig(chunk_size=8192),
         memory=MemoryConfig(max_tokens=4096),
     )

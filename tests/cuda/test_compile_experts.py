@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.cuda.test_compile import SHARED_MEMORY
-from tests.cuda.test_large_models import EXPERT_KERNELS
+from tests.cuda.test_large_models import COMMIT_KERNELS, DELTA_KERNELS, EXPERT_KERNELS
 
 
 @pytest.mark.parametrize(
@@ -16,6 +16,7 @@ from tests.cuda.test_large_models import EXPERT_KERNELS
         (90, "Qwen3-235B-A22B:1", False),
         (90, "Qwen3-235B-A22B-FP8:1", True),
         (90, "gpt-oss-120b:1", False),
+        (90, "Qwen3-Next-80B-A3B:1", False),
         (80, "gptq-ordered+plain", False),
     ],
 )
@@ -25,6 +26,8 @@ def test_each_launch_compiles_at_start_up_and_fits_without_spills(capability, su
     command = [sys.executable, "-m", "tests.cuda.compile_experts", str(capability), subject]
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     assert {kernel["name"] for kernel in kernels} >= set(EXPERT_KERNELS)
+    if "Next" in subject:
+        assert {kernel["name"] for kernel in kernels} >= {*DELTA_KERNELS, *COMMIT_KERNELS}
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
         assert kernel["stack"] == kernel["local"] == 0, kernel

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, Qwen3-235B-A22B and gpt-oss-120b, as a rank of eight on the meta device, from rebuilt configs."""
+"""The models of checks/published.py, as a rank of eight on the meta device."""
 
 from collections import Counter
 
@@ -23,6 +23,8 @@ EXPERT_KERNELS = {
     "_multiply_experts": 2,
     "_add_experts": 1,
 }
+DELTA_KERNELS = ("_convolve", "_step", "run_prompt", "run_tree", "_gated_norm")
+COMMIT_KERNELS = ("_commit_matrices", "_commit_windows")
 
 
 @pytest.fixture
@@ -83,3 +85,24 @@ def test_four_layers_with_a_part_of_every_expert(launches, tmp_path, name, exper
     (shape,) = loaded.sizes.experts()
     assert (len(shape.held), shape.down.inputs) == (loaded.sizes.target.moe.routing.experts, size)
     assert_steps(loaded, launches, expert_layers)
+
+
+def test_all_of_qwen3_next_with_trees_of_16(launches, tmp_path):
+    loaded = load_rank(tmp_path, MODELS["Qwen3-Next-80B-A3B"], ep_size=8)
+    assert loaded.sizes.nodes == 16
+    assert stacked_bytes(loaded) / 1e9 == pytest.approx(19.3, abs=0.1)
+    # A rank has a copy of one of the two KV heads, but only its own eighth of the state.
+    snapshot_bytes = loaded.sizes.tables.snapshot_pages * loaded.sizes.page_bytes
+    assert snapshot_bytes == pytest.approx(loaded.sizes.state.state_bytes / 8, rel=0.03)
+    assert_steps(loaded, launches, 48)
+
+    launches.clear()
+    take_step(loaded, DECODE)
+    assert [launches[name] for name in (*DELTA_KERNELS, *COMMIT_KERNELS)] == [36] * 5 + [1] * 2
+    launches.clear()
+    take_step(loaded, DECODE._replace(num_tokens=8, nodes=8, width=1))
+    assert {name for name in (*DELTA_KERNELS, *COMMIT_KERNELS) if launches[name]} == {
+        "_convolve",
+        "_step",
+        "_gated_norm",
+    }

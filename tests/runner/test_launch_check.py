@@ -107,6 +107,7 @@ def test_every_operation_has_cases(config):
     checked = {result.kernel for result in check_kernels(Sizes.read(in_four_bits(config), kernels), kernels)}
     not_compared = {"activation_dtype", "activation_format", "pack", "pack_latent", "pack_experts", "record"}
     for_other_models = {"store_latent", "latent_attention", "route", "experts"}
+    for_other_models |= {"sigmoid_gate", "delta_net", "commit_states"}
     assert checked == set(CASES) - for_other_models == {*FAULTS, "quantize"}
     assert set(CASES) == operations - not_compared
 

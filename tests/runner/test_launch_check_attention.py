@@ -1,4 +1,4 @@
-"""The launch check of latent attention, sinks and partial RoPE, with kernels that are broken on purpose."""
+"""The launch check of latent attention, delta nets, sinks and partial RoPE, with kernels that are broken on purpose."""
 
 import dataclasses
 
@@ -85,3 +85,47 @@ def test_a_kernel_that_rotates_all_of_a_head_fails_only_with_partial_rope(config
     break_kernel(monkeypatch, kernels, "rope_and_store", rotating_all)
     assert not failed(config_of("gpt-oss"), kernels)
     assert failed(config_of("glm4-moe"), kernels) == ["rope_and_store"]
+
+
+def without(field):
+    """The fault of a delta net that overlooks a table of its StateCache."""
+
+    def fault(right, qkvz, ba, batch, weights, cache, layer):
+        blind = dataclasses.replace(cache, **{field: torch.zeros_like(getattr(cache, field))})
+        return right(qkvz, ba, batch, weights, blind, layer)
+
+    return fault
+
+
+def commits_in_order(right, cache, weights, batch, accepted, roots):
+    in_order = torch.arange(accepted.path.shape[1]).expand_as(accepted.path)
+    right(cache, weights, batch, accepted._replace(path=in_order), roots)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        ("sigmoid_gate", lambda right, x, gate: right(x, -gate)),
+        (
+            "delta_net",
+            lambda right, x, ba, batch, *rest: right(
+                x, ba, batch._replace(masks=batch.masks | batch.masks >> 1), *rest
+            ),
+        ),
+        ("delta_net", without("snapshot_at")),
+        ("delta_net", without("tentative")),
+        ("commit_states", commits_in_order),
+        (
+            "commit_states",
+            lambda right, cache, weights, batch, path, roots: right(cache, weights, batch, path, roots + 1),
+        ),
+    ],
+)
+def test_a_broken_kernel_of_a_hybrid_is_named_and_replaced(config_of, monkeypatch, kernel, fault):
+    config = config_of("qwen3.5")
+    requests = make_requests(3, tokens=8)
+    expected = steps_of(start(config, NativeKernels(1))[0], requests)
+    break_kernel(monkeypatch, NativeKernels, kernel, fault)
+    engine, loaded = start(config, NativeKernels(1), check=True)
+    assert loaded.fallbacks == (kernel,)
+    assert steps_of(engine, requests) == expected

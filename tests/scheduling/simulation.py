@@ -72,7 +72,8 @@ class Simulation:
         budget = Budget(rough_costs("cpu"), [1, 2]) if r.random() < 0.5 else None
         self.overlap = r.random() < 0.5
         self.tables = PageTables(page_size, random_kinds(r)) if sliding else PageTables(page_size)
-        self.pool = PagePool(r.randint(32, 100) // page_size * self.tables.count)
+        self.tables = self.with_states(self.tables)
+        self.pool = PagePool(r.randint(32, 100) // page_size * self.tables.count + self.tables.reserve)
         speculation = Speculation(self.needs, NUM_DRAFT_TOKENS, budget)
         self.scheduler = Scheduler(self.config, self.pool, speculation, self.tables, CONTEXT_LENGTH)
         self.capacity = self.scheduler.pool_tokens
@@ -85,6 +86,12 @@ class Simulation:
         self.ticks = 0
         self.revoked = 0
         self.cached_tokens = 0
+
+    def with_states(self, tables):
+        return tables
+
+    def held_by(self, sequence):
+        return real_pages(sequence.pages)
 
     def meaning(self, table, tokens, index):
         """What a slot's KV depends on."""
@@ -102,15 +109,18 @@ class Simulation:
         common = [r.randint(1, 2)] * r.randint(0, length)
         prompt = (common + [r.randint(1, 3) for _ in range(length)])[:length]
         request = Request(tuple(prompt), length, Sampling(total - length, stop_token_ids=(STOP,)), client=client)
-        sequence = Sequence("", request, r.choice(list(Route)))
+        sequence = Sequence("", self.varied(request), r.choice(list(Route)))
         self.live.append(sequence)
         self.scheduler.add(sequence)
         return sequence
 
+    def varied(self, request):
+        return request
+
     def drop(self, sequence):
         pending = sequence.admitted and self.scheduler.table.pending_steps[sequence.req_index]
         if sequence.admitted and not pending and self.random.random() < 0.3:  # a lease or a read outlives it
-            self.holds.append(real_pages(sequence.pages))
+            self.holds.append(self.held_by(sequence))
             self.pool.hold(self.holds[-1])
         self.scheduler.remove(sequence)
         self.live.remove(sequence)
@@ -129,7 +139,10 @@ class Simulation:
             sent = self.tables.regions(sequence.pages, 0, -(-prompt_len // size), prompt_len)
             assert sent == sequence.pages[: len(sent)], "reserved a page that does not move"
             self.write(sequence, sent, range(self.scheduler.computed(sequence), prompt_len), sequence.tokens)
-            self.scheduler.receive(sequence)
+            self.receive(sequence)
+
+    def receive(self, sequence):
+        self.scheduler.receive(sequence)
 
     def check_lease(self, sequence):
         """A prefill worker still has every page that its peer will ask for."""
@@ -194,7 +207,7 @@ class Simulation:
         self.write(sequence, pages, range(start, end + self.needs.lookahead), None)  # as a padded graph does
 
         only_step = self.scheduler.table.pending_steps[entry.req_indices] == 1
-        if entry.samples and only_step and self.random.random() < 0.05:
+        if entry.samples and only_step and self.may_withdraw(sequence) and self.random.random() < 0.05:
             self.scheduler.table.shorten(scheduler_output, index, 0)  # its grammar was late
             return [], read
         accepted = self.random.randint(0, entry.num_draft_tokens)
@@ -205,6 +218,9 @@ class Simulation:
         self.write(sequence, pages, range(start, min(computed, self.capacity)), tokens)
         self.device_tokens[entry.req_indices] = tokens, computed
         return tokens[before:], read
+
+    def may_withdraw(self, sequence):
+        return True
 
     def wait(self, keep):
         table = self.scheduler.table
@@ -239,7 +255,7 @@ class Simulation:
         self.wait(keep=int(self.overlap and bool(schedule.batch)))
 
     def check_pages(self):
-        lists = [*(real_pages(sequence.pages) for sequence in self.holders()), *self.holds]
+        lists = [*map(self.held_by, self.holders()), *self.holds]
         holders = Counter(page for pages in lists for page in pages)
         assert holders == self.pool._holders
         every_page = list(range(PADDING_PAGE + 1, self.pool.total + 1))

@@ -15,7 +15,7 @@ from transformers.modeling_layers import MtpModel
 
 from pdspec.core.errors import ConfigError
 from pdspec.core.request import Sampling
-from pdspec.core.step import NewRequest, PageGrant, SchedulerEntry, SchedulerOutput, Tree
+from pdspec.core.step import NewRequest, PageGrant, SchedulerEntry, SchedulerOutput, StateGrant, Tree
 from pdspec.engine.build import build_engine
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.reference import ReferenceKernels
@@ -71,7 +71,9 @@ def drafts_along(text, config, kernels):
     ranked = []
     topk = kernels.topk
     kernels.topk = lambda logits, *rest: ranked.append(logits[0]) or topk(logits, *rest)
-    runner = load_runner(config, kernels, check=False).runner
+    loaded = load_runner(config, kernels, check=False)
+    runner = loaded.runner
+    state_pages = list(range(10, 10 + loaded.sizes.tables.state_pages))
 
     def run(*arguments, **options):
         ranked.clear()
@@ -82,6 +84,7 @@ def drafts_along(text, config, kernels):
         [NewRequest(3, text[:21], 0, Sampling(99))],
         [PageGrant(3, 0, [9, 4, 7])],
         [SchedulerEntry(3, 13, samples=False)],
+        states=[StateGrant(3, state_pages)] if state_pages else [],
     )
     wrong = (text[22] + 1) % 256
     branch = Tree([wrong, text[22], text[23]], [0, 0, 2], [1] * 3)
@@ -106,7 +109,13 @@ def assert_match(drafts, oracle, ids=range(259)):
             assert chain[depth] == ids[expected.argmax()]
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "kimi-k2", "glm4-moe", "mimo", "deepseek-v3-fp8", "glm4-moe-nvfp4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("deepseek-v3", "kimi-k2", "glm4-moe", "mimo", "deepseek-v3-fp8", "glm4-moe-nvfp4"),
+        *("qwen3-next", "qwen3.5", "qwen3-next-fp8", "qwen3.5-awq"),
+    ],
+)
 def test_logits_at_every_depth_are_transformers(write, name, caplog):
     written = write(name)
     config = make_config(written.target, f"{CHAIN} {written.draft_flags}")

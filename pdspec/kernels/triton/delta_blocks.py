@@ -33,19 +33,24 @@ def run_prompt(
     matrix = tl.load(addresses, live, 0.0)
     index = tl.arange(0, BLOCK)
     snapshot_end = start + tl.load(snapshot_at + req_index) - tl.load(prefixes + start)
+    has_snapshot = (start < snapshot_end) & (snapshot_end <= tree_start)
+    sees = index[:, None] >= index[None, :]
 
+    # The first leg ends at any snapshot. Nothing is stored inside the inner loop, which has no registers to spare.
     first = start
-    while first < tree_start:
-        end = tl.minimum(first + BLOCK, tree_start)
-        end = tl.where(first < snapshot_end, tl.minimum(end, snapshot_end), end)
-        sees = index[:, None] >= index[None, :]
-        k, corrections, decays, total = _block(matrix, prepared, mixed, first, end, sees, value_head, column, D, BLOCK)
-        matrix = tl.dot(tl.trans(k * tl.exp(total - decays)[:, None]), corrections, matrix * tl.exp(total))
-        if end == snapshot_end:
-            snapshot = snapshot_pages + req_index * D.snapshot_pages
-            store_state(matrix, qkvz, data, table, snapshot, layer, value_head, column, start, end, D)
-        first = end
-    store_state(matrix, qkvz, data, table, table, layer, value_head, column, start, tree_start, D)
+    for leg in range(tl.where(has_snapshot, 0, 1), 2):
+        stop = tl.where(leg == 0, snapshot_end, tree_start)
+        while first < stop:
+            end = tl.minimum(first + BLOCK, stop)
+            k, corrections, decays, total = _block(
+                matrix, prepared, mixed, first, end, sees, value_head, column, D, BLOCK
+            )
+            matrix = tl.dot(tl.trans(k * tl.exp(total - decays)[:, None]), corrections, matrix * tl.exp(total))
+            first = end
+        destination = table
+        if leg == 0:
+            destination = snapshot_pages + req_index * D.snapshot_pages
+        store_state(matrix, qkvz, data, table, destination, layer, value_head, column, start, stop, D)
 
 
 @triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["req_indices", "masks"])

@@ -28,8 +28,7 @@ from pdspec.kernels.triton.state_records import (
 )
 
 _COLUMNS = 32  # of a matrix, in one program
-_PROMPT_BLOCK = 32  # tokens
-_BLOCK_WARPS = 8
+_PROMPT_BLOCK = 16  # tokens. With more, sm_90 runs out of registers for heads of 128
 
 
 class DeltaNet:
@@ -67,8 +66,8 @@ class DeltaNet:
         _step[grid](*runs, *writing, dims, columns)
         # A step's batch has a run for each request and one for padding. With fewer tokens, each request has one.
         if num_tokens >= batch.runs:
-            run_prompt[grid](*runs, *writing, dims, columns, _PROMPT_BLOCK, num_warps=_BLOCK_WARPS)
-            run_tree[grid](*runs, dims, columns, block_of(dims.nodes), num_warps=_BLOCK_WARPS)
+            run_prompt[grid](*runs, *writing, dims, columns, _PROMPT_BLOCK)
+            run_tree[grid](*runs, dims, columns, block_of(dims.nodes))
 
         out = qkvz.new_empty(num_tokens, value_heads * dims.value_dim)
         _gated_norm[(num_tokens, value_heads)](
