@@ -104,7 +104,8 @@ void bind_delta_net(nb::module_& m) {
   });
   m.def("commit_states", [](const StateCache& cache, const DeltaWeights& weights, int64_t layers, Address req_indices,
                             Address num_draft_tokens, Address roots, Address path, Address depth, int64_t width) {
-    return Op{CommitStates{cache, weights, layers, P{req_indices}, P{num_draft_tokens}, P{roots}, P{path}, P{depth}, width}};
+    return Op{
+        CommitStates{cache, weights, layers, P{req_indices}, P{num_draft_tokens}, P{roots}, P{path}, P{depth}, width}};
   });
   m.def("sigmoid_gate", [](Address x, Address gate, int64_t size) { return Op{SigmoidGate{P{x}, P{gate}, size}}; });
 }
@@ -147,16 +148,15 @@ void bind_indexing(nb::module_& m) {
 }
 
 void bind_drafting(nb::module_& m) {
-  m.def("lay_out_draft_extend", [](const RequestStates& states, const ScheduledBatch& batch, Address path,
-                                   Address depth, Address root_indices, int64_t num_tokens, int64_t width, Address out,
-                                   Address last_indices) {
-    lay_out_draft_extend(states, batch, {P{path}, P{depth}}, P{root_indices}, num_tokens, width, P{out},
-                         P{last_indices});
-  });
-  m.def("children", [](Address numbers, Address beam_scores, Address logprobs, int64_t nodes, int64_t k, Address scores,
-                       Address parents) {
-    children(P{numbers}, P{beam_scores}, P{logprobs}, nodes, k, P{scores}, P{parents});
-  });
+  m.def("lay_out_draft_extend",
+        [](const RequestStates& states, const ScheduledBatch& batch, Address path, Address depth, Address root_indices,
+           int64_t num_tokens, int64_t width, Address out, Address last_indices) {
+          lay_out_draft_extend(states, batch, {P{path}, P{depth}}, P{root_indices}, num_tokens, width, P{out},
+                               P{last_indices});
+        });
+  m.def("children",
+        [](Address numbers, Address beam_scores, Address logprobs, int64_t nodes, int64_t k, Address scores,
+           Address parents) { children(P{numbers}, P{beam_scores}, P{logprobs}, nodes, k, P{scores}, P{parents}); });
   m.def("top", [](Address scores, int64_t rows, int64_t width, int64_t count, Address best_scores, Address columns) {
     top(P{scores}, rows, width, count, P{best_scores}, P{columns});
   });

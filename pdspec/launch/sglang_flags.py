@@ -69,6 +69,7 @@ SERVER = SglangFlags(
             num-continuous-decode-steps""",
         "acceptance is always exact": "speculative-use-rejection-sampling",
         "the prefix cache keeps all that a decode worker has": "disaggregation-decode-radix-cache-prompt-only",
+        "a hybrid model's snapshots work with every feature": "mamba-scheduler-strategy mamba-radix-cache-strategy",
         "it does nothing in SGLang either": """disable-outlines-disk-cache show-time-cost
             triton-attention-reduce-in-fp32""",
         "what it turns off is absent": """disable-flashinfer-autotune flashinfer-mla-disable-ragged
@@ -91,7 +92,8 @@ SERVER = SglangFlags(
         speculative-accept-threshold-acc=1 speculative-accept-threshold-acc=1.0
         schedule-policy=fcfs schedule-conservativeness=1 schedule-conservativeness=1.0 radix-eviction-policy=lru
         disaggregation-decode-allocation-policy=early tokenizer-mode=auto tokenizer-backend=huggingface
-        model-impl=auto model-config-parser=auto model-loader-extra-config={} sampling-defaults=model""",
+        model-impl=auto model-config-parser=auto model-loader-extra-config={} sampling-defaults=model
+        mamba-ssm-dtype=float32 mamba-backend=triton linear-attn-backend=triton""",
     absent=(
         Absent(
             "sparse indexers, as in DeepSeek's sparse attention",
@@ -186,9 +188,14 @@ SERVER = SglangFlags(
         ),
         Absent("automatic changes of role", "auto-balance"),
         Absent(
-            "recurrent, looped or diffusion models",
-            """*mamba* linear-attn-* *replayssm* hybrid-cache-* *engram* ple-offload-* *-swa-bounded-replay inkling2-*
-            training-free-loop enable-scattered-sconv dllm-*""",
+            "settings for recurrent state",
+            "*mamba* linear-attn-* *replayssm* hybrid-cache-*",
+            advice="leave the flag out, as states are float32 and share the pool with KV",
+        ),
+        Absent(
+            "looped or diffusion models",
+            """*engram* ple-offload-* *-swa-bounded-replay inkling2-* training-free-loop enable-scattered-sconv
+            dllm-*""",
         ),
         Absent(
             "embeddings, scoring or returned internals",

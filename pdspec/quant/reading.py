@@ -24,10 +24,15 @@ def require_group_size(module: Module, size: int) -> None:
         raise unsupported(f"{module.name}: a group size of {size}", f"multiples of {GROUP_STEP}")
 
 
+def spellings(name: str) -> tuple[str, str]:
+    """A module's name, and the one that it has in a checkpoint with a vision tower, whose config uses that."""
+    return name, re.sub(r"^model\.", "model.language_model.", name)
+
+
 def matches(pattern: str, name: str) -> bool:
     """A regular expression from the config, which is anchored only at the start."""
     try:
-        return re.match(pattern, name) is not None
+        return any(re.match(pattern, each) for each in spellings(name))
     except re.error as error:
         raise ConfigError(f"config.json: {pattern!r} is not a regular expression: {error}") from error
 

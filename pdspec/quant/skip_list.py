@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pdspec.core.config_reader import ConfigReader
-from pdspec.quant.reading import matches
+from pdspec.quant.reading import matches, spellings
 from pdspec.quant.registry import settings_of
 
 _KEYS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
@@ -28,6 +28,6 @@ class SkipList:
         self._names = re.compile(rf"\.({'|'.join(patterns)})\.")
 
     def __contains__(self, module: object) -> bool:
-        if self._names.search(f".{module}."):
+        if any(self._names.search(f".{name}.") for name in spellings(str(module))):
             return True
         return any(matches(expression, str(module)) for expression in self._expressions)

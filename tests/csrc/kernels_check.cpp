@@ -304,6 +304,56 @@ static void check_norm(Cpu& cpu) {
   for (size_t i = 0; i < out.size(); ++i) expect_near("norm", out[i], 0.75 * weight[i % 37]);
 }
 
+// A prompt and then a tree's accepted path, against the same tokens as one prompt. Pages hold three rows of a head.
+static void check_delta_net(Cpu& cpu, int64_t value_dim) {
+  const StateShape shape{1, 2, 2, 5, value_dim, 4, 4};
+  const int64_t heads = shape.key_heads, page_floats = 3 * value_dim, outputs = heads * shape.group * value_dim;
+  const int64_t pages_each = (shape.node_at(1, 0) + page_floats - 1) / page_floats;
+  Floats pool((1 + 4 * pages_each) * heads * page_floats);
+  std::vector<int32_t> pages;  // two requests' own, and then their snapshots'
+  for (int64_t page = 4 * pages_each; page > 0; --page) pages.push_back(int32_t(page));
+  const Longs snapshot_at{4, 4}, tentative{0, 0};
+  const StateCache cache{shape,
+                         pool.data(),
+                         heads * page_floats,
+                         page_floats,
+                         pages.data(),
+                         pages_each,
+                         &pages[2 * pages_each],
+                         pages_each,
+                         snapshot_at.data(),
+                         tentative.data()};
+  const Floats conv = noise(heads * shape.conv_size * shape.channels()), rates(4, 0.1f), biases = noise(4);
+  const Floats norm = noise(value_dim);
+  const DeltaWeights weights{conv.data(), rates.data(), biases.data(), norm.data(), 1e-6f};
+
+  const int64_t x_size = heads * shape.projected(), ba_size = heads * 2 * shape.group;
+  Floats x = noise(6 * x_size), ba = noise(6 * ba_size), tree_out(6 * outputs), plain_out(5 * outputs);
+  const Longs first(6, 0), second(5, 1), prefixes{0, 1, 2, 2, 2, 2}, positions{0, 1, 2, 3, 4};
+  const std::vector<uint64_t> masks{1, 1, 1, 0b11, 0b101, 0b1101}, plain(5, 1);
+  cpu.run(
+      DeltaNet{cache, weights, 0, x.data(), ba.data(), first.data(), prefixes.data(), masks.data(), tree_out.data()},
+      6);
+  const Longs drafts{3}, root{2}, path{0, 2, 3, 0}, depth{2};
+  cpu.run(CommitStates{cache, weights, 1, first.data(), drafts.data(), root.data(), path.data(), depth.data(), 4}, 1);
+
+  x.erase(x.begin() + 3 * x_size, x.begin() + 4 * x_size);  // the rejected node
+  ba.erase(ba.begin() + 3 * ba_size, ba.begin() + 4 * ba_size);
+  cpu.run(
+      DeltaNet{cache, weights, 0, x.data(), ba.data(), second.data(), positions.data(), plain.data(), plain_out.data()},
+      5);
+  for (int64_t i = 0; i < 2 * outputs; ++i)
+    expect_near("delta net", tree_out[4 * outputs + i], plain_out[3 * outputs + i]);
+  const auto value = [&](int64_t list, int64_t place) {
+    return pool[pages[list * pages_each + place / page_floats] * heads * page_floats + place % page_floats];
+  };
+  for (int64_t place = 0; place < shape.window_at(1); ++place) {
+    expect_near("state", value(0, place), value(1, place));
+    expect_near("snapshot", value(2, place), value(3, place));
+  }
+  expect_near("window", value(2, shape.window_at(1) - shape.channels()), x[3 * x_size]);
+}
+
 // Prints its samples, which the test compares with the reference's.
 static void print_samples(Cpu& cpu) {
   const int64_t rows = 16, vocab = 101;
@@ -343,6 +393,7 @@ int main() {
     for (int64_t window : {0, 20, 100}) check_long_attention(name, window);
     for (int64_t num_tokens : {1, 9, 300}) check_experts(cpu, num_tokens);
     for (int64_t latent : {7, 64}) check_latent(cpu, latent);
+    for (int64_t value_dim : {3, 130}) check_delta_net(cpu, value_dim);
     for (int repeat = 0; repeat < 300; ++repeat) check_norm(cpu);  // many short jobs, to race the thread pool
     std::printf("%s", name.c_str());
     print_samples(cpu);

@@ -1,5 +1,6 @@
 """Qwen3-Next and Qwen3.5 as they are published, in each weight format, and the recurrent families that are refused."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from pdspec.core.model_config import resolve_dtype
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.models.registry import parse_config
+from pdspec.quant.interface import Module, Shard
+from pdspec.quant.registry import read_format
+from pdspec.quant.skip_list import SkipList
 from pdspec.runner.footprint import read_footprint
 from pdspec.runner.sizes import Sizes
 from tests.conformance import cases
@@ -49,8 +53,10 @@ def test_a_checkpoint_with_a_vision_tower_loads_for_text(tmp_path, name, tied):
     assert_near(actual, model(torch.tensor([TOKENS])).logits[0])
 
 
-def test_the_mtp_layer_of_a_checkpoint_with_a_vision_tower_is_the_default_draft(tmp_path):
-    target = cases.write_case(cases.CASES["qwen3.5"], tmp_path).target
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
+def test_the_mtp_layer_of_a_checkpoint_with_a_vision_tower_is_the_default_draft(tmp_path, name):
+    case = dataclasses.replace(cases.CASES[name], write_draft=cases.OWN_MTP)
+    target = cases.write_case(case, tmp_path).target
     with colocated(target, "--no-speculative-adaptive") as server:
         expected = server.generate(TOKENS[:20], 40, temperature=100, sampling_seed=0)
 
@@ -59,7 +65,7 @@ def test_the_mtp_layer_of_a_checkpoint_with_a_vision_tower_is_the_default_draft(
     formats.change_tensors(target, dict.fromkeys(tensors) | moved | {"model.visual.pos_embed.weight": torch.ones(3)})
     file = Path(target, "config.json")
     text = json.loads(file.read_text()) | {"architectures": None}
-    file.write_text(json.dumps(published.QWEN35_SMALL | {"text_config": text, "tie_word_embeddings": False}))
+    file.write_text(json.dumps({"model_type": case.model_type.removesuffix("_text"), "text_config": text}))
     for flags in ("", "--speculative-algorithm NEXTN"):
         with colocated(target, f"--no-speculative-adaptive {flags}") as server:
             assert server.engines[0].info.fingerprint.drafter.startswith("MTP")
@@ -84,6 +90,15 @@ def test_every_weight_format_on_one_rank_and_on_two(tmp_path, family, weights):
 
     for size in (1, 2):
         assert_near(on_ranks(size, logits_on)[0], expected, 1e-4)
+
+
+def test_a_formats_config_may_name_modules_as_a_checkpoint_with_a_vision_tower_does():
+    group = formats.W8A8 | {"targets": [r"re:model\.language_model\.layers\.\d+\.linear_attn"]}
+    settings = formats.compressed("int-quantized", group) | {"ignore": ["model.language_model.layers.1.mlp"]}
+    raw = {"quantization_config": settings}
+    module = Module("model.layers.0.linear_attn.in_proj_z", {})
+    assert read_format(raw).scheme(module).form(Shard(module.name, 32, 32, range(32), range(32))).codes == "int8"
+    assert "model.layers.1.mlp.up_proj" in SkipList(raw) and "model.layers.0.mlp.up_proj" not in SkipList(raw)
 
 
 def test_the_published_configs(tmp_path):

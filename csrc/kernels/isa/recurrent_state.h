@@ -96,8 +96,9 @@ struct HeadState {
 
   void write_snapshot() const {
     const int64_t first = shape.matrix_at(layer, 0);
-    record.for_each_part(first, shape.group * shape.matrix_floats(),
-                         [&](const float* part, int64_t done, int64_t size) { snapshot.write(first + done, size, part); });
+    record.for_each_part(
+        first, shape.group * shape.matrix_floats(),
+        [&](const float* part, int64_t done, int64_t size) { snapshot.write(first + done, size, part); });
     snapshot.write(shape.window_at(layer), shape.window_floats(), window);
   }
 };

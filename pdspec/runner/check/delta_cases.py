@@ -54,7 +54,7 @@ def delta_net(trial: Trial) -> Iterator[Comparison]:
     }
     for name, requests in batches.items():
         ours, theirs = _caches(trial, requests, [layer])
-        weights = _weights(trial, ours)
+        weights = made_up_weights(trial, ours)
         batch = forward_batch(trial, [request.run for request in requests])
         qkvz = trial.normal(len(batch.masks), ours.key_heads * config.projected)
         ba = trial.normal(len(batch.masks), ours.key_heads * 2 * config.group)
@@ -74,7 +74,7 @@ def commit_states(trial: Trial) -> Iterator[Comparison]:
     one = Run(_CONTEXT, 1)
     requests = [_Request(one, 2), _Request(one, 2, tentative=True), _Request(one, 1)]
     ours, theirs = _caches(trial, requests, layers)
-    weights = DeltaWeights.stack([_weights(trial, ours) for _ in layers])
+    weights = DeltaWeights.stack([made_up_weights(trial, ours) for _ in layers])
 
     path = torch.tensor([0, *range(1, layout.nodes)[::-2][::-1]])[: layout.config.conv_size + 1]
     zeros = torch.zeros(len(requests), dtype=torch.int64)
@@ -122,7 +122,7 @@ def _caches(trial: Trial, requests: list[_Request], layers: list[int]) -> tuple[
     return ours, theirs
 
 
-def _weights(trial: Trial, cache: StateCache) -> DeltaWeights:
+def made_up_weights(trial: Trial, cache: StateCache) -> DeltaWeights:
     """Some heads forget quickly, and others hardly at all."""
     config = cache.layout.config
     value_heads = cache.key_heads * config.group
