@@ -88,11 +88,11 @@ def _peer_speeds(program: str, gguf: str) -> tuple[float, float]:
     """Tokens a second: of a prompt, and of decoding after it."""
 
     def run(*flags: object) -> float:
-        command = [program, "-m", gguf, "-t", _THREADS, "-r", 1, "-o", "json", *flags]
+        command = [program, "-m", gguf, "-t", _THREADS, "-fa", 1, "-r", 1, "-o", "json", *flags]
         (result,) = json.loads(subprocess.check_output(list(map(str, command)), stderr=subprocess.DEVNULL))
         return float(result["avg_ts"])
 
-    return run("-p", _SHORT, "-n", 0, "--no-warmup"), run("-p", 0, "-n", _STEPS, "-d", _SHORT)
+    return run("-p", _SHORT, "-n", 0), run("-p", 0, "-n", _STEPS, "-d", _SHORT)
 
 
 def _round(engine: Engine, loaded: Loaded, limits: Path, number: int) -> dict[str, float]:
@@ -114,10 +114,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--llama-bench", help="llama.cpp's program")
-    parser.add_argument("--gguf", help="a model of the same shapes for it")
+    parser.add_argument("--ggufs", nargs="+", help="models of the same shapes for it; the fastest counts")
     args = parser.parse_args()
-    if bool(args.llama_bench) != bool(args.gguf):
-        parser.error("give --llama-bench and --gguf together")
+    if bool(args.llama_bench) != bool(args.ggufs):
+        parser.error("give --llama-bench and --ggufs together")
 
     figures = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
@@ -129,8 +129,9 @@ def main() -> None:
             _generate(engine, context, 1)
         for number in range(args.rounds):
             own = _round(engine, loaded, limits, number)
-            if args.gguf:
-                prompt, decode = _peer_speeds(args.llama_bench, args.gguf)
+            if args.ggufs:
+                speeds = [_peer_speeds(args.llama_bench, gguf) for gguf in args.ggufs]
+                prompt, decode = map(max, zip(*speeds, strict=True))
                 own["The prompt, against llama.cpp"] = own["A prompt of 1k, tokens a second"] / prompt
                 own["Decode, against llama.cpp"] = own["Decode at 1k, tokens a second"] / decode
             for name, value in own.items():

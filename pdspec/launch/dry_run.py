@@ -145,13 +145,14 @@ def _print_plan(config: EngineConfig, args: Namespace, findings: _Findings) -> N
 
     from pdspec.launch.plan import Plan
 
-    plan = Plan(dataclasses.replace(config, speculation=SpeculationConfig()), args.device_memory)
+    ngram = config.speculation.ngram  # its trees take room in a recurrent state
+    plan = Plan(dataclasses.replace(config, speculation=SpeculationConfig(ngram=ngram)), args.device_memory)
     if draft := config.speculation.draft or _default_draft(config):
         planned = _local_draft(draft)
         if args.device_memory:  # made-up weights, as none may be here yet
             planned = dataclasses.replace(draft, source=dataclasses.replace(draft.source, dummy=True), token_map=None)
         try:
-            plan = Plan(dataclasses.replace(config, speculation=SpeculationConfig(planned)), args.device_memory)
+            plan = Plan(dataclasses.replace(config, speculation=SpeculationConfig(planned, ngram)), args.device_memory)
         except ConfigError as error:
             planned = None
             if args.device_memory:  # otherwise the check of its files says so

@@ -23,22 +23,24 @@ _LINEAR_ATTENTION = "linear_attention"
 _NORM_OFFSET = 1.0  # every norm but the delta net's own multiplies by 1 + weight
 _MROPE_KEYS = ("mrope_section", "mrope_interleaved")  # text has the same position on all three axes
 
+QWEN_MTP = MtpLayout(
+    prefix="mtp",
+    embedding_norm="pre_fc_norm_embedding",
+    hidden_norm="pre_fc_norm_hidden",
+    projection="fc",
+    final_norm="norm",
+    decoder_layer="layers.0",
+    norm_offset=_NORM_OFFSET,
+    count_keys=("mtp_num_hidden_layers", "num_nextn_predict_layers"),
+)
+
 
 class HybridLM(MoeLM):
     """With experts or without."""
 
     interleaved: ClassVar[bool]  # see GatedDeltaNet
     style = MoeStyle(shared="shared_expert", shared_gate="shared_expert_gate")
-    mtp = MtpLayout(
-        prefix="mtp",
-        embedding_norm="pre_fc_norm_embedding",
-        hidden_norm="pre_fc_norm_hidden",
-        projection="fc",
-        final_norm="norm",
-        decoder_layer="layers.0",
-        norm_offset=_NORM_OFFSET,
-        count_keys=("mtp_num_hidden_layers", "num_nextn_predict_layers"),
-    )
+    mtp = QWEN_MTP
     defaults: ClassVar[Mapping[str, Any]] = {
         "head_dim": 256,
         "partial_rotary_factor": 0.25,

@@ -23,11 +23,16 @@ class MtpLayout:
     reads_normed: bool = True
     norm_offset: float = 0.0
     count_keys: tuple[str, ...] = ("num_nextn_predict_layers", "num_mtp_layers")  # in config.json
+    implied: bool = False  # whether the published checkpoints have the layer, though config.json does not say so
 
     def is_named_in(self, raw: Mapping[str, Any]) -> bool:
         """Converters often drop the tensors and keep the key."""
         text = ConfigReader(raw).section("text_config")
         return any(raw.get(key) or text.get(key) for key in self.count_keys)
+
+    def is_expected_by(self, raw: Mapping[str, Any]) -> bool:
+        """For a checkpoint whose tensors are made up, or not here yet."""
+        return self.implied or self.is_named_in(raw)
 
     def find(self, names: Set[str], *layer_counts: int) -> str | None:
         """The first prefix, for one of `layer_counts`, under which `names` have what only an MTP layer has."""

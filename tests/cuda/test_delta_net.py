@@ -9,6 +9,8 @@ from pdspec.runner.check import Sizes, delta_cases
 from pdspec.runner.check.trial import Trial
 from tests.conformance import cases
 from tests.support.delta_nets import DeltaLayer, config_of, path_to, random_inputs
+from tests.support.hybrids import request_of, responses
+from tests.support.offline import start, with_device
 from tests.support.tensors import random_tree
 
 
@@ -57,3 +59,19 @@ def test_the_launch_checks_cases(triton_kernels, tmp_path_factory, name):
     trial = Trial(sizes, triton_kernels, thorough=triton_kernels.device.type == "cuda")
     for kernel in (delta_cases.sigmoid_gate, delta_cases.delta_net, delta_cases.commit_states):
         assert max(error for _, error in kernel(trial)) <= 1
+
+
+def test_an_engines_steps_with_trees_and_a_snapshot(triton_kernels, tmp_path):
+    one_head = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_hidden_layers": 2}
+    one_head |= {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1}
+    written = cases.write_case(cases.Case("qwen3_5_text", cases.HYBRID | one_head, cases.OWN_MTP), tmp_path)
+    requests = [request_of(10, 9), request_of(3, 6)]
+    expected = responses(start(written.config(), ReferenceKernels())[0], requests)
+
+    engine, _ = start(with_device(written.config(tree=True), graph_sizes=()), triton_kernels)
+    actual = responses(engine, requests) + responses(engine, requests[:1])
+    tolerance = 1e-4 if triton_kernels.device.type == "cpu" else 5e-2
+    for ours, theirs in zip(actual, [*expected, expected[0]], strict=True):
+        assert_close(torch.tensor(ours), torch.tensor(theirs), atol=tolerance, rtol=0)
+    assert engine.stats.cached_tokens == 8
+    assert engine.stats.decode_tokens > engine.stats.decode_steps

@@ -1,5 +1,7 @@
 """A hybrid model's recurrent state: over long responses, under trees and grammars, and when it is not finite."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -129,7 +131,8 @@ def test_a_request_that_a_late_grammar_withdraws_keeps_its_state(write, monkeypa
 @pytest.mark.parametrize("turns", [1, 9], ids=["in its prompt", "in its response"])
 def test_a_state_that_is_not_finite_fails_only_its_request_and_is_never_cached(write, name, value, turns):
     config = write(name).config(tree=True, chunk_size=24)
-    victim, other = request_of(81, 90), request_of(9, 70)
+    victim = dataclasses.replace(request_of(81, 90), generation_prompt_len=30)  # its snapshot is not in its last chunk
+    other = request_of(9, 70)
     expected = responses(engine_of(config), [victim, other])
     engine, loaded = start(config, NativeKernels(1))
     events = []
@@ -151,4 +154,5 @@ def test_a_state_that_is_not_finite_fails_only_its_request_and_is_never_cached(w
     for pages in engine._pool._snapshots.values():
         records = cache.data[list(pages)].transpose(0, 1).flatten(1)
         assert records[:, : cache.layout.inputs_start].isfinite().all()
-    assert responses(engine, [victim]) == expected[:1]
+    for _ in range(2):  # the second time, it resumes from a snapshot, and so reads cached KV
+        assert responses(engine, [victim]) == expected[:1]

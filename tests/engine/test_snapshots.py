@@ -8,7 +8,11 @@ import string
 import pytest
 
 from pdspec.core import messages as m
+from pdspec.core.config import ModelSource
 from pdspec.kernels.native import NativeKernels
+from pdspec.loader.tokenizer import load_text_assets
+from pdspec.text.template_traits import generation_prompt_len
+from pdspec.text.tokenizer import Tokenizer
 from tests.support import checkpoints, hybrids
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import PLAIN, colocated, fixed_tree, split
@@ -148,3 +152,18 @@ def test_a_state_crosses_between_parallel_layouts(written, prefill, decode, tran
             assert balancer.metric("placements_total", route=route) == 1
         assert balancer.total("handoff_failures") == 0
         balancer.wait_idle()
+
+
+@pytest.mark.parametrize(
+    ("template", "length"),
+    [
+        ("", 0),
+        (checkpoints.TEMPLATE, 0),  # it ends every text alike
+        (DROPS_THOUGHTS, 1 + len("assistant: <think>")),
+        (TURNS + "{% if add_generation_prompt %}<s>{{ '<think></think>' if enable_thinking is false }}{% endif %}", 16),
+    ],
+)
+def test_the_generation_prompt_is_the_longest_that_the_template_writes(written, template, length):
+    source = ModelSource(written.target)
+    assets = dataclasses.replace(load_text_assets(source, source, None), chat_template=template)
+    assert generation_prompt_len(Tokenizer(assets)) == length

@@ -152,3 +152,12 @@ def test_the_tensors_overrule_a_skip_list(tmp_path, entry):
     assert read_footprints(config)[0].weight_bytes == expected
     if entry == "up_proj":  # half of a matrix
         assert Planner(config).sizes.weight_bytes == expected
+
+
+def test_a_hybrids_states_are_counted_and_qwen3_nexts_mtp_layer_needs_no_key(plan):
+    config = published.with_layers(published.QWEN3_NEXT_80B, 8)
+    status, out = plan(config, "--tp 4 --device-memory 80GB --speculative-algorithm NEXTN --prompt-tokens 16")
+    assert status == 0 and "left out" not in out
+    state_bytes = 6 * (32 * 128 * 128 + 3 * 8192) * 4
+    assert state_bytes / 4 < number(r"([\d.]+) MB of recurrent state", out) * 1e6 < 1.5 * state_bytes / 4
+    assert number(r"moves ([\d.]+) MB", out) * 1e6 == pytest.approx(2 * state_bytes, rel=0.03)

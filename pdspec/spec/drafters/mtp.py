@@ -126,7 +126,7 @@ class MtpDraft(HeadDraft):
             return None
         asks_for_head = files.settings.algorithm in (MTP, "EAGLE")
         if not files.names:
-            is_target = layers == files.target.config.layers and family.mtp.is_named_in(files.raw)
+            is_target = layers == files.target.config.layers and family.mtp.is_expected_by(files.raw)
             return MTP if _is_exported(files.raw) or (asks_for_head and is_target) else None
 
         prefix = family.mtp.find(files.names, layers, 0, files.target.config.layers)
@@ -165,7 +165,7 @@ def _require_prefix(files: DraftFiles, layout: MtpLayout, layers: int) -> str:
         found = layout.find(files.names, layers, 0, files.target.config.layers)
         lack = f"it lacks the tensor {usual}.{layout.projection}.weight"
     else:
-        found = usual if layout.is_named_in(files.raw) else None
+        found = usual if layout.is_expected_by(files.raw) else None
         lack = f"its config.json has no {layout.count_keys[0]}"
     if not found:
         raise ConfigError(f"{files.settings.source.path} has no MTP layer: {lack}; {_REMEDY}")
