@@ -120,6 +120,13 @@ class PagePool:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
 
+    def discard(self, key: bytes) -> None:
+        """Frees the page that has this key, unless somebody holds it."""
+        page = self._page_by_key.get(key)
+        if page in self._cached:
+            del self._cached[page], self._page_by_key[key], self._key_by_page[page]
+            self._free.append(page)
+
     def publish_snapshot(self, pages: tuple[int, ...], key: bytes) -> bool:
         """Offers held pages to later requests. Says whether it is the first snapshot with that key, which stays."""
         if key in self._snapshots:

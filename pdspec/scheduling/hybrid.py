@@ -177,6 +177,12 @@ class HybridKvManager(KvManager):
         sequence.state = None
         super().release(sequence)
 
+    def _publish(self, sequence: Sequence, first: int, end: int, with_draft: int) -> None:
+        """Pages computed again for want of a snapshot replace the old ones, which may be the next to be evicted."""
+        for key in self.keys(sequence, first, end):
+            self.pool.discard(key)
+        super()._publish(sequence, first, end, with_draft)
+
     def _resume(self, sequence: Sequence, state: RecurrentState, key: bytes | None, spare: int) -> bool:
         """The state starts as a copy of the snapshot. With no room for both, it takes the snapshot's own pages."""
         hits = state.resumed // self.page_size

@@ -50,6 +50,8 @@ def engine_of(config, check=False):
     engine, loaded = start(config, NativeKernels(1), check=check)
     assert not loaded.fallbacks
     assert loaded.sizes.tables.frees_pages == any(loaded.target.config.windows)
+    if not check:  # a free page may hold anything: a recurrent state's bytes are NaN here and there, as KV
+        loaded.pool[1:].fill_(0xFF)
     return engine
 
 

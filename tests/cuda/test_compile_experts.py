@@ -16,7 +16,7 @@ from tests.cuda.test_large_models import COMMIT_KERNELS, DELTA_KERNELS, EXPERT_K
         (90, "Qwen3-235B-A22B:1", False),
         (90, "Qwen3-235B-A22B-FP8:1", True),
         (90, "gpt-oss-120b:1", False),
-        (90, "Qwen3-Next-80B-A3B:1", False),
+        (90, "Qwen3-Next-80B-A3B:8", False),
         (80, "gptq-ordered+plain", False),
     ],
 )

@@ -101,6 +101,19 @@ def test_a_response_leaves_one_snapshot_and_a_stop_token_does_not_spoil_it(writt
         assert engine.stats.cached_tokens - before == (10 + end) // 32 * 32
 
 
+def test_a_prompt_that_lost_its_snapshot_renews_its_pages_too(written):
+    engine, _ = start(written.config(), NativeKernels(1))
+    pool = engine._pool
+    request = request_of(41, 1)
+    responses(engine, [request])
+    pool.forget_snapshot(*pool._snapshots)
+    responses(engine, [request_of(42, 1)])
+    responses(engine, [request])
+    pool.release(pool.acquire(pool.free + 5)[0])  # evicts what was used least recently
+    responses(engine, [request])
+    assert engine.stats.cached_tokens == 40
+
+
 @pytest.mark.parametrize("cache", ["", "--disable-radix-cache"])
 def test_the_samples_of_one_prompt_share_its_snapshot_on_the_decode_worker(written, cache):
     def body(seed, n):
