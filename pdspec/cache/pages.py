@@ -122,7 +122,7 @@ class PagePool:
 
     def discard(self, key: bytes) -> None:
         """Frees the page that has this key, unless somebody holds it."""
-        page = self._page_by_key.get(key)
+        page = self._page_by_key.get(key, PADDING_PAGE)
         if page in self._cached:
             del self._cached[page], self._page_by_key[key], self._key_by_page[page]
             self._free.append(page)
