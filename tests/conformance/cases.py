@@ -93,6 +93,10 @@ class Case:
         return "num_experts_per_tok" in self.options
 
     @property
+    def is_hybrid(self):
+        return "linear_num_key_heads" in self.options
+
+    @property
     def has_quantised_weights(self):
         return self.write_target is not save or bool(self.quantization)
 

@@ -41,7 +41,10 @@ def assert_near(logits, expected, tolerance=FLOAT32_TOLERANCE):
 
 
 def assert_mostly_near(logits, expected, tolerance):
-    """For experts in 16 bits. Rounding changes a route at a near-tie, and with it that token's logits."""
+    """For experts in 16 bits. Rounding changes a route at a near-tie, and with it that token's logits.
+
+    So it is for a delta net with int8 activations. Where a head's output all but cancels, its norm magnifies the error.
+    """
     errors = (logits - expected).abs().amax(1) / expected.abs().max()
     assert errors.median() <= tolerance
 
@@ -99,7 +102,8 @@ def test_logits_match_transformers_on_the_fast_path(written, dtype, tolerance, c
     for parameter in oracle.parameters():
         parameter.copy_(parameter.to(dtype))
     expected = oracle(torch.tensor([TOKENS])).logits[0]
-    compare = assert_mostly_near if written.case.has_experts and dtype != torch.float32 else assert_near
+    has_ties = written.case.has_experts or (written.case.is_hybrid and written.case.has_quantised_weights)
+    compare = assert_mostly_near if has_ties and dtype != torch.float32 else assert_near
     for kernels in (NativeKernels(2), ReferenceKernels()):
         compare(logits_in_chunks(written.load(kernels, dtype), TOKENS, dtype), expected, tolerance)
     assert "fast path" not in caplog.text
