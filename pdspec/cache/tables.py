@@ -59,6 +59,10 @@ class PageTables:
         """Whether a request may let go of some pages before it ends."""
         return any(kind != FullAttention() for kind in self.kinds)
 
+    def slots(self, pool_pages: int) -> int:
+        """How many tokens a pool of that size has a slot for in every table."""
+        return (pool_pages - self.reserve) // self.count * self.page_size
+
     def first_live_pages(self, boundary: int) -> list[int]:
         """For each table, the earliest page that is needed to go on from page `boundary`."""
         return [kind.first_live_page(boundary, self.page_size) for kind in self.kinds]
@@ -104,7 +108,7 @@ class PageTables:
         """The tokens that a pool holds, or those of the longest request that it can run if more."""
         # A step of one token reaches this many pages past the last boundary.
         reach = 1 + -(-(1 + lookahead) // self.page_size)
-        end = (pool_pages - self.reserve) // self.count
+        end = self.slots(pool_pages) // self.page_size
         while self.frees_pages and end * self.page_size < context_length:
             boundary = max(end + 1 - reach, 0)
             if self.live_pages(boundary, end + 1) > pool_pages:

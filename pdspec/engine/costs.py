@@ -100,8 +100,7 @@ def _cache_key(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int
 
 def _measure(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int]], tokens: list[int]) -> CostModel:
     scheduler = config.scheduler
-    tables = loaded.sizes.tables
-    pool_tokens = (len(loaded.pool) - 1 - tables.reserve) // tables.count * scheduler.page_size
+    pool_tokens = loaded.sizes.tables.slots(len(loaded.pool) - 1)
     longest = min(loaded.context_length, pool_tokens) - 1
     num_prompt_tokens = min(scheduler.chunk_size, longest) if config.role == COLOCATED else 0
     limits = Limits(scheduler.max_running, config.speculation.max_nodes, num_prompt_tokens, longest)

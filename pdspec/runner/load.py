@@ -197,7 +197,7 @@ def _allocate_pool(networks: Networks, kernels: Kernels, largest: bool) -> Tenso
     )
     pages = kernels.group.least(pages, device)
     pool = allocate(pages, sizes.page_bytes, device)
-    num_tokens = (pages - tables.reserve) // tables.count * sizes.page_size
+    num_tokens = tables.slots(pages)
     log.info(
         "Loaded %s in %s on %s kernels; the KV pool holds %d tokens (%.2f GB)",
         *(sizes.config.model.path, sizes.precision, kernels.name, num_tokens, pool.numel() / 1e9),

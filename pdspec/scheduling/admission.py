@@ -36,8 +36,7 @@ class Admission:
         self._kv = kv
         self._chunks = chunks
         self._draft = draft
-        pool_slots = (kv.pool.total - kv.tables.reserve) // kv.tables.count * kv.page_size
-        self._growth = min(_HEADROOM_TOKENS, pool_slots // _HEADROOM_SHARE)
+        self._growth = min(_HEADROOM_TOKENS, kv.tables.slots(kv.pool.total) // _HEADROOM_SHARE)
         self._matches: dict[Sequence, _Match] = {}
         self._deadlines: dict[Sequence, int] = {}  # the step from which nobody passes it
         self._step = 0
