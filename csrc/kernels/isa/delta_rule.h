@@ -12,8 +12,6 @@ namespace {
 constexpr float kL2Eps = 1e-6f;
 constexpr int kColumnVectors = kLanes == 16 ? 8 : 4;  // twice as many registers hold a block's corrections and outputs
 
-PDSPEC_INLINE Vec logistic(Vec x) { return 1.f / (1.f + exp(-x)); }
-
 inline float softplus(float x) {
   if (x > 20.f) return x;
   const float small = exp(splat(x))[0];

@@ -6,7 +6,7 @@
 namespace pdspec {
 namespace {
 
-inline float sigmoid(float x) { return 1.f / (1.f + exp(splat(-x))[0]); }
+inline float sigmoid(float x) { return logistic(splat(x))[0]; }
 
 inline void add_scaled(const float* x, float weight, int64_t size, float* out) {
   for (int64_t i = 0; i < size; i += kLanes)
@@ -51,7 +51,7 @@ inline void route(const Route& op, int64_t token) {
   for (int64_t i = 0; i < experts; ++i) highest = logits[i] > highest ? logits[i] : highest;
   for (int64_t i = 0; i < experts; i += kLanes) {
     const Vec own = load(logits + i, experts - i);
-    store(scores + i, op.sigmoid ? 1.f / (1.f + exp(-own)) : exp(own - highest));
+    store(scores + i, op.sigmoid ? logistic(own) : exp(own - highest));
   }
   float total = 0;
   bool is_open[kMaxExperts], is_chosen[kMaxExperts];

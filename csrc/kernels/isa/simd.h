@@ -162,6 +162,8 @@ PDSPEC_INLINE Vec exp(Vec x) {
   return x < -70.f ? Vec{} : Vec(Words(p) + (Words(shifted) << 23));
 }
 
+PDSPEC_INLINE Vec logistic(Vec x) { return 1.f / (1.f + exp(-x)); }
+
 // For positive, normal x: splits off the exponent and sums the series of 2 atanh((m - 1) / (m + 1)).
 PDSPEC_INLINE Vec log(Vec x) {
   const Ints exponent = (Ints(x) - 0x3f3504f3) >> 23;  // leaves m in [sqrt(1/2), sqrt(2))
