@@ -6,7 +6,6 @@ from typing import ClassVar
 from pdspec.cache.full import FullAttention
 from pdspec.cache.kind import CacheKind
 from pdspec.cache.window import SlidingWindow
-from pdspec.core.delta_net_config import DeltaNetConfig
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +40,6 @@ class Latent:
 @dataclass(frozen=True, slots=True)
 class Recurrent:
     """A delta net's state, of one size whatever the request's length. See core/state_layout.py."""
-
-    config: DeltaNetConfig
 
 
 KvSpec = Paged | Latent

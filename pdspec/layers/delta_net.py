@@ -23,7 +23,7 @@ class GatedDeltaNet(Layer):
         super().__init__()
         net = config.delta_net
         assert net
-        self.cache_spec = Recurrent(net)
+        self.cache_spec = Recurrent()
         self._net = net
         qkvz, ba = _interleaved_parts(net) if interleaved else _separate_parts(net)
         self.in_proj_qkvz = HeadwiseLinear(config.hidden_size, net.key_heads, qkvz)

@@ -68,13 +68,12 @@ class HybridKvManager(KvManager):
         state = RecurrentState(resumed=resumed, keys=[key] if key else [])
         if sequence.route is Route.INBOUND:  # its state comes from the peer, so all the KV that is cached serves
             self.pool.touch(key)
-            acquired = self._acquire(sequence, state, matched, spare)
-        else:
-            acquired = self._resume(sequence, state, key, spare)
-        if acquired and sequence.route is not Route.INBOUND:
-            shared = max([matched * self.page_size, *(shared for _, shared in self._running_prompts(sequence))])
-            state.planned = self._policy.plan(sequence, resumed, shared)
-        return acquired
+            return self._acquire(sequence, state, matched, spare)
+        if not self._resume(sequence, state, key, spare):
+            return False
+        shared = max([matched * self.page_size, *(shared for _, shared in self._running_prompts(sequence))])
+        state.planned = self._policy.plan(sequence, resumed, shared)
+        return True
 
     def add_request(self, sequence: Sequence) -> None:
         super().add_request(sequence)
@@ -139,20 +138,17 @@ class HybridKvManager(KvManager):
 
     def states_to_send(self, sequence: Sequence) -> tuple[StatePages, ...]:
         """The snapshot goes too, so that the peer can compute the prompt's other samples and its next turn."""
-        own = _state(sequence).pages[: self.tables.snapshot_pages]
-        states = [StatePages(len(sequence.request.tokens), tuple(own))]
+        states = [self._state_to_transfer(sequence)]
         position = self._policy.prompt_end(sequence)
         if pages := self.pool.snapshot(self._policy.key(sequence, position)):
             states.append(StatePages(position, pages))
         return tuple(states)
 
     def states_to_receive(self, sequence: Sequence, offered: tuple[StatePages, ...]) -> tuple[StatePages, ...]:
-        state = _state(sequence)
         position = self._policy.prompt_end(sequence)
         if any(each.position == position for each in offered):
             self._await_snapshot(sequence, position)
-        own = StatePages(len(sequence.request.tokens), tuple(state.pages[: self.tables.snapshot_pages]))
-        return own, *state.pending
+        return self._state_to_transfer(sequence), *_state(sequence).pending
 
     def trim(self, req_indices: Ints, pages: Ints) -> None:
         super().trim(req_indices, pages)
@@ -218,6 +214,11 @@ class HybridKvManager(KvManager):
         for req_index in np.flatnonzero(table.running & (table.computed < table.prompt_len)).tolist():
             other = table.sequences[req_index]
             yield other, self._policy.shared_tokens(sequence, other)
+
+    def _state_to_transfer(self, sequence: Sequence) -> StatePages:
+        """Without the pages that hold only a tree's inputs."""
+        pages = _state(sequence).pages[: self.tables.snapshot_pages]
+        return StatePages(len(sequence.request.tokens), tuple(pages))
 
     def _start(self, sequence: Sequence) -> StateGrant:
         self._starting.remove(sequence)
