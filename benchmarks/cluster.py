@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import multiprocessing
 import os
 import random
@@ -19,8 +18,7 @@ from benchmarks import servers
 from pdspec.cache.pool import allocate
 from pdspec.core.config import TransferConfig
 from pdspec.transfer.select import ucx_settings
-from tests.conformance import cases
-from tests.support import checkpoints
+from tests.support import checkpoints, hybrids
 from tests.support.chaos import BODIES, FAULTS, Chaos, outputs_of
 from tests.support.client import Client, random_prompt, wait_until
 from tests.support.cluster import PLAIN, colocated, fixed_tree
@@ -104,9 +102,7 @@ def chaos(folder: Path) -> None:
 
 def chaos_hybrid(folder: Path) -> None:
     """A Qwen3-Next with experts and its MTP layer. A state's pages count as held like any others."""
-    case = cases.CASES["qwen3-next"]
-    case = dataclasses.replace(case, options=case.options | {"max_position_embeddings": 512})
-    model = cases.write_case(case, folder).target
+    model = hybrids.write("qwen3-next", folder, context_length=512).target
     _chaos(model, f"{fixed_tree(model)} --speculative-algorithm MTP")
 
 

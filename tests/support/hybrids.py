@@ -10,11 +10,11 @@ from tests.support.client import random_prompt
 
 
 @functools.cache
-def write(name, root):
-    """A conformance case, with room for 4,096 tokens."""
+def write(name, root, context_length=4096):
+    """A conformance case, with room for more tokens."""
     case = cases.CASES[name]
-    case = dataclasses.replace(case, options=case.options | {"max_position_embeddings": 4096})
-    return cases.write_case(case, root / f"long-{name}")
+    case = dataclasses.replace(case, options=case.options | {"max_position_embeddings": context_length})
+    return cases.write_case(case, root / f"{name}-{context_length}")
 
 
 def request_of(prompt, num_tokens, temperature=100.0, **options):
