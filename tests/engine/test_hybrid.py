@@ -13,7 +13,9 @@ from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.runner.sizes import Sizes
 from pdspec.scheduling.table import RequestTable
+from tests.conformance import cases
 from tests.support import hybrids
+from tests.support.checkpoints import random_model, save
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import PLAIN, colocated, fixed_tree, make_config, split
 from tests.support.hybrids import from_http, request_of, responses
@@ -54,6 +56,24 @@ def test_2000_tokens_are_transformers_and_the_same_bits_in_every_topology(write,
         actual = cluster.all_at_once([body | {"return_logprob": True} for body in bodies])
         assert list(map(from_http, actual)) == expected
         assert cluster.total("handoff_bytes") > 0 == cluster.total("handoff_failures")
+
+
+def dense_draft(case, folder):
+    return save(folder, random_model(), torch.float32)
+
+
+@pytest.mark.parametrize(
+    "write_draft", [dense_draft, cases.eagle3, cases.CASES["dspark"].write_draft], ids=["dense", "EAGLE3", "DSpark"]
+)
+def test_other_drafts_are_accepted_and_change_no_bit(tmp_path, write_draft):
+    written = cases.write_case(dataclasses.replace(cases.CASES["qwen3.5"], write_draft=write_draft), tmp_path)
+    requests = [request_of(37, 60, temperature=0.0), request_of(50, 60)]
+    expected = responses(engine_of(written.config()), requests)
+    engine = engine_of(written.config(tree=True))
+    for _ in ("cold", "cached"):
+        assert responses(engine, requests) == expected
+    assert engine.stats.cached_tokens > 0
+    assert engine.stats.decode_tokens > 1.3 * engine.stats.decode_steps
 
 
 @pytest.mark.parametrize(
