@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent import futures
+from queue import SimpleQueue
 
 import psutil
 
@@ -34,15 +34,20 @@ _BALANCING = BalancerConfig(max_retries=0, failover_seconds=0, max_waiting=sys.m
 
 
 class BatchRunner:
-    """The loop's thread lasts as long as the session with the worker, and then waits for the worker to end."""
+    """The loop's thread lasts as long as the session with the worker, and then waits for the worker to end.
+
+    Ctrl-C can come between any two calls of the caller's thread. So that thread starts work only inside the `try`
+    that ends it, and waits only on a plain lock or a SimpleQueue, whose calls are atomic.
+    """
 
     def __init__(self, argv: list[str], random_seed: int | None) -> None:
         """Returns once the model has loaded. `argv` holds flags of `pdspec serve`."""
         self._pid = os.getpid()
         self._random_seed = random_seed
-        self._loaded: futures.Future[Frontend] = futures.Future()
+        self._loaded: SimpleQueue[Frontend | Exception] = SimpleQueue()
         self._closed = False
         self._session_ended = False
+        self._thread = threading.Thread(target=self._run_thread, name="pdspec", daemon=True)
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -52,11 +57,13 @@ class BatchRunner:
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C reaches only the caller
             )
-        self._thread = threading.Thread(target=self._run_thread, name="pdspec", daemon=True)
-        self._thread.start()
-        atexit.register(self.close)
         try:
-            self._frontend = self._loaded.result()
+            self._thread.start()
+            atexit.register(self.close)
+            loaded = self._loaded.get()
+            if isinstance(loaded, Exception):
+                raise loaded
+            self._frontend = loaded
         except EOFError:
             raise self._why_ended() from None
         except BaseException:
@@ -67,16 +74,17 @@ class BatchRunner:
     def run(self, batch: Batch, on_progress: Callable[[], object]) -> None:
         """However it ends, none of the batch's requests goes on."""
         self._check_usable()
-        running = asyncio.run_coroutine_threadsafe(batch.run(self._frontend), self._loop)
         try:
+            self._call_on_loop(batch.start, self._frontend)
             done = False
             while not done:
-                done = running in futures.wait([running], _PROGRESS_SECONDS).done
+                done = batch.wait(_PROGRESS_SECONDS)
                 self._check_usable()
                 on_progress()
-            running.result()
         finally:
-            running.cancel()
+            self._call_on_loop(batch.cancel)
+        if batch.error:
+            raise batch.error
 
     def stop(self) -> None:
         """Ends the session. It waits for nothing, so the garbage collector may call it on any thread."""
@@ -87,7 +95,12 @@ class BatchRunner:
 
     def close(self) -> None:
         self.stop()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _call_on_loop(self, callback: Callable[..., None], *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and `_check_usable` says why
+            self._loop.call_soon_threadsafe(callback, *args)
 
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -118,12 +131,12 @@ class BatchRunner:
             client = ChildClient(f"process {self._process.pid}", reader, writer)
             registry = Registry([], Security())
             registry.join(client, await client.await_loaded())
-            self._loaded.set_result(Frontend(Dispatcher(registry, _BALANCING), self._random_seed))
-            await client.relay()
+            frontend = Frontend(Dispatcher(registry, _BALANCING), self._random_seed)
         except Exception as error:
-            if self._loaded.done():
-                raise
-            self._loaded.set_exception(error)
+            self._loaded.put(error)
+        else:
+            self._loaded.put(frontend)
+            await client.relay()
         finally:
             self._session_ended = True
             writer.transport.abort()
@@ -142,3 +155,4 @@ class BatchRunner:
                 for rank in psutil.Process(self._process.pid).children():
                     rank.kill()
         self._process.kill()
+        self._process.wait()
