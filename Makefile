@@ -6,19 +6,24 @@ DEV := .venv/.dev
 SOURCES := pyproject.toml constraints.txt scripts/setup.sh $(shell find csrc -type f)
 BUILDS := tests/csrc/test_programs.py $(addprefix tests/cuda/,test_compile.py test_kernels.py test_quantized.py test_conformance.py)
 BUILDS += $(addprefix tests/cuda/,test_compile_experts.py test_experts.py test_attention_kinds.py test_delta_net.py)
+BUILDS += $(addprefix tests/cuda/,test_attention.py test_sampler.py)
 DEPLOY := tests/deploy tests/release/test_chart.py
 CLIENTS := .venv-clients
 FORMATS := .venv-formats
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 export PYTHON
 
-.PHONY: run test test-builds test-deploy test-clients test-formats test-models check-cuda rehearse-cuda lint proto setup
+.PHONY: run test test-conformance test-builds test-deploy test-clients test-formats test-models check-cuda rehearse-cuda lint proto setup
 
 run: $(READY)
 	@exec $(BIN)/pdspec up $(ARGS)
 
 test: $(DEV)
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/real_models tests/clients tests/formats $(DEPLOY) $(BUILDS)) $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,tests/conformance tests/real_models tests/clients tests/formats $(DEPLOY) $(BUILDS)) $(ARGS)
+
+# Every family, format and drafter, against transformers and in every topology.
+test-conformance: $(DEV)
+	$(BIN)/pytest -n 2 tests/conformance $(ARGS)
 
 # The C++ under sanitizers and for Arm, and the Triton kernels interpreted and compiled for GPUs.
 test-builds: $(DEV)

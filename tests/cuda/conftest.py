@@ -8,6 +8,7 @@ import os
 import pytest
 import torch
 
+from pdspec.kernels.reference import ReferenceKernels
 from tests.support import blocks, checkpoints, heads
 
 if not torch.cuda.is_available():
@@ -50,3 +51,9 @@ def triton_kernels(device, monkeypatch):
 
         skip_idle_work(monkeypatch)
     return TritonKernels(device)
+
+
+@pytest.fixture
+def both(triton_kernels, device):
+    torch.manual_seed(0)
+    return triton_kernels, ReferenceKernels(device)

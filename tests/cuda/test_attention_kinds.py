@@ -7,22 +7,15 @@ from torch.testing import assert_close
 from pdspec.core.rope_config import RopeConfig
 from pdspec.kernels.interface import KvCache, Rotary
 from pdspec.kernels.quantized import FP8
-from pdspec.kernels.reference import ReferenceKernels
 from pdspec.layers.rope import rope_table
 from pdspec.runner.check import Sizes
 from pdspec.runner.check.kernels import CASES
 from pdspec.runner.check.trial import Trial
 from tests.conformance import cases
-from tests.cuda.test_kernels import close, on_device
+from tests.cuda.compare import close, on_device, quiet_interpreter
 from tests.support.tensors import make_forward_batch, make_kv, random_tree
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-
-
-@pytest.fixture
-def both(triton_kernels, device):
-    torch.manual_seed(0)
-    return triton_kernels, ReferenceKernels(device)
+pytestmark = quiet_interpreter
 
 
 def copy_to(kv, device):

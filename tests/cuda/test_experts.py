@@ -14,9 +14,10 @@ from pdspec.runner.check import Sizes, check_kernels
 from pdspec.runner.check import kernels as checked
 from pdspec.runner.check.made_up import coarsen, made_up_matrix
 from tests.conformance import cases
+from tests.cuda.compare import quiet_interpreter
 from tests.support.forms import FORMS
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = quiet_interpreter
 
 reference = ReferenceKernels()
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 3e-3, torch.float32: 2e-5}  # of the largest result

@@ -2,11 +2,10 @@
 
 import dataclasses
 
-import pytest
-
+from tests.cuda.compare import quiet_interpreter
 from tests.support.offline import make_requests, small_config, start, steps_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = quiet_interpreter
 
 
 def test_sound_kernels_and_graphs_pass(models, triton_kernels):

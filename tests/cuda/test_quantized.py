@@ -13,11 +13,12 @@ from pdspec.kernels.quantized import FP8
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.layers.rope import rope_table
 from pdspec.runner.check.made_up import coarsen, made_up_matrix
+from tests.cuda.compare import quiet_interpreter
 from tests.support.forms import FORMS
 from tests.support.offline import small_config, start
 from tests.support.tensors import make_forward_batch, make_kv, random_tree
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = quiet_interpreter
 
 reference = ReferenceKernels()
 TOLERANCE = {torch.bfloat16: 6e-2, torch.float16: 8e-3, torch.float32: 1e-4}
