@@ -24,6 +24,7 @@ OPTIONAL = {
     "llguidance": "llguidance",
     "pytest": "pytest",
     "transformers": "transformers",
+    "PIL": "pillow",
 }
 
 
@@ -57,12 +58,12 @@ def prepare_environment(site: Path, rehearsal: bool, scratch: Path) -> None:
     paths = [str(ROOT), str(site), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["OMP_NUM_THREADS"] = "1"  # as in a worker
     if sys.platform == "linux":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if rehearsal:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        os.environ["OMP_NUM_THREADS"] = "1"
         os.environ["TRITON_INTERPRET"] = "1"
         # The tile table that a rehearsal saves must not replace the user's.
         os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")

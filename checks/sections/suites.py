@@ -51,6 +51,9 @@ def _run_tests(run: Run, names: list[str], rehearsed: str) -> None:
     elif importlib.util.find_spec("xdist"):
         command += ["-n", str(min(os.cpu_count() or 1, _MOST_PROCESSES))]
     status = subprocess.run(command).returncode
+    if not results.exists():
+        run.expect(False, f"pytest ended with status {status} before any test; its output is above")
+        return
 
     passed = 0
     for case in ElementTree.parse(results).iter("testcase"):

@@ -14,6 +14,9 @@ _MIN_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
 
 
 def open_kernels(config: EngineConfig, rank: Rank = Rank(), meeting: Meeting = "") -> Kernels:  # noqa: B008
+    # On the host, torch only copies and does small index arithmetic. Its threads would spin against the kernels', and
+    # against those of other ranks and workers.
+    torch.set_num_threads(1)
     ranks_here = rank.size // config.device.nnodes
     if config.device.kind == "cuda":
         check_gpus(config)
@@ -28,8 +31,6 @@ def open_kernels(config: EngineConfig, rank: Rank = Rank(), meeting: Meeting = "
 
     from pdspec.kernels.native import NativeKernels
 
-    # Torch's own threads would spin against the kernels', and only do small index arithmetic.
-    torch.set_num_threads(1)
     group = Group.join(rank, torch.device("cpu"), meeting)
     return NativeKernels(max(1, config.threads // ranks_here), group=group)
 
