@@ -13,9 +13,9 @@ def root_key(*names: str) -> bytes:
     return hashlib.sha256(repr(names).encode()).digest()
 
 
-def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a page by all that its KV depends on: the key of the page before it, and its own tokens."""
-    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+def page_key(previous: bytes, tokens: Sequence[int], images: str = "") -> bytes:
+    """Names a page by all that its KV depends on: the key of the page before it, its own tokens, and their images."""
+    return hashlib.sha256(previous + array("i", tokens).tobytes() + images.encode()).digest()
 
 
 def table_key(key: bytes, table: int) -> bytes:

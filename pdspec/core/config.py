@@ -214,6 +214,12 @@ class TransferConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageConfig:
+    enabled: bool = True  # whether a checkpoint's vision tower is loaded
+    processing: str = ""  # a JSON object, to merge into the image processor's settings
+
+
+@dataclass(frozen=True, slots=True)
 class EngineConfig:
     model: ModelSource
     role: str = COLOCATED
@@ -230,6 +236,7 @@ class EngineConfig:
     memory: MemoryConfig = MemoryConfig()
     transfer: TransferConfig = TransferConfig()
     cache_dir: str | None = None  # for measured step costs
+    images: ImageConfig = ImageConfig()
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,6 +252,8 @@ class BalancerConfig:
     request_seconds: float = 3600.0
     keep_alive_seconds: float = 620.0  # outlasts the idle timeouts of common proxies
     allowed_origins: tuple[str, ...] = ()  # for CORS
+    image_hosts: tuple[str, ...] = ()  # those that images may be fetched from, each perhaps with a port
+    max_held_image_bytes: int = 1 << 30  # the files of all live requests, which are kept for fail-over
 
 
 @dataclass(frozen=True, slots=True)

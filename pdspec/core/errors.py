@@ -28,6 +28,10 @@ class ContextLengthError(RequestError):
         super().__init__(field, f"the prompt is too long: {excess}")
 
 
+class ImageError(PdspecError):
+    """A file that cannot be served as an image. The message follows the name of its part."""
+
+
 class OverloadedError(PdspecError):
     """A queue is full. The same request may succeed later."""
 

@@ -10,10 +10,14 @@ A split request, as the balancer drives it:
     decode   Pull, once for each Leased -> Pulled
     prefill  EndLease -> LeaseEnded
     decode   Confirm  -> Tokens, Tokens, ...
+
+A request names its images, and does not carry them. A worker that has to encode one gives ImageWanted, at any time, and
+is answered with ImageSent.
 """
 
 from dataclasses import dataclass
 
+from pdspec.core.images import ImageFile
 from pdspec.core.request import Logprob, Request
 
 
@@ -118,9 +122,25 @@ class Abort:
 
 @dataclass(frozen=True, slots=True)
 class Flush:
-    """Forget the prefix cache and the n-gram history."""
+    """Forget the prefix cache, the images and the n-gram history."""
 
     id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Preprocess:
+    """Decode an image and find its size in tokens, before it is put in a prompt. Preprocessed follows."""
+
+    id: str
+    key: str
+    file: ImageFile
+
+
+@dataclass(frozen=True, slots=True)
+class ImageSent:
+    id: str
+    key: str
+    file: ImageFile
 
 
 @dataclass(slots=True)  # each step makes one for each request, and a frozen one takes four times as long
@@ -172,6 +192,24 @@ class Flushed:
 
 
 @dataclass(frozen=True, slots=True)
+class Preprocessed:
+    id: str
+    text: str  # takes the place of the one placeholder that a chat template writes
+    columns: int  # as in Image
+
+
+@dataclass(frozen=True, slots=True)
+class ImageWanted:
+    id: str
+    key: str
+
+    def answer(self, request: Request) -> ImageSent:
+        """`request` has its files, as in the balancer."""
+        files = {image.key: image.file for image in request.images if image.file}
+        return ImageSent(self.id, self.key, files[self.key])
+
+
+@dataclass(frozen=True, slots=True)
 class Refused:
     """The command was not taken: because of `field`, or, where that is empty, because the queue is full."""
 
@@ -196,5 +234,7 @@ class Status:
     state: str  # see core.worker
 
 
-Command = Generate | Prefill | Reserve | Compute | Probe | Pull | Renew | EndLease | Confirm | Abort | Flush
-Event = Tokens | Reserved | Leased | Pulled | LeaseEnded | Flushed | Refused | Failed | Status
+_KvCommand = Reserve | Compute | Probe | Pull | Renew | EndLease | Confirm
+_KvEvent = Reserved | Leased | Pulled | LeaseEnded
+Command = Generate | Prefill | _KvCommand | Preprocess | ImageSent | Abort | Flush
+Event = Tokens | _KvEvent | Preprocessed | ImageWanted | Flushed | Refused | Failed | Status

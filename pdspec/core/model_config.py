@@ -152,6 +152,13 @@ class ModelConfig:
         )
 
 
+def nested_text_config(raw: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+    """The language model's part of a multimodal config.json. Older ones have it at the top level."""
+    text = ConfigReader(raw).section("text_config") or dict(raw)
+    tied = raw.get("tie_word_embeddings", text.get("tie_word_embeddings"))
+    return text | {"model_type": model_type, "tie_word_embeddings": tied}
+
+
 def read_layer_types(config: ConfigReader) -> list[bool] | None:
     """Whether each layer has a sliding window, if config.json lists that."""
     kinds = config.per_layer("layer_types", (FULL_ATTENTION, SLIDING_ATTENTION))

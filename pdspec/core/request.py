@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pdspec.core.images import Image
+
 MAX_TOP_LOGPROBS = 20
 
 
@@ -57,6 +59,7 @@ class Request:
     client: str = ""
     # At most how many of the prompt's last tokens open the response, and so may differ in the next turn's history.
     generation_prompt_len: int = 0
+    images: tuple[Image, ...] = ()  # in the order of the prompt
 
     @property
     def max_len(self) -> int:

@@ -7,13 +7,17 @@ one request's part of them, for steps that are written by hand.
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pdspec._drafts import Forest
+from pdspec.core.images import Image
 from pdspec.core.request import Logprob, Sampling
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -45,6 +49,7 @@ class NewRequest:
     sampling: Sampling
     prompt_len: int = 0
     draft_computed: int = 0  # how many tokens have their draft KV too
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +91,15 @@ class Echo:
     entry: int  # the request's place in the step
     first_index: int  # among that request's tokens in the step
     tokens: Sequence[int]
+
+
+@dataclass(slots=True)
+class ImageRun:
+    """The placeholders of one image that a step reads."""
+
+    entry: int  # the request's place in the step
+    offsets: Ints  # among that request's tokens in the step. For a draft head, the last may be the one after them
+    features: "Tensor | None" = field(default=None, init=False)  # a row for each; only rank 0 has them
 
 
 class Entries(NamedTuple):
@@ -156,6 +170,7 @@ class SchedulerOutput:
     nodes: Ints | None = None  # of trees that were made on the host, for RequestStates.set_trees
     states: Sequence[StateGrant] = ()
     snapshots: Sequence[SnapshotGrant] = ()
+    images: Sequence[ImageRun] = ()
     entries: Entries = field(init=False, repr=False, compare=False)  # views of `table`
 
     def __post_init__(self) -> None:

@@ -64,6 +64,7 @@ class WorkerInfo:
     pool_pages: int = 0  # 0 from an older worker, which has a page for each `page_size` of its tokens
     has_logprobs_after_temperature: bool = False  # an older worker would ignore that option
     max_running_requests: int = 0  # 0 from an older worker
+    takes_images: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,7 @@ class TextAssets:
     eos_token_ids: tuple[int, ...]
     sampling_defaults_json: str
     tool_format: str = ""  # empty: as the template suggests
+    image_placeholder: str = ""  # the token that marks an image; empty for a model that takes none
 
     IDENTITY: ClassVar[tuple[str, ...]] = (
         "tokenizer_json",
@@ -84,6 +86,7 @@ class TextAssets:
         "eos_token_ids",
         "sampling_defaults_json",
         "tool_format",
+        "image_placeholder",
     )
 
 
@@ -133,3 +136,5 @@ class WorkerStats:
     recomputed_tokens: int = 0  # computed again after a pre-emption
     kernel_fallbacks: tuple[str, ...] = ()  # operations that failed the launch check
     expert_imbalance: tuple[float, ...] = ()  # by layer; see runner/expert_loads.py
+    encoded_images: int = 0
+    encode_seconds: float = 0.0

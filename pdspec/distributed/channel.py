@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from pdspec.core import config, request, step
+from pdspec.core import config, images, request, step
 from pdspec.core.messages import Endpoint
 
 
@@ -128,7 +128,7 @@ Message = _ToRank | _FromRank | _BetweenNodes
 # By name, every dataclass that a message may hold.
 _RECORDS = {
     name: value
-    for names in (vars(config), vars(step), vars(request), globals())
+    for names in (vars(config), vars(step), vars(request), vars(images), globals())
     for name, value in list(names.items())
     if isinstance(value, type) and dataclasses.is_dataclass(value)
 }

@@ -47,7 +47,8 @@ def _as_fields(record: Any) -> dict[str, Any]:
 @functools.cache
 def _fields(kind: Any) -> list[_Field]:
     hints = typing.get_type_hints(kind)
-    return [_Field(field.name, *_converters(hints[field.name])) for field in dataclasses.fields(kind)]
+    sent = [field for field in dataclasses.fields(kind) if field.metadata.get("sent", True)]  # any others come last
+    return [_Field(field.name, *_converters(hints[field.name])) for field in sent]
 
 
 def _converters(hint: Any) -> tuple[_Converter | None, _Converter | None]:

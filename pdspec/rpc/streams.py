@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
-from pdspec.core.messages import Command, Generate, Prefill, Reserve
+from pdspec.core.messages import Command, Generate, ImageSent, Prefill, Preprocess, Reserve
 
 BOOT_ID_HEADER = "boot-id"
 TOKEN_HEADER = "cluster-token-bin"
@@ -13,7 +13,7 @@ TOKEN_HEADER = "cluster-token-bin"
 # gRPC's own threads respond to pings, so a busy process is never taken for a dead one. A stopped or cut-off one is
 # given up within 7 s: two until the next ping, and five for its response.
 CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", 128 << 20),  # a tokenizer, or a burst of long prompts
+    ("grpc.max_receive_message_length", 128 << 20),  # a tokenizer, an image, or a burst of long prompts
     ("grpc.enable_http_proxy", 0),
     ("grpc.so_reuseport", 0),
     ("grpc.keepalive_time_ms", 2000),
@@ -27,6 +27,7 @@ CHANNEL_OPTIONS = [
 # Packing a message, or unpacking it, holds up an event loop for about 50 ns a token and 10 us a command.
 _TOKENS_IN_A_BATCH = 32768
 _TOKENS_FOR_A_COMMAND = 256
+_IMAGE_BYTES_FOR_A_TOKEN = 64
 
 
 async def batches(queue: asyncio.Queue[Command | None]) -> AsyncIterator[list[Command]]:
@@ -54,6 +55,8 @@ async def taking_turns(messages: AsyncGenerator[Any, None]) -> AsyncGenerator[An
 def _size(command: Command) -> int:
     if isinstance(command, Generate | Prefill | Reserve):
         return _TOKENS_FOR_A_COMMAND + len(command.request.tokens)
+    if isinstance(command, Preprocess | ImageSent):
+        return _TOKENS_FOR_A_COMMAND + len(command.file.data) // _IMAGE_BYTES_FOR_A_TOKEN
     return _TOKENS_FOR_A_COMMAND
 
 

@@ -23,7 +23,7 @@ class Events(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("generate", "prefill", "reserve", "pull", "renew", "end_lease", "confirm", "abort", "flush", "compute", "probe")
+    __slots__ = ("generate", "prefill", "reserve", "pull", "renew", "end_lease", "confirm", "abort", "flush", "compute", "probe", "preprocess", "image_sent")
     GENERATE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     RESERVE_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,8 @@ class Command(_message.Message):
     FLUSH_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    PREPROCESS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_SENT_FIELD_NUMBER: _ClassVar[int]
     generate: Generate
     prefill: Prefill
     reserve: Reserve
@@ -46,10 +48,12 @@ class Command(_message.Message):
     flush: Flush
     compute: Compute
     probe: Probe
-    def __init__(self, generate: _Optional[_Union[Generate, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., renew: _Optional[_Union[Renew, _Mapping]] = ..., end_lease: _Optional[_Union[EndLease, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ...) -> None: ...
+    preprocess: Preprocess
+    image_sent: ImageSent
+    def __init__(self, generate: _Optional[_Union[Generate, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., renew: _Optional[_Union[Renew, _Mapping]] = ..., end_lease: _Optional[_Union[EndLease, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., compute: _Optional[_Union[Compute, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., preprocess: _Optional[_Union[Preprocess, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSent, _Mapping]] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("tokens", "reserved", "leased", "pulled", "lease_ended", "flushed", "refused", "failed", "status")
+    __slots__ = ("tokens", "reserved", "leased", "pulled", "lease_ended", "flushed", "refused", "failed", "status", "preprocessed", "image_wanted")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     RESERVED_FIELD_NUMBER: _ClassVar[int]
     LEASED_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +63,8 @@ class Event(_message.Message):
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    PREPROCESSED_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_WANTED_FIELD_NUMBER: _ClassVar[int]
     tokens: Tokens
     reserved: Reserved
     leased: Leased
@@ -68,7 +74,9 @@ class Event(_message.Message):
     refused: Refused
     failed: Failed
     status: Status
-    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., leased: _Optional[_Union[Leased, _Mapping]] = ..., pulled: _Optional[_Union[Pulled, _Mapping]] = ..., lease_ended: _Optional[_Union[LeaseEnded, _Mapping]] = ..., flushed: _Optional[_Union[Flushed, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...
+    preprocessed: Preprocessed
+    image_wanted: ImageWanted
+    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., leased: _Optional[_Union[Leased, _Mapping]] = ..., pulled: _Optional[_Union[Pulled, _Mapping]] = ..., lease_ended: _Optional[_Union[LeaseEnded, _Mapping]] = ..., flushed: _Optional[_Union[Flushed, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., preprocessed: _Optional[_Union[Preprocessed, _Mapping]] = ..., image_wanted: _Optional[_Union[ImageWanted, _Mapping]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "min_new_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_tokens", "bias_values", "grammar", "logprobs", "max_draft_tokens", "logprobs_after_temperature")
@@ -109,7 +117,7 @@ class Sampling(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., bias_tokens: _Optional[_Iterable[int]] = ..., bias_values: _Optional[_Iterable[float]] = ..., grammar: _Optional[str] = ..., logprobs: _Optional[int] = ..., max_draft_tokens: _Optional[int] = ..., logprobs_after_temperature: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "parallel_samples_id", "trace", "client", "generation_prompt_len")
+    __slots__ = ("tokens", "prompt_len", "sampling", "echo_from", "cache_salt", "parallel_samples_id", "trace", "client", "generation_prompt_len", "images")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +127,7 @@ class Request(_message.Message):
     TRACE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     GENERATION_PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_len: int
     sampling: Sampling
@@ -128,7 +137,28 @@ class Request(_message.Message):
     trace: str
     client: str
     generation_prompt_len: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., echo_from: _Optional[int] = ..., cache_salt: _Optional[str] = ..., parallel_samples_id: _Optional[str] = ..., trace: _Optional[str] = ..., client: _Optional[str] = ..., generation_prompt_len: _Optional[int] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., echo_from: _Optional[int] = ..., cache_salt: _Optional[str] = ..., parallel_samples_id: _Optional[str] = ..., trace: _Optional[str] = ..., client: _Optional[str] = ..., generation_prompt_len: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("key", "start", "end", "columns")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    start: int
+    end: int
+    columns: int
+    def __init__(self, key: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+
+class ImageFile(_message.Message):
+    __slots__ = ("data", "low_detail")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    LOW_DETAIL_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    low_detail: bool
+    def __init__(self, data: _Optional[bytes] = ..., low_detail: _Optional[bool] = ...) -> None: ...
 
 class Logprob(_message.Message):
     __slots__ = ("logprob", "top_tokens", "top_logprobs")
@@ -252,6 +282,26 @@ class Flush(_message.Message):
     id: str
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
+class Preprocess(_message.Message):
+    __slots__ = ("id", "key", "file")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    key: str
+    file: ImageFile
+    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ..., file: _Optional[_Union[ImageFile, _Mapping]] = ...) -> None: ...
+
+class ImageSent(_message.Message):
+    __slots__ = ("id", "key", "file")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    key: str
+    file: ImageFile
+    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ..., file: _Optional[_Union[ImageFile, _Mapping]] = ...) -> None: ...
+
 class Tokens(_message.Message):
     __slots__ = ("id", "tokens", "num_draft_tokens", "cached_tokens", "finished", "queued_seconds", "token_logprobs", "echoed")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +366,24 @@ class Flushed(_message.Message):
     id: str
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
+class Preprocessed(_message.Message):
+    __slots__ = ("id", "text", "columns")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    text: str
+    columns: int
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., columns: _Optional[int] = ...) -> None: ...
+
+class ImageWanted(_message.Message):
+    __slots__ = ("id", "key")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    key: str
+    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
 class Refused(_message.Message):
     __slots__ = ("id", "field", "problem")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -367,7 +435,7 @@ class Fingerprint(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., dtype: _Optional[str] = ..., config: _Optional[str] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., page_size: _Optional[int] = ..., drafter: _Optional[str] = ..., draft_weights: _Optional[str] = ..., transport: _Optional[str] = ..., page_layout: _Optional[str] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages", "has_logprobs_after_temperature", "max_running_requests")
+    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages", "has_logprobs_after_temperature", "max_running_requests", "takes_images")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -381,6 +449,7 @@ class WorkerInfo(_message.Message):
     POOL_PAGES_FIELD_NUMBER: _ClassVar[int]
     HAS_LOGPROBS_AFTER_TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     MAX_RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     role: str
     fingerprint: Fingerprint
     endpoint: Endpoint
@@ -394,23 +463,26 @@ class WorkerInfo(_message.Message):
     pool_pages: int
     has_logprobs_after_temperature: bool
     max_running_requests: int
-    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ..., has_logprobs_after_temperature: _Optional[bool] = ..., max_running_requests: _Optional[int] = ...) -> None: ...
+    takes_images: bool
+    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ..., has_logprobs_after_temperature: _Optional[bool] = ..., max_running_requests: _Optional[int] = ..., takes_images: _Optional[bool] = ...) -> None: ...
 
 class TextAssets(_message.Message):
-    __slots__ = ("tokenizer_json", "chat_template", "special_tokens_json", "eos_token_ids", "sampling_defaults_json", "tool_format")
+    __slots__ = ("tokenizer_json", "chat_template", "special_tokens_json", "eos_token_ids", "sampling_defaults_json", "tool_format", "image_placeholder")
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     SPECIAL_TOKENS_JSON_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_DEFAULTS_JSON_FIELD_NUMBER: _ClassVar[int]
     TOOL_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
     tokenizer_json: str
     chat_template: str
     special_tokens_json: str
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling_defaults_json: str
     tool_format: str
-    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens_json: _Optional[str] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults_json: _Optional[str] = ..., tool_format: _Optional[str] = ...) -> None: ...
+    image_placeholder: str
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens_json: _Optional[str] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults_json: _Optional[str] = ..., tool_format: _Optional[str] = ..., image_placeholder: _Optional[str] = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("state", "speculation", "role")
@@ -435,7 +507,7 @@ class Acceptance(_message.Message):
     def __init__(self, drafter: _Optional[str] = ..., depth: _Optional[int] = ..., reached: _Optional[int] = ..., accepted: _Optional[int] = ...) -> None: ...
 
 class WorkerStats(_message.Message):
-    __slots__ = ("free_pages", "cached_pages", "held_pages", "running_requests", "queued_requests", "handoff_bytes", "handoff_failures", "preemptions", "decode_steps", "decode_tokens", "stalled_pages", "queued_tokens", "prompt_tokens", "cached_tokens", "handoff_seconds", "verified_guesses", "draft_depth", "guesses_per_request", "cost_error", "speculating", "step_counts", "step_seconds", "acceptance", "request_ids", "recomputed_tokens", "kernel_fallbacks", "expert_imbalance")
+    __slots__ = ("free_pages", "cached_pages", "held_pages", "running_requests", "queued_requests", "handoff_bytes", "handoff_failures", "preemptions", "decode_steps", "decode_tokens", "stalled_pages", "queued_tokens", "prompt_tokens", "cached_tokens", "handoff_seconds", "verified_guesses", "draft_depth", "guesses_per_request", "cost_error", "speculating", "step_counts", "step_seconds", "acceptance", "request_ids", "recomputed_tokens", "kernel_fallbacks", "expert_imbalance", "encoded_images", "encode_seconds")
     FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
     HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -463,6 +535,8 @@ class WorkerStats(_message.Message):
     RECOMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     EXPERT_IMBALANCE_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     free_pages: int
     cached_pages: int
     held_pages: int
@@ -490,4 +564,6 @@ class WorkerStats(_message.Message):
     recomputed_tokens: int
     kernel_fallbacks: _containers.RepeatedScalarFieldContainer[str]
     expert_imbalance: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., running_requests: _Optional[int] = ..., queued_requests: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., stalled_pages: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., verified_guesses: _Optional[int] = ..., draft_depth: _Optional[int] = ..., guesses_per_request: _Optional[float] = ..., cost_error: _Optional[float] = ..., speculating: _Optional[bool] = ..., step_counts: _Optional[_Iterable[int]] = ..., step_seconds: _Optional[float] = ..., acceptance: _Optional[_Iterable[_Union[Acceptance, _Mapping]]] = ..., request_ids: _Optional[_Iterable[str]] = ..., recomputed_tokens: _Optional[int] = ..., kernel_fallbacks: _Optional[_Iterable[str]] = ..., expert_imbalance: _Optional[_Iterable[float]] = ...) -> None: ...
+    encoded_images: int
+    encode_seconds: float
+    def __init__(self, free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., running_requests: _Optional[int] = ..., queued_requests: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., stalled_pages: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., verified_guesses: _Optional[int] = ..., draft_depth: _Optional[int] = ..., guesses_per_request: _Optional[float] = ..., cost_error: _Optional[float] = ..., speculating: _Optional[bool] = ..., step_counts: _Optional[_Iterable[int]] = ..., step_seconds: _Optional[float] = ..., acceptance: _Optional[_Iterable[_Union[Acceptance, _Mapping]]] = ..., request_ids: _Optional[_Iterable[str]] = ..., recomputed_tokens: _Optional[int] = ..., kernel_fallbacks: _Optional[_Iterable[str]] = ..., expert_imbalance: _Optional[_Iterable[float]] = ..., encoded_images: _Optional[int] = ..., encode_seconds: _Optional[float] = ...) -> None: ...

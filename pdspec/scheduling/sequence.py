@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pdspec.cache.pages import page_key, root_key
+from pdspec.core.images import keys_between
 from pdspec.core.messages import StatePages
 from pdspec.core.request import Logprob, Request
 
@@ -113,6 +114,7 @@ class Sequence:
             while len(self._keys) <= page:
                 start = len(self._keys) * page_size
                 previous = self._keys[-1] if self._keys else root_key(self.request.cache_salt, scope)
-                tokens = self.tokens[start : start + page_size + tokens_after_page]
-                self._keys.append(page_key(previous, tokens))
+                stop = start + page_size + tokens_after_page
+                images = keys_between(self.request.images, start, stop)
+                self._keys.append(page_key(previous, self.tokens[start:stop], images))
             yield self._keys[page]

@@ -43,6 +43,10 @@ IDENTITIES = {
     "qwen3_next": "v1-eb1a19066ab5c153",
     "qwen3_5_text": "v1-c4b4f3d3816f1d14",
     "qwen3_5_moe_text": "v1-462719dbf0e4c44c",
+    "idefics3": "v1-ee0d6ba7bfe70503",
+    "qwen2_5_vl": "v1-0b34c93c573e1179",
+    "qwen3_vl": "v1-b98a9feeec1961e4",
+    "qwen3_vl_moe": "v1-63f8cb7bf73ec7d6",
 }
 UNIFORM = {"num_local_experts": 16, "num_experts_per_tok": 2}
 QWEN = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -54,6 +58,7 @@ EXPERTS = {
     "gpt_oss": UNIFORM,
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 48},
     "qwen3_moe": QWEN,
+    "qwen3_vl_moe": QWEN,
     "qwen3_next": QWEN | {"shared_expert_intermediate_size": 48},
     "qwen3_5_moe_text": QWEN | {"shared_expert_intermediate_size": 48},
     "glm4_moe": DEEPSEEK,

@@ -20,7 +20,8 @@ EVENTS = typing.get_args(messages.Event)
 def example(kind):
     if dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
-        return kind(*(example(hints[field.name]) for field in dataclasses.fields(kind)))
+        sent = [field for field in dataclasses.fields(kind) if field.metadata.get("sent", True)]
+        return kind(*(example(hints[field.name]) for field in sent))
     if typing.get_origin(kind) is tuple:
         return (example(typing.get_args(kind)[0]),) * 2
     return {int: 7, float: 0.5, str: "é", bytes: b"\0", bool: True}[kind]
