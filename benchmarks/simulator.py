@@ -120,7 +120,7 @@ class Device:
             device._occupy(step, batch, shape)
             return device._finish(step, batch, shape)
 
-        def forward(step: Step, batch: ScheduledBatch, shape: Shape) -> None:
+        def forward(step: Step, batch: ScheduledBatch, shape: Shape, images: None = None) -> None:
             device._occupy(step, batch, shape, rest=False)
 
         def finish(step: Step, forwarded: None, batch: ScheduledBatch, shape: Shape) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from pdspec.cache.tables import PageTables
 from pdspec.core.step import SchedulerOutput
 from pdspec.device.batch import Accepted, ForwardBatch, ScheduledBatch
+from pdspec.device.mrope import Mrope
 from pdspec.device.request_states import RequestStates
 from pdspec.kernels.delta_net import StateCache
 from pdspec.kernels.interface import Kernels, KvCache
@@ -26,7 +27,8 @@ class LayerCache(NamedTuple):
 class Caches:
     """For a network that keeps all of its layers in the first page table, as a draft model does."""
 
-    def __init__(self, kv: KvCache, kernels: Kernels) -> None:
+    def __init__(self, kv: KvCache, kernels: Kernels, mrope: Mrope | None = None) -> None:
+        self._mrope = mrope
         self._kv = kv
         self._kernels = kernels
 
@@ -36,7 +38,7 @@ class Caches:
 
     def bind(self, forward: Forward) -> Forward:
         """Makes `forward(batch, *tensors, caches=...)` a function of `(batch, *tensors)`, on the fast path."""
-        return self._kernels.record(partial(forward, caches=self))
+        return self._record(partial(forward, caches=self))
 
     def commit(self, sources: Tensor, destinations: Tensor) -> None:
         """Moves the accepted draft tokens' KV from their slots in the tree to those in the sequence."""
@@ -48,14 +50,22 @@ class Caches:
     def upload(self, scheduler_output: SchedulerOutput) -> None:
         """Takes what a step says about recurrent states, before it runs."""
 
+    def _record(self, forward: Forward) -> Forward:
+        recorded = self._kernels.record(forward)
+        if not (mrope := self._mrope):
+            return recorded
+        return lambda batch, *tensors: recorded(mrope(batch), *tensors)
+
 
 class GroupedCaches(Caches):
     """For a network whose layers are dealt into `tables`. Callers give slots of the first table."""
 
-    def __init__(self, data: Tensor, tables: PageTables, states: RequestStates, kernels: Kernels) -> None:
+    def __init__(
+        self, data: Tensor, tables: PageTables, states: RequestStates, kernels: Kernels, mrope: Mrope | None = None
+    ) -> None:
         """`data` is the network's part of the pool, as KvCache has it."""
         self._kvs = [KvCache(data, page_table) for page_table in states.page_tables]
-        super().__init__(self._kvs[0], kernels)
+        super().__init__(self._kvs[0], kernels, mrope)
         self._tables = tables
         self._states = states
         self._batches: list[ForwardBatch] = []  # by table, while a bound forward pass runs
@@ -81,7 +91,7 @@ class GroupedCaches(Caches):
             finally:
                 self._batches = []
 
-        recorded = self._kernels.record(with_slots)
+        recorded = self._record(with_slots)
 
         def bound(batch: ForwardBatch, *tensors: Tensor) -> tuple[Tensor, ...]:
             return recorded(batch, *self._states.other_slots(batch.slots).unbind(), *tensors)

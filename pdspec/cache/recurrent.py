@@ -13,6 +13,7 @@ from pdspec.core.state_layout import StateLayout
 from pdspec.core.step import PADDING_PAGE, SchedulerOutput, SnapshotGrant, StateGrant
 from pdspec.device.batch import Accepted, ForwardBatch, ScheduledBatch
 from pdspec.device.copies import upload
+from pdspec.device.mrope import Mrope
 from pdspec.device.request_states import RequestStates
 from pdspec.kernels.delta_net import DeltaWeights, StateCache
 from pdspec.kernels.interface import Kernels
@@ -43,8 +44,9 @@ class HybridCaches(GroupedCaches):
         kernels: Kernels,
         cache: StateCache,
         weights: Sequence[DeltaWeights],
+        mrope: Mrope | None = None,
     ) -> None:
-        super().__init__(data, tables, states, kernels)
+        super().__init__(data, tables, states, kernels, mrope)
         self._cache = cache
         self._weights = DeltaWeights.stack(weights)
 

@@ -17,7 +17,7 @@ class ScheduledBatch(NamedTuple):
 
 
 class ForwardBatch(NamedTuple):
-    """The tokens of one forward pass; each tensor is int64 [tokens]. A request's tokens are neighbours.
+    """The tokens of one forward pass; the first six are int64 [tokens]. A request's tokens are neighbours.
 
     A token sees every slot of its request below `prefix`, and slot `prefix + b` where bit b of `mask` is set.
     That one rule serves prompts, plain decoding, tree verification and draft decode.
@@ -30,10 +30,26 @@ class ForwardBatch(NamedTuple):
     prefixes: Tensor
     masks: Tensor
     runs: int = 0  # at most how many runs of one request's tokens there are; 0 if unknown
+    # Under M-RoPE, float32 [tokens, rotated]: this pass's own table, whose rows `positions` then name.
+    rope_table: Tensor | None = None
+    embeddings: Tensor | None = None  # [tokens, hidden_size], in a pass with images
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self[:-1]
+        return self[:6]
+
+    @property
+    def optional_tensors(self) -> dict[str, Tensor]:
+        """Those that it has."""
+        tensors = {"rope_table": self.rope_table, "embeddings": self.embeddings}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+class ImageTokens(NamedTuple):
+    """The placeholders of a forward pass."""
+
+    indices: Tensor  # [placeholders]
+    features: Tensor  # [placeholders, a multiple of hidden_size]: an embedding, then what each early layer adds
 
 
 class Trees(NamedTuple):

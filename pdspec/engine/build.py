@@ -1,10 +1,11 @@
 """Puts an engine together from its config."""
 
+import dataclasses
 import logging
 import secrets
 
 from pdspec.cache.pages import PagePool
-from pdspec.core.config import EngineConfig
+from pdspec.core.config import EngineConfig, ImageConfig
 from pdspec.core.errors import ConfigError
 from pdspec.core.identity import identify
 from pdspec.core.layout import Rank
@@ -31,6 +32,7 @@ def load(config: EngineConfig, aux_layers: tuple[int, ...] = ()) -> Loaded:
     """For a tool that reaches into the networks, and so needs them unsharded."""
     if config.device.tp_size > 1:
         raise ConfigError("--tp-size is for serving; this command runs on one device")
+    config = dataclasses.replace(config, images=ImageConfig(enabled=False))  # its data is text
     return load_runner(config, open_kernels(config), aux_layers)
 
 
@@ -70,7 +72,9 @@ def _assemble(
     backend = choose_backend(config.transfer)
     speculation = _speculation(config, loaded, text)
     pool = PagePool(len(loaded.pool) - 1)
-    scheduler = Scheduler(config.scheduler, pool, speculation, loaded.sizes.tables, loaded.context_length)
+    tower = loaded.sizes.tower
+    placeholder = tower.placeholder_id if tower else None
+    scheduler = Scheduler(config.scheduler, pool, speculation, loaded.sizes.tables, loaded.context_length, placeholder)
     info = WorkerInfo(
         role=config.role,
         launch_role=config.role,
@@ -85,6 +89,7 @@ def _assemble(
         pool_pages=pool.total,
         has_logprobs_after_temperature=True,
         max_running_requests=config.scheduler.max_running,
+        takes_images=tower is not None,
     )
     page_bytes = loaded.layout.page_bytes(Rank())
     return Engine(
@@ -99,6 +104,7 @@ def _assemble(
         loaded.sizes.state.state_bytes if loaded.sizes.state else 0,
         loaded.fallbacks,
         followers.close,
+        tower,
     )
 
 

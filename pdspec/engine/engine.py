@@ -15,11 +15,12 @@ from pdspec.core.config import EngineConfig
 from pdspec.core.errors import RequestError
 from pdspec.core.step import BROKEN, StepOutput
 from pdspec.core.worker import TextAssets, WorkerInfo, WorkerStats
+from pdspec.engine.images import Encoded, Encoder, Preprocessor
 from pdspec.engine.masks import GrammarReady, Masker
 from pdspec.engine.pipeline import FinishedStep, Pipeline
 from pdspec.engine.reports import describe_step, token_events
 from pdspec.engine.stats import EngineStats
-from pdspec.engine.validation import Compiled, Compiler, check
+from pdspec.engine.validation import Compiled, Compiler, check, check_images
 from pdspec.runner.runner import Runner
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.scheduling.sequence import Route, Sequence
@@ -30,6 +31,7 @@ from pdspec.transfer.interface import WorkerTransport
 from pdspec.transfer.reader import Read
 from pdspec.transfer.receiver import KvReceiver
 from pdspec.transfer.sender import KvSender
+from pdspec.vision.tower import Tower
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ _DEADLINE_POLL_SECONDS = 0.1
 _TOKENS_IN_A_TURN = 1 << 17
 _LEAST_TOKENS = 256  # that a request counts as
 
-_Item = m.Command | Read | Compiled | GrammarReady | None
+_Item = m.Command | Read | Compiled | Encoded | GrammarReady | None
 
 
 class _Snapshot(NamedTuple):
@@ -72,6 +74,7 @@ class Engine:
         state_bytes: int,
         kernel_fallbacks: tuple[str, ...],
         on_close: Callable[[], None],
+        tower: Tower | None,
     ) -> None:
         self.info = info
         self.speculation = speculation
@@ -102,7 +105,11 @@ class Engine:
             state_bytes,
         )
         self._masker = Masker(info.vocab_size, self._config.max_running, self._inbox.put, self._others_wait)
-        self._proposer = Proposer(self.speculation, scheduler.table, config.speculation.ngram, self._masker)
+        placeholder = scheduler.images.placeholder
+        self._proposer = Proposer(speculation, scheduler.table, config.speculation.ngram, self._masker, placeholder)
+        self._has_mrope = bool(tower and tower.has_mrope)
+        self._preprocessor = Preprocessor(tower, lambda event: self.on_events([event]))
+        self._encoder = Encoder(tower, scheduler.images, self._preprocessor, self._inbox.put)
         self._pipeline = Pipeline(
             scheduler,
             speculation,
@@ -123,6 +130,11 @@ class Engine:
         if isinstance(command, m.Renew):
             self._sender.leases.renew(command.id)
             return
+        if isinstance(command, m.Preprocess):
+            self._preprocessor.start(command)
+            return
+        if isinstance(command, m.Abort):
+            self._preprocessor.abort(command.id)
         if isinstance(command, m.EndLease):
             intact = self._sender.leases.end(command.id)
             self.on_events([m.LeaseEnded(command.id, intact)])
@@ -140,6 +152,8 @@ class Engine:
     def close(self) -> None:
         self._compiler.close()
         self._masker.close()
+        self._preprocessor.close()
+        self._encoder.close()
         self._receiver.close()
         if self._transport:
             self._transport.close()
@@ -176,6 +190,8 @@ class Engine:
             recomputed_tokens=scheduler.recomputed_tokens,
             kernel_fallbacks=self._kernel_fallbacks,
             expert_imbalance=self._runner.expert_loads.imbalance,
+            encoded_images=self._encoder.images,
+            encode_seconds=self._encoder.seconds,
             cost_error=budget.costs.error if budget else 0.0,
             speculating=self.speculation.enabled,
             acceptance=self._proposer.record.acceptance(),
@@ -212,6 +228,10 @@ class Engine:
                 self._scheduler.table.paused[sequence.req_index] = False
             case m.Compute() | m.Pull() | m.Confirm() if sequence and sequence.receiving:
                 self._handle_inbound(item, sequence)
+            case m.ImageSent():
+                self._encoder.receive(item)
+            case Encoded():
+                self._take_encoded(item)
             case m.Probe():
                 self._receiver.probe(item.id, item.source)
             case Read():
@@ -222,7 +242,10 @@ class Engine:
                 self._compiling.pop(item.id, None)
                 if sequence:
                     self._drop(sequence)
+                    self._encoder.cancel_unwanted()
             case m.Flush():
+                self._scheduler.images.shrink(0)
+                self._preprocessor.flush()
                 self._pool.flush()
                 self._proposer.flush()
                 self._outbox.append(m.Flushed(item.id))
@@ -256,6 +279,7 @@ class Engine:
             if sequence.id in self._sequences or sequence.id in self._compiling:
                 raise RequestError("id", "is in use")
             check(sequence.request, sequence.route, self.info)
+            check_images(sequence.request, self._scheduler.images.placeholder, self._has_mrope)
             if not sequence.has_output:
                 self._make_room_in_queue(sequence.request.client)
         except RequestError as error:
@@ -274,6 +298,12 @@ class Engine:
             self._outbox.append(m.Refused(sequence.id, "grammar", getattr(error, "problem", str(error))))
         else:
             self._enqueue(sequence)
+
+    def _take_encoded(self, encoded: Encoded) -> None:
+        wanted, problems = self._encoder.finish(encoded)
+        self._outbox += wanted
+        for sequence, problem in problems.items():
+            self._fail(sequence, problem)
 
     def _make_room_in_queue(self, client: str) -> None:
         """A full queue refuses the newest request of the client that has the most in it."""
@@ -305,6 +335,8 @@ class Engine:
             self._proposer.add_request(sequence, alone=self._scheduler.num_admitted == 1)
             if sequence.route is Route.INBOUND:
                 self._outbox.append(m.Reserved(sequence.id, self._scheduler.kv.cached_tokens(sequence)))
+            elif sequence.request.images:
+                self._outbox += self._encoder.request(sequence)
         if self._outbox or schedule.admitted:
             self._send()
 

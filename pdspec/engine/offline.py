@@ -13,21 +13,24 @@ def generate(engine: Engine, requests: Iterable[tuple[str, Request]], at_once: i
     events: list[m.Event] = []
     engine.on_events = events.extend
     waiting = iter(requests)
-    live = 0
+    live: dict[str, Request] = {}
+    worked = True
     while True:
-        while live < at_once and (entry := next(waiting, None)):
+        while len(live) < at_once and (entry := next(waiting, None)):
             engine.submit(m.Generate(*entry))
-            live += 1
+            live.update([entry])
         if not live:
             return
-        engine.turn()
+        worked = engine.turn(wait=not worked)
         for event in events:
             if isinstance(event, m.Refused):
                 raise RequestError(event.field, event.problem)
             if isinstance(event, m.Failed):
                 raise GenerationError(event.problem)
+            if isinstance(event, m.ImageWanted):
+                engine.submit(event.answer(live[event.id]))
             if isinstance(event, m.Tokens):
                 if event.finished:
-                    live -= 1
+                    del live[event.id]
                 yield event
         events.clear()

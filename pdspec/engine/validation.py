@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pdspec.core.errors import RequestError
+from pdspec.core.images import MAX_IMAGES
 from pdspec.core.request import MAX_TOP_LOGPROBS, Request
 from pdspec.core.worker import TextAssets, WorkerInfo
 from pdspec.sampling.constraint import Constraint, Grammars
@@ -53,3 +54,18 @@ def check(request: Request, route: Route, info: WorkerInfo) -> None:
     needed = len(tokens) if route is Route.OUTBOUND else request.max_len
     if request.max_len > info.context_length or needed > info.pool_tokens:
         raise RequestError("tokens", f"{request.max_len} is more than this worker's context or KV pool holds")
+
+
+def check_images(request: Request, placeholder: int | None, has_mrope: bool) -> None:
+    if request.images and placeholder is None:
+        raise RequestError("images", "this worker takes only text")
+    if len(request.images) > MAX_IMAGES:
+        raise RequestError("images", f"are over the limit of {MAX_IMAGES}")
+    previous_end = 0
+    for image in request.images:
+        if not previous_end <= image.start < image.end <= request.prompt_len:
+            raise RequestError("images", "must lie within the prompt, in order")
+        is_grid = image.columns > 0 and (image.end - image.start) % image.columns == 0
+        if has_mrope and not is_grid:
+            raise RequestError("images", "must each be a whole grid of tokens")
+        previous_end = image.end

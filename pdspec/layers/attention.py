@@ -11,6 +11,7 @@ from pdspec.core.errors import ConfigError
 from pdspec.core.layout import Rank
 from pdspec.core.model_config import ModelConfig
 from pdspec.core.rope_config import RopeConfig
+from pdspec.device.batch import ForwardBatch
 from pdspec.kernels.interface import Rotary
 from pdspec.layers.base import Layer, Placement, Source
 from pdspec.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
@@ -62,7 +63,7 @@ class Attention(Layer):
 
     def load(self, path: str, source: Source) -> None:
         config = self._config
-        table = shared_rope_table(self._rope, config.head_dim, source, self.kernels.device)
+        self.rope_table = table = shared_rope_table(self._rope, config.head_dim, source, self.kernels.device)
         self._rotary = Rotary(table)
         if config.qk_norm:  # the kernel that rotates queries and keys also normalises them
             self._rotary = Rotary(table, self.q_norm.weight, self.k_norm.weight, config.eps)
@@ -87,7 +88,7 @@ class Attention(Layer):
         """[tokens, this rank's heads * head_dim]"""
         kv, layer, batch, _ = cache
         qkv = self.qkv_proj(x)
-        q = self.kernels.rope_and_store(qkv, batch, self._rotary, kv, layer)
+        q = self.kernels.rope_and_store(qkv, batch, self._rotary_of(batch), kv, layer)
         attended = self.kernels.attention(q, batch, kv, layer, self.cache_spec.window, self._score_scale, self._sinks)
         if self._rotary.value_scale != 1:
             self.kernels.scale(attended, self._rotary.value_scale)
@@ -96,7 +97,12 @@ class Attention(Layer):
     def store(self, x: Tensor, cache: LayerCache) -> None:
         """Only writes the tokens' KV."""
         kv, layer, batch, _ = cache
-        self.kernels.rope_and_store((self.kv_proj or self.qkv_proj)(x), batch, self._rotary, kv, layer)
+        self.kernels.rope_and_store((self.kv_proj or self.qkv_proj)(x), batch, self._rotary_of(batch), kv, layer)
+
+    def _rotary_of(self, batch: ForwardBatch) -> Rotary:
+        if batch.rope_table is None:
+            return self._rotary
+        return dataclasses.replace(self._rotary, table=batch.rope_table)
 
 
 def require_heads(config: ModelConfig, ranks: int) -> None:

@@ -93,6 +93,9 @@ class StoredNames(Protocol):
 
     names: set[str]
 
+    @property
+    def specs(self) -> dict[str, TensorSpec]: ...
+
     def ignore(self, name: str) -> None: ...
 
     def rename(self, rule: Callable[[str], str | None]) -> None: ...

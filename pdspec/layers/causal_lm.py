@@ -124,16 +124,22 @@ class CausalLM(Network):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.model.embed_tokens(tokens)
 
-    def forward(self, batch: ForwardBatch, caches: Caches, aux_layers: Sequence[int] = ()) -> tuple[Tensor, ...]:
+    def forward(
+        self, batch: ForwardBatch, *deepstack: Tensor, caches: Caches, aux_layers: Sequence[int] = ()
+    ) -> tuple[Tensor, ...]:
         """Each [tokens, hidden_size]: the hidden states after the final norm, then the auxiliary hidden states.
 
         Those are the residual as it enters each of `aux_layers`, in rising order. The final norm counts as a layer.
+        Each of `deepstack` has image features to add after one of the first layers, and zeros for text.
         """
-        residual = Residual(self.embed(batch.tokens), self.kernels)
+        embeddings = self.embed(batch.tokens) if batch.embeddings is None else batch.embeddings
+        residual = Residual(embeddings, self.kernels)
         for index, layer in enumerate(self.model.layers):
             if index in aux_layers:
                 residual.snapshot()
             layer(residual, caches.layer(index, batch))
+            if index < len(deepstack):
+                residual.add(deepstack[index])
         if self.config.layers in aux_layers:
             residual.snapshot()
         hidden = residual.normed(self.model.norm)

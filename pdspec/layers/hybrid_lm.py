@@ -21,7 +21,6 @@ from pdspec.layers.mtp_layout import MtpLayout
 
 _LINEAR_ATTENTION = "linear_attention"
 _NORM_OFFSET = 1.0  # every norm but the delta net's own multiplies by 1 + weight
-_MROPE_KEYS = ("mrope_section", "mrope_interleaved")  # text has the same position on all three axes
 
 QWEN_MTP = MtpLayout(
     prefix="mtp",
@@ -62,7 +61,7 @@ class HybridLM(MoeLM):
         return ModelConfig.read(
             config,
             windows=[0] * config.size("num_hidden_layers"),
-            rope=read_partial_rope(config, unused=_MROPE_KEYS),
+            rope=read_partial_rope(config),
             qkv_bias=attention_bias,
             output_bias=attention_bias,
             qk_norm=True,

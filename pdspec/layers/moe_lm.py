@@ -1,6 +1,7 @@
 """What the families with experts share."""
 
 import re
+from collections.abc import Mapping
 from typing import ClassVar
 
 from torch import nn
@@ -13,6 +14,7 @@ from pdspec.layers.experts import FUSED, FUSED_DOWN, RoutedExperts
 from pdspec.layers.latent_attention import LatentAttention
 from pdspec.layers.moe import MoeStyle, SparseMoe
 from pdspec.quant.extras import is_optional
+from pdspec.quant.interface import TensorSpec
 
 _STACKED = re.compile(rf"(?P<experts>.+\.experts)\.(?P<module>{FUSED}|{FUSED_DOWN})([._](?P<tensor>.+))?")
 # A stacked tensor's name, after its module's, where an expert's own would be another.
@@ -51,18 +53,25 @@ class MoeLM(CausalLM):
         assert config.moe
         needed = [name for name in checkpoint.names if not is_optional(name)]
         stacked = list(filter(None, map(_STACKED.fullmatch, needed)))
+        specs = checkpoint.specs  # as they are stored
         for match in stacked:
             tensor = _TENSOR_NAMES.get(match["tensor"], match["tensor"])
             numbers = range(config.moe.routing.experts)
             names = [f"{match['experts']}.{number}.{match['module']}.{tensor}" for number in numbers]
-            is_transposed = cls.style.experts.interleaved and not match["tensor"]  # gpt-oss has both habits
-            checkpoint.unstack(match.string, names, is_transposed)
+            checkpoint.unstack(match.string, names, cls.is_transposed(config, specs, match["experts"], match["tensor"]))
 
         if checkpoint.names:
             is_fused = any(f".experts.0.{FUSED}." in name for name in checkpoint.names)
             for module in network.modules():
                 if isinstance(module, RoutedExperts):
                     module.is_fused = is_fused
+
+    @classmethod
+    def is_transposed(
+        cls, config: ModelConfig, specs: Mapping[str, TensorSpec], experts: str, tensor: str | None
+    ) -> bool:
+        """Whether a stack of the module `experts` has inputs before outputs. A `tensor` of None is the weights."""
+        return cls.style.experts.interleaved and not tensor  # gpt-oss has both habits
 
     def _is_mtp(self, name: str) -> bool:
         """Whether it lies under the family's MTP prefix, or in any layer past the last."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from pdspec.distributed.group import ALONE
 from pdspec.kernels.interface import Kernels
 from pdspec.layers.base import Layer, Network, Placement, Source
 from pdspec.loader.checkpoint import Weights
@@ -49,8 +50,13 @@ def check_network(network: Network, weights: Weights, placement: Placement) -> P
     return placement
 
 
-def load_network(network: Network, weights: Weights, kernels: Kernels, placement: Placement, positions: int) -> str:
-    """`placement` comes from check_network. Returns a digest of the weights. All ranks call this together."""
+def load_network(
+    network: Network, weights: Weights, kernels: Kernels, placement: Placement, positions: int, alone: bool = False
+) -> str:
+    """`placement` comes from check_network. Returns a digest of the weights.
+
+    All ranks call this together, unless one holds the network `alone`.
+    """
     source = Source(weights, placement, positions)
     progress = _Progress(weight_bytes(network, placement), quiet=placement.rank.number > 0)
     for path, module in _children_first(network, ""):
@@ -60,7 +66,7 @@ def load_network(network: Network, weights: Weights, kernels: Kernels, placement
             module.load(path, source)
         progress.advance(_own_bytes(path, module, placement))
     network.eval()
-    return weights.finish(kernels.group)
+    return weights.finish(ALONE if alone else kernels.group)
 
 
 def _children_first(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

@@ -46,7 +46,7 @@ def to_tokenizer_json(folder: Path) -> str:
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
     ranks = _read_ranks(folder / FILE)
-    converter: Any = TikTokenConverter(pattern="|".join(_KIMI_WORDS))  # type: ignore[no-untyped-call]
+    converter: Any = TikTokenConverter(pattern="|".join(_KIMI_WORDS))
     converter.load_tiktoken_bpe = lambda _: ranks  # its own reader needs the tiktoken package
     tokenizer = converter.converted()
 

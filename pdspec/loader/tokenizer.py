@@ -20,7 +20,9 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 _NO_DEFAULT_TEMPLATE = "{{ raise_exception('the model has a template only for requests with tools') }}"
 
 
-def load_text_assets(model: ModelSource, tokenizer: ModelSource, template_file: str | None) -> TextAssets:
+def load_text_assets(
+    model: ModelSource, tokenizer: ModelSource, template_file: str | None, image_placeholder: str = ""
+) -> TextAssets:
     folder = check_text_files(tokenizer, template_file)
     loaded = _load_tokenizer(folder)
     if hub.read_json(folder / "tokenizer_config.json", required=False).get("add_bos_token"):
@@ -28,7 +30,9 @@ def load_text_assets(model: ModelSource, tokenizer: ModelSource, template_file: 
     backend = loaded.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    template = read_template(Path(template_file)) if template_file else _own_template(loaded, folder)
+    template = (
+        read_template(Path(template_file)) if template_file else _own_template(loaded, folder, bool(image_placeholder))
+    )
 
     config = hub.read_config(model)
     generation = hub.read_json(hub.fetch(model, hub.CONFIG_FILES) / "generation_config.json", required=False)
@@ -43,6 +47,7 @@ def load_text_assets(model: ModelSource, tokenizer: ModelSource, template_file: 
         special_tokens_json=json.dumps(loaded.special_tokens_map, sort_keys=True),
         eos_token_ids=tuple(sorted(eos_token_ids)),
         sampling_defaults_json=json.dumps(defaults),
+        image_placeholder=image_placeholder,
     )
 
 
@@ -118,12 +123,14 @@ def _start_with_bos(tokenizer: Any) -> None:
     tokenizer.add_bos_token = True
 
 
-def _own_template(tokenizer: Any, folder: Path) -> str:
+def _own_template(tokenizer: Any, folder: Path, takes_images: bool) -> str:
     """The model's chat template, or an empty string."""
     templates = tokenizer.chat_template
+    processor_file = folder / "chat_template.json"  # where multimodal models keep it, often beside one for text alone
+    if processor_file.exists() and (takes_images or not templates):
+        return read_template(processor_file)
     if not templates:
-        processor_file = folder / "chat_template.json"  # where multimodal models keep it
-        return read_template(processor_file) if processor_file.exists() else ""
+        return ""
     if isinstance(templates, str):
         return templates
     if "tool_use" in templates:

@@ -1,13 +1,15 @@
-"""Qwen3.5, for text: Qwen3-Next's layers, dense or with experts. A checkpoint's vision tower is not loaded."""
+"""Qwen3.5: Qwen3-Next's layers with M-RoPE, dense or with experts. Its tower is in vision/towers/qwen.py."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pdspec.core.config_reader import ConfigReader
-from pdspec.core.model_config import ModelConfig
+from pdspec.core.model_config import ModelConfig, nested_text_config
+from pdspec.core.rope_config import with_mrope, without_mrope
 from pdspec.layers.base import StoredNames
 from pdspec.layers.hybrid_lm import HybridLM
 from pdspec.models.qwen2_moe import read_qwen_moe
+from pdspec.models.qwen_vl import text_name
 from pdspec.models.registry import register_model
 
 
@@ -19,18 +21,17 @@ class Qwen35(HybridLM):
 
     @classmethod
     def text_config(cls, raw: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "text_config" not in raw:
-            return raw
-        text = ConfigReader(raw).section("text_config")
-        tied = raw.get("tie_word_embeddings", text.get("tie_word_embeddings"))
-        return text | {"model_type": cls.text_type, "tie_word_embeddings": tied}
+        text = nested_text_config(raw, cls.text_type)
+        if raw.get("vision_config"):
+            return with_mrope(text, (11, 11, 10), interleaved=True)
+        return without_mrope(text)
 
     @classmethod
     def read_config(cls, config: ConfigReader) -> ModelConfig:
         return cls.read_hybrid(config, moe=None)
 
     def adapt(self, checkpoint: StoredNames) -> None:
-        checkpoint.rename(_text_name)
+        checkpoint.rename(text_name)
         super().adapt(checkpoint)
 
 
@@ -45,10 +46,3 @@ class Qwen35Moe(Qwen35):
         config.require("norm_topk_prob", True)
         moe = read_qwen_moe(config, shared_size=config.size("shared_expert_intermediate_size"))
         return cls.read_hybrid(config, moe)
-
-
-def _text_name(name: str) -> str | None:
-    """A multimodal checkpoint's tensor, as a text-only checkpoint names it."""
-    if name.removeprefix("model.").startswith("visual."):
-        return None
-    return name.replace("model.language_model.", "model.")

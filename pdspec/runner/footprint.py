@@ -14,8 +14,10 @@ from pdspec.loader.modules import weight_bytes
 from pdspec.models.registry import build_model, parse_config
 from pdspec.runner.draft_choice import choose_default, settle_draft
 from pdspec.runner.placements import draft_placement, kv_dtype_of, target_placement
+from pdspec.runner.tower import tower_bytes
 from pdspec.spec.drafter import DraftFiles
 from pdspec.spec.registry import build_draft
+from pdspec.vision.registry import find_tower
 
 
 def read_footprint(config: EngineConfig, rank: Rank) -> Footprint:
@@ -27,6 +29,9 @@ def read_footprint(config: EngineConfig, rank: Rank) -> Footprint:
         networks += _draft_network(settings, config.model, target, placement)
 
     weights = sum(weight_bytes(*network) for network in networks)
+    if not rank.number and (tower := find_tower(config, raw)):
+        tower.build()
+        weights += tower_bytes(tower, config, placement.dtype, rank)
     specs = [spec for network, _ in networks for spec in network.kv_specs()]
     token_values = sum(spec.planes * len(rank.kv_heads(spec.kv_heads)) * spec.head_dim for spec in specs)
     token_bytes = token_values * kv_dtype_of(placement).itemsize

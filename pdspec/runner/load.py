@@ -13,6 +13,7 @@ from pdspec import __version__
 from pdspec.cache.pool import allocate, count_pages
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError
+from pdspec.core.identity import identify
 from pdspec.core.layout import PageLayout
 from pdspec.core.step import Phase
 from pdspec.device.copies import upload
@@ -32,6 +33,7 @@ from pdspec.runner.graphs import CudaRecorder, Recorder, buckets
 from pdspec.runner.runner import Runner
 from pdspec.runner.sizes import Sizes, dtype_name
 from pdspec.runner.step import ScheduledBatch, Shape, Step
+from pdspec.runner.tower import encoding_bytes, load_tower, open_tower
 from pdspec.spec.drafter import Draft
 
 log = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ class Loaded:
     layout: PageLayout
     target: CausalLM
     draft: Draft | None
-    digest: str  # of the target's weights
+    digest: str  # of the target's weights, and of any tower
     draft_digest: str
     dtype: str
     context_length: int
@@ -79,9 +81,14 @@ def load_runner(
     _require_room(sizes, device)
     weights = open_weights(config.model, sizes.dtype)
     sizes = sizes.checked(weights)
+    tower = None if sizes.rank.number else sizes.tower
+    tower_weights = open_tower(tower, config, sizes.dtype) if tower else None
 
     proven = prove_kernels(sizes, kernels) if check else Proven(kernels)
     digest, draft_digest = _load_weights(sizes, weights, proven.kernels)
+    if tower and tower_weights:
+        digest = identify(digest, load_tower(tower, tower_weights, proven.kernels, config.threads), tower.identity)
+        log.info("Loaded the vision tower, so requests may have images")
     networks = Networks(sizes, sizes.needs.aux_layers or aux_layers)
     pool = _allocate_pool(networks, proven.kernels, largest)
     if check:
@@ -190,6 +197,8 @@ def _allocate_pool(networks: Networks, kernels: Kernels, largest: bool) -> Tenso
     if largest:
         with explained(sizes, device, "before any was given to KV"):
             working = working_bytes(networks, kernels)
+        if sizes.tower and not sizes.rank.number:
+            working += encoding_bytes(sizes.tower, device)
         log.info("The largest steps need about %.2f GB beside the weights and the KV pool", working / 1e9)
     tables = sizes.tables
     pages = count_pages(

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from pdspec.core.step import Entries, Ints, Masks, Phase, SchedulerOutput, StepOutput
 from pdspec.device.copies import Download, upload, using
+from pdspec.device.mrope import Positions
 from pdspec.device.request_states import RequestStates
 from pdspec.distributed.group import Group
 from pdspec.runner.graphs import Graphs, padding
+from pdspec.runner.images import ImageUploader
 from pdspec.runner.step import PROB_UNIT, ScheduledBatch, Shape, Step
 from pdspec.sampling.options import LOGPROB_COLUMNS, unpack_logprobs
 from pdspec.spec.drafter import Drafter
@@ -68,7 +70,15 @@ class PendingStep:
 class Runner:
     """On a GPU each call returns as soon as its work is queued."""
 
-    def __init__(self, step: Step, states: RequestStates, drafter: Drafter | None, group: Group) -> None:
+    def __init__(
+        self,
+        step: Step,
+        states: RequestStates,
+        drafter: Drafter | None,
+        group: Group,
+        upload_images: ImageUploader,
+        positions: Positions | None,
+    ) -> None:
         self.graphs = Graphs(step, states)
         self.expert_loads = step.expert_loads
         # Tells the other ranks, which run the step too.
@@ -77,6 +87,8 @@ class Runner:
         self._states = states
         self._drafter = drafter
         self._group = group
+        self._upload_images = upload_images
+        self._positions = positions
 
     @torch.inference_mode()
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
@@ -97,7 +109,8 @@ class Runner:
             self._upload(scheduler_output)
             entries = scheduler_output.table[:_BATCH_FIELDS]
             shape = self._shape(scheduler_output)
-            if not scheduler_output.echoes and (bucket := self.graphs.covering(shape)):
+            fits_a_graph = not (scheduler_output.echoes or scheduler_output.images)
+            if fits_a_graph and (bucket := self.graphs.covering(shape)):
                 halves = self.graphs.prepare(bucket, entries)
                 halves.first()
                 return Begun(scheduler_output, bucket, lambda changed: self.graphs.fill(bucket, changed), halves.second)
@@ -110,7 +123,8 @@ class Runner:
 
             if scheduler_output.phase is Phase.RESUME:
                 return Begun(scheduler_output, shape, refill, lambda: self._step(batch, shape))
-            forwarded = self._step.forward(batch, shape)
+            images = self._upload_images(scheduler_output) if scheduler_output.images else None
+            forwarded = self._step.forward(batch, shape, images)
             return Begun(scheduler_output, shape, refill, lambda: self._step.finish(forwarded, batch, shape))
 
     @torch.inference_mode()
@@ -139,6 +153,8 @@ class Runner:
         for new_request in scheduler_output.new_requests:
             self._states.add_request(new_request)
             self._step.options.add_request(new_request)
+            if self._positions:
+                self._positions.add_request(new_request.req_index, new_request.images)
             if self._drafter:
                 self._drafter.add_request(new_request.req_index, new_request.draft_computed)
         self._states.grant(scheduler_output.grants)

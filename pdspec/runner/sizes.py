@@ -31,8 +31,11 @@ from pdspec.quant.registry import format_identity
 from pdspec.quant.unquantized import Unquantized
 from pdspec.runner.draft_choice import choose_default, log_default, settle_draft
 from pdspec.runner.placements import draft_placement, kv_dtype_of, target_placement
+from pdspec.runner.tower import tower_bytes
 from pdspec.spec.drafter import Draft, DraftFiles
 from pdspec.spec.registry import build_draft
+from pdspec.vision.registry import find_tower
+from pdspec.vision.tower import Tower
 
 _NO_DRAFT = "--speculative-algorithm NGRAM"
 
@@ -53,6 +56,7 @@ class Sizes:
     quantization: str  # this and the next are identities, and empty for plain weights
     draft_quantization: str
     state: StateLayout | None = None  # of a hybrid model
+    tower: Tower | None = None  # built only on rank 0
 
     @classmethod
     def read(cls, config: EngineConfig, kernels: Kernels, keep_pages: bool = False) -> "Sizes":
@@ -66,6 +70,11 @@ class Sizes:
         if config.device.ep_size > 1 and not model.config.moe:
             raise ConfigError(f"--ep-size is {config.device.ep_size}, but the model has no experts; leave it out")
         quantization = format_identity(raw, config.model.quantization)
+        tower = find_tower(config, raw)
+        if tower and tower.has_mrope:
+            model.config.rope.axes(model.config.head_dim)  # refuses a bad mrope_section before any weights are read
+        if tower and not rank.number:
+            tower.build()
 
         positions = model.config.max_positions
         context_length = config.context_length or positions
@@ -87,7 +96,7 @@ class Sizes:
             else:
                 draft_weights = open_weights(settings.source, dtype)
                 names = draft_weights.names
-            draft = build_draft(DraftFiles(settings, draft_raw, names, model))
+            draft = build_draft(DraftFiles(settings, draft_raw, names, model, tower.placeholder_id if tower else None))
             settings = settle_draft(settings, draft, draft_raw, config.model)
             placements[draft.network] = draft_placement(placements[model], draft_raw, settings.source)
             draft_quantization = format_identity(draft_raw, settings.source.quantization)
@@ -113,6 +122,7 @@ class Sizes:
             context_length=context_length,
             quantization=quantization,
             draft_quantization=draft_quantization,
+            tower=tower,
         )
         return sizes.on_rank(rank)
 
@@ -177,7 +187,8 @@ class Sizes:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weight_bytes(network, placement) for network, placement in self.placements.items())
+        networks = sum(weight_bytes(network, placement) for network, placement in self.placements.items())
+        return networks + tower_bytes(self.tower, self.config, self.dtype, self.rank)
 
     @property
     def page_bytes(self) -> int:

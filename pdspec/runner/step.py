@@ -14,12 +14,13 @@ from torch.nn import functional
 
 from pdspec.cache.caches import Caches
 from pdspec.core.step import Phase
-from pdspec.device.batch import Accepted, ForwardBatch, ScheduledBatch, Trees
+from pdspec.device.batch import Accepted, ForwardBatch, ImageTokens, ScheduledBatch, Trees
 from pdspec.device.request_states import RequestStates
 from pdspec.kernels.indexing import PROB_UNIT, Nodes
 from pdspec.kernels.interface import Kernels
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.runner.expert_loads import ExpertLoads
+from pdspec.runner.images import StepImages
 from pdspec.sampling.options import LogitsProcessorState
 from pdspec.spec.drafter import Drafter, Verified
 
@@ -50,6 +51,7 @@ class Forwarded(NamedTuple):
     forward_batch: ForwardBatch
     root_indices: Tensor  # [requests]
     outputs: tuple[Tensor, ...]  # each [tokens, hidden_size]
+    next_images: ImageTokens | None = None
 
 
 class Step:
@@ -68,6 +70,7 @@ class Step:
         self.expert_loads = ExpertLoads(target)
         self._target = target
         self._forward = caches.bind(partial(target, aux_layers=aux_layers))
+        self._forward_images = caches.bind(partial(target, aux_layers=aux_layers))  # it has more inputs
         self.caches = caches
         self._drafter = drafter
         self._states = states
@@ -84,14 +87,14 @@ class Step:
         trees = self._draft_decode(self._drafter, batch.req_indices, last_hidden, shape)
         return functional.pad(trees, (1 + shape.width, 0))
 
-    def forward(self, batch: ScheduledBatch, shape: Shape) -> Forwarded:
+    def forward(self, batch: ScheduledBatch, shape: Shape, images: StepImages | None = None) -> Forwarded:
         """The first half. It needs no grammar mask, so the host computes those while it runs."""
         forward_batch, root_indices = self._lay_out(batch, shape)
-        outputs = self._forward(forward_batch)
+        outputs = self._run_with_images(forward_batch, images.own) if images else self._forward(forward_batch)
         self.hidden = outputs[0]
         if self.observer:
             self.observer(forward_batch, outputs)
-        return Forwarded(forward_batch, root_indices, outputs)
+        return Forwarded(forward_batch, root_indices, outputs, images.following if images else None)
 
     def finish(self, forwarded: Forwarded, batch: ScheduledBatch, shape: Shape) -> Tensor:
         """The second half: sample, accept, draft.
@@ -99,7 +102,7 @@ class Step:
         Since the first half, a request in `batch` may have lost its last draft tokens, or have been replaced by
         padding. One that is replaced stays as it was before the step.
         """
-        forward_batch, root_indices, outputs = forwarded
+        forward_batch, root_indices, outputs, next_images = forwarded
         nodes = self._indexing.lay_out_nodes(batch, root_indices, forward_batch.positions, shape.nodes, shape.width)
         logits = self._target.logits(outputs[0][nodes.indices])
         samples = self._sample(logits, nodes, shape)
@@ -125,6 +128,7 @@ class Step:
                 outputs,
                 kv_only,
                 forward_batch._replace(tokens=samples) if is_plain else None,
+                next_images,
             )
             last_hidden = drafter.extend(verified, shape.num_extend_tokens)
             if leaves:
@@ -154,6 +158,13 @@ class Step:
     def _lay_out(self, batch: ScheduledBatch, shape: Shape) -> tuple[ForwardBatch, Tensor]:
         self._states.clear_padding()
         return self._indexing.lay_out(batch, shape.num_tokens, shape.width)
+
+    def _run_with_images(self, batch: ForwardBatch, images: ImageTokens) -> tuple[Tensor, ...]:
+        embeddings = self._target.embed(batch.tokens)
+        first, *later = images.features.split(embeddings.shape[1], 1)
+        embeddings.index_copy_(0, images.indices, first)
+        deepstack = [torch.zeros_like(embeddings).index_copy_(0, images.indices, features) for features in later]
+        return self._forward_images(batch._replace(embeddings=embeddings), *deepstack)
 
     def _sample(self, logits: Tensor, nodes: Nodes, shape: Shape) -> Tensor:
         """The target's choice at each node."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.scheduling.chunks import ChunkPolicy
+from pdspec.scheduling.images import ImageCache
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Route, Sequence
 from pdspec.scheduling.waiting import WaitingQueue
@@ -29,13 +30,14 @@ class _Match:
 
 
 class Admission:
-    def __init__(self, kv: KvManager, chunks: ChunkPolicy, draft: DraftNeeds) -> None:
+    def __init__(self, kv: KvManager, chunks: ChunkPolicy, draft: DraftNeeds, images: ImageCache) -> None:
         self.waiting = WaitingQueue()
         # Whether the last call ran out of time, so that another is due even with no step.
         self.unfinished = False
         self._kv = kv
         self._chunks = chunks
         self._draft = draft
+        self._images = images
         self._growth = min(_HEADROOM_TOKENS, kv.tables.slots(kv.pool.total) // _HEADROOM_SHARE)
         self._matches: dict[Sequence, _Match] = {}
         self._deadlines: dict[Sequence, int] = {}  # the step from which nobody passes it
@@ -124,6 +126,8 @@ class Admission:
             return False
         resumable = self._kv.resumable(sequence, match.pages)
         if self._kv.follows_another(sequence, resumable, self._reusable(sequence)):
+            return False
+        if not self._images.can_admit(sequence, resumable * self._kv.page_size):
             return False
         return resumable == match.pages or has_room(resumable)
 

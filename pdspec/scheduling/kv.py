@@ -244,6 +244,7 @@ class KvManager:
             sampling=sequence.request.sampling,
             prompt_len=sequence.request.prompt_len,
             draft_computed=int(self._table.draft_computed[req_index]),
+            images=sequence.request.images,
         )
 
     def _publish(self, sequence: Sequence, first: int, end: int, with_draft: int) -> None:

@@ -12,6 +12,7 @@ from pdspec.core.step import Flags, Ints, Phase
 from pdspec.scheduling.admission import Admission
 from pdspec.scheduling.chunks import ChunkPolicy
 from pdspec.scheduling.hybrid import HybridKvManager
+from pdspec.scheduling.images import ImageCache
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.policy import SpeculationPolicy
 from pdspec.scheduling.sequence import Route, Sequence, Status
@@ -34,6 +35,7 @@ class Scheduler:
         speculation: SpeculationPolicy,
         tables: PageTables | None = None,
         context_length: int = 0,
+        image_placeholder: int | None = None,
     ) -> None:
         """By default the model has one page table, and keeps every token."""
         self.tables = tables or PageTables(config.page_size)
@@ -45,9 +47,10 @@ class Scheduler:
         self.recomputed_tokens = 0
         self.kv = _manager_of(self.tables)(config, pool, self.table, self._draft, self.tables, context_length)
         self.pool_tokens = self.kv.pool_tokens  # no longer request fits
-        self._steps = Steps(self.table, self.kv, self._draft)
+        self.images = ImageCache(self.table, image_placeholder, self._draft.tokens_after_page)
+        self._steps = Steps(self.table, self.kv, self._draft, self.images)
         self._chunks = ChunkPolicy(config.chunk_size)
-        self._admission = Admission(self.kv, self._chunks, self._draft)
+        self._admission = Admission(self.kv, self._chunks, self._draft, self.images)
         self.waiting = self._admission.waiting
         self._arrived: list[Sequence] = []  # running, but yet to grow their first trees
         self._leaving: set[Sequence] = set()
@@ -281,7 +284,7 @@ class Scheduler:
         for sequence in self._admission.admit(left, len(self._free_indices)):
             self._add_request(sequence)
             admitted.append(sequence)
-            if sequence.route is not Route.INBOUND:
+            if sequence.route is not Route.INBOUND and not table.awaits_images[sequence.req_index]:
                 req_indices.append(sequence.req_index)
                 left.append(table.uncomputed(sequence.req_index))
         if not req_indices:
@@ -313,10 +316,12 @@ class Scheduler:
         else:
             sequence.status = Status.RUNNING
             self.kv.start(sequence)
+            self.images.hold(sequence, computed)
 
     def _free_request(self, sequence: Sequence, status: Status) -> None:
         sequence.status = status
         self.kv.release(sequence)
+        self.images.release(sequence)
         self.table.remove_request(sequence.req_index)
         self._free_indices.append(sequence.req_index)
         sequence.req_index = -1

@@ -7,6 +7,7 @@ import numpy as np
 
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.step import BROKEN, Echo, Entries, Flags, Ints, Phase, SchedulerOutput
+from pdspec.scheduling.images import ImageCache
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Sequence
 from pdspec.scheduling.table import RequestTable
@@ -53,7 +54,8 @@ _EMPTY_OUTPUT = SchedulerOutput.of()
 
 
 class Steps:
-    def __init__(self, table: RequestTable, kv: KvManager, draft: DraftNeeds) -> None:
+    def __init__(self, table: RequestTable, kv: KvManager, draft: DraftNeeds, images: ImageCache) -> None:
+        self._images = images
         self._table = table
         self._kv = kv
         self._draft = draft
@@ -98,6 +100,7 @@ class Steps:
         batch = [table.sequences[req_index] for req_index in in_order]
         if phase is Phase.PROMPT:
             scheduler_output.echoes = self._echoes(scheduler_output.entries, batch)
+            scheduler_output.images = self._images.runs(batch, scheduler_output.entries.num_scheduled_tokens)
         table.launch(scheduler_output)
         return Schedule(scheduler_output, batch)
 
@@ -129,6 +132,7 @@ class Steps:
         table.computed[req_indices] += entries.num_scheduled_tokens + np.maximum(counts - 1, 0)
         if schedule.num_prompt_tokens:  # a chunk that samples nothing does not fail its request
             table.finite[req_indices] &= ~live | (tokens[:, 0] != BROKEN)
+            self._images.release_computed()
         self._advance_draft(schedule, live)
         self._kv.advance(req_indices[live])
         first = sampled & (lengths == table.given_len[req_indices])

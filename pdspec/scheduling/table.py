@@ -25,6 +25,7 @@ class RequestTable:
         self.sequences: dict[int, Sequence] = {}
         self.running = flags()  # whether its status is RUNNING
         self.paused = flags()  # it waits for the host, and the others go on
+        self.awaits_images = flags()  # its prompt waits for the tower
         self._draft_slots_ahead = draft_slots_ahead
 
         # What the request asks for.
@@ -127,7 +128,7 @@ class RequestTable:
         """The requests that have a step to take: those that decode, and those with a prompt left."""
         shortest = self.length + self.pending_samples
         ending = (self.pending_samples > 0) & (self.outbound | (shortest >= self.max_len))
-        ready = self.running & ~(self.paused | ending)
+        ready = self.running & ~(self.paused | self.awaits_images | ending)
         uncomputed = shortest - self.computed - self.pending_scheduled
         decodes = (uncomputed == 1) & (shortest > self.prompt_len)
         return (ready & decodes).nonzero()[0], (ready & ~decodes).nonzero()[0]

@@ -12,7 +12,7 @@ from pdspec.core.config import DraftConfig, TreeShape
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.identity import Identified
 from pdspec.core.model_config import ModelConfig
-from pdspec.device.batch import Accepted, ForwardBatch, Trees
+from pdspec.device.batch import Accepted, ForwardBatch, ImageTokens, Trees
 from pdspec.device.request_states import RequestStates
 from pdspec.kernels.interface import Kernels
 from pdspec.layers.base import Network
@@ -32,6 +32,7 @@ class Verified(NamedTuple):
     # Of a `kv_only` step with one token for each request: the target's own batch, with the tokens that it sampled.
     # Its rows are those of `outputs`, so an extend needs no other layout.
     plain_batch: ForwardBatch | None = None
+    next_images: ImageTokens | None = None  # the tokens of `outputs` that a placeholder follows, with its features
 
 
 class Drafter(Protocol):
@@ -67,6 +68,7 @@ class DraftFiles:
     raw: Mapping[str, Any]  # its config.json
     names: Set[str]  # of its tensors; empty if they are made up, or not downloaded yet
     target: CausalLM
+    image_placeholder: int | None = None
 
 
 class Draft(ABC):
@@ -86,6 +88,7 @@ class Draft(ABC):
 
     def __init__(self, files: DraftFiles, algorithm: str) -> None:
         self.algorithm = algorithm
+        self.image_placeholder = files.image_placeholder
 
     @classmethod
     @abstractmethod

@@ -4,26 +4,31 @@ At position i a head takes token i + 1 and the target's hidden state i, and pred
 A draft token takes its parent's hidden state in place of the target's.
 """
 
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from pdspec.cache.caches import Caches
 from pdspec.core.config import TreeShape
 from pdspec.core.draft_needs import ANY_LENGTH, DraftNeeds
 from pdspec.core.errors import ConfigError
-from pdspec.device.batch import ForwardBatch, SamplingTensors
+from pdspec.device.batch import ForwardBatch, ImageTokens, SamplingTensors
 from pdspec.device.request_states import RequestStates
+from pdspec.kernels.indexing import DraftExtendBatch
 from pdspec.kernels.interface import Kernels
 from pdspec.layers.base import Borrowed
 from pdspec.spec.draft_network import DraftNetwork
 from pdspec.spec.drafter import Draft, Drafter, Verified
+from pdspec.spec.ranking import Ranking
 from pdspec.spec.tree_drafter import TreeDrafter
 
 _M = TypeVar("_M", bound=nn.Module)
 
 
 class Head(DraftNetwork):
+    reads_images: ClassVar[bool] = False  # whether `extend` takes their features, and not the placeholder's embedding
+
     def extend(self, batch: ForwardBatch, *target_states: Tensor, caches: Caches) -> tuple[Tensor]:
         """The hidden states of tokens that the target has computed."""
         raise NotImplementedError
@@ -80,8 +85,10 @@ class HeadDrafter(TreeDrafter):
         self._head = draft.network
         self._stored = stored
         self._extend_pass = caches.bind(self._head.extend)
+        self._extend_images_pass = caches.bind(self._head.extend)
         self._extend_kv_pass = caches.bind(self._head.extend_kv)
         self._decode_pass = caches.bind(self._head.decode)
+        self._rank = Ranking(kernels, self.shape.topk, self._head.token_ids, draft.image_placeholder)
 
     def add_request(self, req_index: int, draft_computed: int) -> None:
         """Its KV is always level with the target's."""
@@ -96,9 +103,11 @@ class HeadDrafter(TreeDrafter):
         layout = self._indexing.lay_out_draft_extend(
             verified.req_indices, verified.num_scheduled_tokens, verified.accepted, verified.root_indices, num_tokens
         )
-        outputs = run(
-            layout.forward_batch, *(states.index_select(0, layout.target_indices) for states in target_states)
-        )
+        batch = layout.forward_batch
+        if verified.next_images and self._head.reads_images:
+            run = self._extend_images_pass
+            batch = batch._replace(embeddings=self._embed(layout, verified.next_images, len(last_hidden)))
+        outputs = run(batch, *(states.index_select(0, layout.target_indices) for states in target_states))
         return last_hidden if verified.kv_only else outputs[0][layout.last_indices]
 
     def store(self, req_indices: Tensor, last_hidden: Tensor) -> None:
@@ -108,8 +117,17 @@ class HeadDrafter(TreeDrafter):
     def resume(self, req_indices: Tensor, num_tokens: int) -> Tensor:
         return self._stored[self._indexing.last_pages(req_indices)]
 
+    def _embed(self, layout: DraftExtendBatch, images: ImageTokens, num_target_tokens: int) -> Tensor:
+        embeddings = self._head.embedding(layout.forward_batch.tokens)
+        hidden_size = embeddings.shape[1]
+        features = embeddings.new_zeros(num_target_tokens, hidden_size)
+        features.index_copy_(0, images.indices, images.features[:, :hidden_size])
+        is_image = features.new_zeros(num_target_tokens, 1, dtype=torch.bool)
+        is_image.index_fill_(0, images.indices, True)
+        return torch.where(is_image[layout.target_indices], features[layout.target_indices], embeddings)
+
     def _decode(self, batch: ForwardBatch, parent_hidden: Tensor) -> Tensor:
         return self._decode_pass(batch, parent_hidden)[0]
 
     def _topk(self, hidden: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
-        return self._kernels.topk(self._head.logits(hidden), sampling, self.shape.topk, self._head.token_ids)
+        return self._rank(self._head.logits(hidden), sampling)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from pdspec._drafts import Forest, Ngrams, Search
 from pdspec.core.config import NgramConfig
 from pdspec.core.step import Ints
@@ -15,8 +17,14 @@ _SLICES_AT_ONCE = 32  # about a thousand tokens, or a few milliseconds
 class NgramDrafter:
     """Learning happens in the background, and no call waits for it."""
 
-    def __init__(self, config: NgramConfig, max_requests: int, in_order: bool = False) -> None:
-        """With `in_order`, text is learnt in the order given, so the trie does not depend on timing."""
+    def __init__(
+        self, config: NgramConfig, max_requests: int, in_order: bool = False, image_placeholder: int | None = None
+    ) -> None:
+        """With `in_order`, text is learnt in the order given, so the trie does not depend on timing.
+
+        It never learns the `image_placeholder`, and so never proposes it.
+        """
+        self._placeholder = image_placeholder
         self._config = config
         self._ngrams = Ngrams(config.capacity, config.depth, max_requests)
         self._in_order = in_order
@@ -24,11 +32,15 @@ class NgramDrafter:
         self._last_tenant = 0
 
     def add_request(self, req_index: int, tokens: Sequence[int], salt: str = "") -> None:
+        if self._placeholder is not None:
+            tokens = [token for token in tokens if token != self._placeholder]
         urgent = not self._in_order and len(tokens) <= _LONG_PROMPT
         self._ngrams.open(req_index, tokens, self._tenant(salt), urgent)
 
     def extend(self, req_indices: Ints, tokens: Ints, counts: Ints) -> None:
         """Each request has gained the first `counts` of its `tokens`, which are [requests, any]."""
+        if self._placeholder is not None:  # should the target sample one
+            tokens = np.where(tokens == self._placeholder, 0, tokens)
         self._ngrams.extend(req_indices, tokens, counts, not self._in_order)
 
     def catch_up(self) -> bool:

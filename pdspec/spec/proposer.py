@@ -51,7 +51,12 @@ class Proposal:
 
 class Proposer:
     def __init__(
-        self, speculation: Speculation, table: RequestTable, ngram: NgramConfig | None, refiner: TreeRefiner
+        self,
+        speculation: Speculation,
+        table: RequestTable,
+        ngram: NgramConfig | None,
+        refiner: TreeRefiner,
+        image_placeholder: int | None = None,
     ) -> None:
         max_requests = len(table.running)
         budget = speculation.budget
@@ -65,7 +70,9 @@ class Proposer:
         self._max_draft_tokens = speculation.max_draft_tokens
         self._columns = np.arange(self._max_draft_tokens)
         self._model = ModelTrees(max_requests, self._max_draft_tokens, self.record)
-        self._ngram = NgramDrafter(ngram, max_requests, in_order=not budget) if ngram else None
+        self._ngram = None
+        if ngram:
+            self._ngram = NgramDrafter(ngram, max_requests, in_order=not budget, image_placeholder=image_placeholder)
         self._sampler = AcceptanceSampler(budget, self.record, self._max_draft_tokens) if budget else None
         self._latest = self.empty_proposal()  # of the last step that verified trees
         self._blank = self.empty_proposal()  # steps with nothing to propose share its arrays

@@ -19,7 +19,6 @@ class TreeDrafter(ABC):
         self.shape = needs.tree
         self._slots_ahead = needs.draft_slots_ahead
         self._states = states
-        self._kernels = kernels
         self._indexing = kernels.indexing(states)
         self._search = TreeSearch(needs, states, kernels)
 

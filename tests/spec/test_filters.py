@@ -23,10 +23,10 @@ def test_only_a_chain_is_filtered_and_the_response_is_plain_decodings(tiny, tiny
     find_topk = kernels.topk
     dropped = []
 
-    def watched(logits, sampling_params, k):
+    def watched(logits, sampling_params, k, ids):
         _, logprobs = find_topk(logits, sampling_params, 6)
         dropped.append(logprobs.isinf().any())
-        return find_topk(logits, sampling_params, k)
+        return find_topk(logits, sampling_params, k, ids)
 
     monkeypatch.setattr(kernels, "topk", watched)
     steps = steps_of(engine, requests)

@@ -23,6 +23,7 @@ class NaiveHead:
         self.norm_before_residual = norm_before_residual
         self.norm_output = norm_output
         self.window = window
+        self.positions = torch.arange(512)[:, None]  # under M-RoPE, each pair has a column of its own
         self.w = {name.removeprefix("midlayer.").removeprefix("layers.0."): t for name, t in tensors.items()}
 
     def norm(self, x, name):
@@ -40,9 +41,7 @@ class NaiveHead:
         q, k = self.norm(q, "self_attn.q_norm"), self.norm(k, "self_attn.k_norm")
         rope = self.layer.get("rope_parameters") or self.layer | (self.layer.get("rope_scaling") or {})
         angles = (
-            torch.arange(length)[:, None]
-            / rope.get("factor", 1)
-            * rope["rope_theta"] ** -(torch.arange(0, dim, 2) / dim)
+            self.positions[:length] / rope.get("factor", 1) * rope["rope_theta"] ** -(torch.arange(0, dim, 2) / dim)
         )
         q, k = (torch.complex(*t.chunk(2, -1)) * torch.polar(torch.ones(()), angles) for t in (q, k))
         k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
@@ -63,9 +62,9 @@ class NaiveHead:
         y = self.norm(x, "post_attention_layernorm")
         return x + self.linear(silu(self.linear(y, "mlp.gate_proj")) * self.linear(y, "mlp.up_proj"), "mlp.down_proj")
 
-    def logits(self, prefix, drafted):
+    def logits(self, prefix, drafted, aux_hidden_states=None):
         """For the token after `prefix`, whose last is the root, and then `drafted`."""
-        aux_hidden_states = target_hidden_states(self.target, prefix[:-1], self.entering)
+        aux_hidden_states = aux_hidden_states or target_hidden_states(self.target, prefix[:-1], self.entering)
         normed = []
         for index, (state, level) in enumerate(zip(aux_hidden_states, ("low", "mid", "high"), strict=False)):
             normed.append(self.norm(self.norm(state, f"fc_norm.{index}"), f"aux_norm_{level}"))

@@ -8,6 +8,7 @@ import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,10 +97,12 @@ class Replayed:
         self._eager = False
 
     def __call__(self, batch: ForwardBatch, *tensors: Tensor) -> tuple[Tensor, ...]:
-        arguments = [*batch.tensors, *tensors]
+        """Every call has the same optional tensors in its batch."""
+        optional = batch.optional_tensors
+        arguments = [*batch.tensors, *optional.values(), *tensors]
         num_tokens = batch.tokens.shape[0]
         if num_tokens > self._capacity and not self._eager:
-            self._record(arguments, max(_LEAST_CAPACITY, num_tokens + num_tokens // 4))
+            self._record(arguments, list(optional), max(_LEAST_CAPACITY, num_tokens + num_tokens // 4))
         if self._eager:
             return self._forward(batch, *tensors)
         if num_tokens != self._viewed_tokens:  # a view takes as long to make as to fill
@@ -110,13 +113,15 @@ class Replayed:
         self._launcher.cpu.replay(self._program, num_tokens)
         return self._output_views
 
-    def _record(self, arguments: list[Tensor], capacity: int) -> None:
+    def _record(self, arguments: list[Tensor], optional: list[str], capacity: int) -> None:
         tape = _Tape()
         inputs = [argument.new_empty(capacity, *argument.shape[1:]) for argument in arguments]
         for buffer in inputs:
             tape.guard.track(buffer)
         tokens, positions, slots, req_indices, prefixes, masks, *tensors = inputs
         batch = ForwardBatch(tokens, positions, slots, req_indices, prefixes, masks)
+        named: dict[str, Any] = {name: tensors.pop(0) for name in optional}
+        batch = batch._replace(**named)
 
         self._launcher.tape = tape
         try:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pdspec.cache.pool import views
 from pdspec.core.errors import PdspecError
+from pdspec.core.images import Image
 from pdspec.core.request import Sampling
 from pdspec.core.step import NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, StateGrant, Tree
 from pdspec.kernels.interface import Kernels
@@ -188,7 +189,8 @@ def _scheduler_outputs(sizes: Sizes, pages: list[range], states: list[range]) ->
         length = _LONGEST_PROMPT - req_index % 3
         tokens = [(101 * req_index + 37 * place + 11) % vocab for place in range(length + 1)]
         sampling = Sampling(sizes.context_length, _TEMPERATURE, seed=req_index, frequency_penalty=1.0, logprobs=0)
-        new_requests.append(NewRequest(req_index, tokens, 0, sampling, prompt_len=length))
+        images = [Image("", 0, 4, columns=2)] if req_index % 2 == 0 else []  # for their positions alone
+        new_requests.append(NewRequest(req_index, tokens, 0, sampling, prompt_len=length, images=images))
         prompts.append(
             SchedulerEntry(
                 req_index,

@@ -19,6 +19,7 @@ from pdspec.kernels.interface import Kernels
 from pdspec.spec.block.config import parse_token_map, read_options
 from pdspec.spec.block.network import BlockNetwork
 from pdspec.spec.drafter import Draft, Drafter, DraftFiles, Verified
+from pdspec.spec.ranking import Ranking
 from pdspec.spec.token_map import read_token_map
 from pdspec.spec.tree_search import Expand, Level, TreeSearch
 
@@ -97,7 +98,7 @@ class BlockDrafter:
         self.shape = draft.needs.tree
         self._network = network = draft.network
         self._states = states
-        self._kernels = kernels
+        self._rank = Ranking(kernels, self.shape.topk, network.token_ids, draft.image_placeholder)
         self._indexing = kernels.indexing(states)
         self._search = TreeSearch(draft.needs, states, kernels)
         self._extend_pass = caches.bind(network.extend)
@@ -171,7 +172,7 @@ class BlockDrafter:
         k = self.shape.topk
         positions = (lengths + 1 + self._rows[:steps, None]).flatten()
         sampling_params = self._indexing.draft_sampling_params(req_indices.repeat(steps), positions, k)
-        ranked = self._kernels.topk(logits.flatten(0, 1), sampling_params, k, self._network.token_ids)
+        ranked = self._rank(logits.flatten(0, 1), sampling_params)
         # [steps, requests * k, k]: for each node of a full beam
         tokens, logprobs = (each.repeat_interleave(k, 0).view(steps, -1, k).unbind() for each in ranked)
 
@@ -198,7 +199,7 @@ class BlockDrafter:
                 own_state = None if state is None else state[level.parents]
                 conditioned = network.condition(own_logits, own_hidden, level.batch.tokens, own_state)
             state = conditioned.state
-            tokens, logprobs = self._kernels.topk(conditioned.logits, level.sampling_params, k, network.token_ids)
+            tokens, logprobs = self._rank(conditioned.logits, level.sampling_params)
             if conditioned.confidence is None:
                 return tokens, logprobs
             return tokens, _with_confidence(logprobs, conditioned.confidence)

@@ -33,6 +33,8 @@ _REMEDY = "use --speculative-algorithm NGRAM, or give a draft with --speculative
 class MtpHead(Head):
     """Its modules keep the checkpoint's names, since a weight format may choose a module's scheme by its name."""
 
+    reads_images = True
+
     def __init__(self, config: ModelConfig, layout: MtpLayout, prefix: str, target: CausalLM) -> None:
         super().__init__(target)
         self._config = config
@@ -82,7 +84,8 @@ class MtpHead(Head):
 
     def _project(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
         """Some engines zero the embedding at position 0. Here it is that of token 1, as real as any other."""
-        parts = [self._embedding_norm.module(self.embedding(batch.tokens)), self._hidden_norm.module(hidden)]
+        embeddings = self.embedding(batch.tokens) if batch.embeddings is None else batch.embeddings
+        parts = [self._embedding_norm.module(embeddings), self._hidden_norm.module(hidden)]
         if self._layout.hidden_first:
             parts.reverse()
         return self._projection.module(self.kernels.join(*parts))

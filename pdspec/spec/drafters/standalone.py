@@ -14,6 +14,7 @@ from pdspec.kernels.interface import Kernels
 from pdspec.layers.causal_lm import CausalLM
 from pdspec.models.registry import build_model, parse_config
 from pdspec.spec.drafter import Draft, Drafter, DraftFiles, Verified
+from pdspec.spec.ranking import Ranking
 from pdspec.spec.registry import register_draft
 from pdspec.spec.tree_drafter import TreeDrafter
 
@@ -64,6 +65,7 @@ class StandaloneDrafter(TreeDrafter):
         super().__init__(draft.needs, states, kernels)
         self._network = draft.network
         self._vocab_size = draft.logit_columns
+        self._rank = Ranking(kernels, self.shape.topk, None, draft.image_placeholder)
         self._forward = caches.bind(draft.network)
         self._draft_computed = torch.zeros_like(states.lengths)
 
@@ -100,7 +102,7 @@ class StandaloneDrafter(TreeDrafter):
 
     def _topk(self, hidden: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         logits = self._network.logits(hidden)[:, : self._vocab_size].contiguous()
-        return self._kernels.topk(logits, sampling, self.shape.topk)
+        return self._rank(logits, sampling)
 
     def _run(self, batch: ForwardBatch) -> Tensor:
         tokens = batch.tokens.clamp(max=self._vocab_size - 1)  # the target may have ids that the draft lacks
