@@ -1,5 +1,6 @@
 """Whose load a request is, and whether there is room for it to wait."""
 
+import sys
 from collections import Counter
 from types import TracebackType
 from typing import Self
@@ -18,8 +19,10 @@ class Admission:
     emptiest lane, so it does not wait behind another, yet many batches gain a caller only a few turns.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, max_image_bytes: int = sys.maxsize) -> None:
         self.waiting = 0
+        self.image_bytes = 0  # of the files that live requests keep
+        self._max_image_bytes = max_image_bytes
         self._limit = limit
         self._by_address: Counter[str] = Counter()
         self._by_caller: Counter[str] = Counter()
@@ -45,6 +48,14 @@ class Admission:
             if not counts[name]:
                 del counts[name]
 
+    def hold_image(self, size: int) -> None:
+        if self.image_bytes + size > self._max_image_bytes:
+            raise OverloadedError(f"the requests under way hold the limit of {self._max_image_bytes} bytes of images")
+        self.image_bytes += size
+
+    def release_images(self, size: int) -> None:
+        self.image_bytes -= size
+
     def _groups(self, origin: Origin, client: str) -> list[tuple[Counter[str], str]]:
         return [
             (self._by_address, origin.address),
@@ -69,6 +80,7 @@ class Ticket:
         self._origin = origin
         self._admission = admission
         self._waiting = choices
+        self._image_bytes = 0
 
     def __enter__(self) -> Self:
         return self
@@ -86,8 +98,15 @@ class Ticket:
         """One choice has its first token."""
         self._release(1)
 
+    def hold_image(self, size: int) -> None:
+        """A file is kept until the request ends, as a worker may have to encode it again."""
+        self._admission.hold_image(size)
+        self._image_bytes += size
+
     def close(self) -> None:
         self._release(self._waiting)
+        self._admission.release_images(self._image_bytes)
+        self._image_bytes = 0
 
     def _release(self, choices: int) -> None:
         self._waiting -= choices

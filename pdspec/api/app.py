@@ -37,7 +37,7 @@ def create_app(
         return max((client.info.context_length for client in dispatcher.registry.clients), default=None)
 
     app = FastAPI(title="pdspec", version=__version__, docs_url=None, redoc_url=None)
-    app.state.body_reader = BodyReader(longest_context)
+    app.state.body_reader = BodyReader(longest_context, dispatcher.registry.takes_images)
     for router in routers:
         app.include_router(router)
 

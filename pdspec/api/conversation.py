@@ -11,9 +11,10 @@ from pdspec.api import grammars
 from pdspec.api.fields import MAX_SCHEMA_BYTES, Body, GenerationFields, JsonObject, Source
 from pdspec.api.frontend import Frontend
 from pdspec.api.generation import PromptSpec, RequestOptions, ServedModel
+from pdspec.api.images.loader import check_sources
 from pdspec.api.live_request import LiveRequest
 from pdspec.api.origin import Origin
-from pdspec.api.prompts import COUNTED_CONTEXTS, Prompt, tokenise_to_count
+from pdspec.api.prompts import COUNTED_CONTEXTS, Prompt
 from pdspec.api.threads import HUGE, run_for_body
 from pdspec.core.errors import ContextLengthError, RequestError
 from pdspec.text import chat
@@ -27,6 +28,7 @@ MAX_TURNS = 65536  # and parts of one
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 # Some gateways keep a long signature in the id of a call.
 CallId = Source
+ImageDetail = Literal["auto", "low", "high", "original"]
 ToolMode = Literal["auto", "none", "required"]
 
 
@@ -55,6 +57,7 @@ async def start_conversation(frontend: Frontend, body: ConversationFields, origi
 def prompt_spec(body: ConversationFields, content: FieldGrammar | None, model: ServedModel) -> PromptSpec:
     """`content` is the grammar of the response's content. It blocks."""
     conversation = _with_template_kwargs(body)
+    check_sources(conversation.images, model.tokenizer)
     _check_length(conversation, model)
     prepared = chat.prepare(conversation, content, model.tokenizer)
     options = RequestOptions(
@@ -66,7 +69,8 @@ def prompt_spec(body: ConversationFields, content: FieldGrammar | None, model: S
         parser=prepared.parser_options,
         opens_text=not conversation.continue_final_turn,
     )
-    return PromptSpec(Prompt(prepared.prompt, conversation.field, chat=True), body, options)
+    prompt = Prompt(prepared.prompt, conversation.field, chat=True, images=conversation.images)
+    return PromptSpec(prompt, body, options)
 
 
 def chat_prompt(body: ConversationFields, model: ServedModel) -> Prompt:
@@ -78,7 +82,7 @@ async def count_tokens(frontend: Frontend, body: ConversationFields) -> int:
     """A history that has outgrown the context is counted too, as its client needs to know by how much."""
     model = await frontend.choose_model(body.model)
     prompt = await run_for_body(chat_prompt, body, model)
-    return len(await tokenise_to_count(prompt, model.tokenizer, model.max_len))
+    return len(await model.tokens_to_count(prompt, body.salt))
 
 
 def check_size(tools: Sequence[Body]) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 from pdspec.api.admission import Admission, Ticket
 from pdspec.api.fields import MAX_PROMPTS, RequestFields
 from pdspec.api.generation import PromptSpec, ServedModel
+from pdspec.api.images.layouts import Layouts
+from pdspec.api.images.loader import ImageLoader
 from pdspec.api.live_request import LiveRequest, Traffic
 from pdspec.api.origin import Origin
 from pdspec.balancer.lifecycle import Dispatcher
@@ -28,7 +30,8 @@ class Frontend:
         self.dispatcher = dispatcher
         self.traffic = Traffic()
         self._closing = False
-        self._admission = Admission(dispatcher.config.max_waiting)
+        self._admission = Admission(dispatcher.config.max_waiting, dispatcher.config.max_held_image_bytes)
+        self._layouts = Layouts(dispatcher)
         self._seeds = random.Random(random_seed)
         self._loading = asyncio.Lock()
         dispatcher.metrics.waiting.set_function(lambda: self.waiting)
@@ -55,7 +58,7 @@ class Frontend:
         """
         with self._admit(origin, num_choices) as ticket:
             while True:
-                model = await self.choose_model(body.model)
+                model = await self.choose_model(body.model, ticket)
                 own_specs = specs if isinstance(specs, list) else await specs(model)
                 prompts = await model.prepare(own_specs)
                 # That can take seconds, and a draining worker waits only for requests that it has been sent.
@@ -97,8 +100,9 @@ class Frontend:
             self.dispatcher.metrics.choices.labels("rejected").inc()
             raise
 
-    async def choose_model(self, name: str | None) -> ServedModel:
+    async def choose_model(self, name: str | None, ticket: Ticket | None = None) -> ServedModel:
         group = self.dispatcher.choose_group(name)
         async with self._loading:
             tokenizer = await asyncio.to_thread(_tokenizer_for, group.text)
-        return ServedModel(group, name, tokenizer, self._seeds)
+        images = ImageLoader(self._layouts, group, tokenizer, self.dispatcher.config.image_hosts, ticket)
+        return ServedModel(group, name, tokenizer, images, self._seeds)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from pdspec.api import grammars
 from pdspec.api.fields import SamplingFields
-from pdspec.api.prompts import Prompt, tokenise
+from pdspec.api.images.loader import ImageLoader
+from pdspec.api.prompts import COUNTED_CONTEXTS, Prompt, tokenise, tokenise_to_count
 from pdspec.balancer.registry import Group
 from pdspec.core.errors import ContextLengthError, RequestError
 from pdspec.core.request import Request, Sampling
@@ -49,13 +50,16 @@ class PromptSpec(NamedTuple):
 class ServedModel:
     """One model, as one request sees it. Once a request has gone to a worker, it keeps its model."""
 
-    def __init__(self, group: Group, name: str | None, tokenizer: Tokenizer, seeds: random.Random) -> None:
+    def __init__(
+        self, group: Group, name: str | None, tokenizer: Tokenizer, images: ImageLoader, seeds: random.Random
+    ) -> None:
         info = group.decode[0].info
         self.key = group.model
         # Workers may serve one model under several names.
         names = [client.info.model_name for client in group.decode]
         self.name = name if name in names else info.model_name
         self.tokenizer = tokenizer
+        self.images = images
         self.max_len = group.max_len
         self._vocab_size = info.vocab_size
         self._seeds = seeds
@@ -70,9 +74,17 @@ class ServedModel:
             prompts.append(await self._choices(spec))
         return prompts
 
+    async def tokens_to_count(self, prompt: Prompt, salt: str) -> list[int]:
+        """Also of a prompt that has outgrown the context."""
+        tokens = await tokenise_to_count(prompt, self.tokenizer, self.max_len)
+        if prompt.images:
+            tokens, _ = await self.images.expand(prompt, tokens, salt, COUNTED_CONTEXTS * self.max_len)
+        return tokens
+
     async def _choices(self, spec: PromptSpec) -> list[Detokenizer]:
         prompt, fields, options = spec
         tokens = await tokenise(prompt, self.tokenizer, self.max_len)
+        tokens, images = await self.images.expand(prompt, tokens, options.cache_salt, self.max_len)
         max_new_tokens = self._max_new_tokens(options.max_tokens, len(tokens), prompt.field)
         self._check_ids(tokens, prompt.field)
         sampling = self._sampling(fields, options, max_new_tokens)
@@ -85,6 +97,7 @@ class ServedModel:
             cache_salt=options.cache_salt,
             parallel_samples_id=secrets.token_hex(8) if fields.n > 1 else "",
             generation_prompt_len=generation_prompt_len(self.tokenizer),
+            images=images,
         )
         text_options = TextOptions(
             stops=fields.stop_strings(),

@@ -15,6 +15,7 @@ from pdspec.api.large_json import MAX_VALUES, LargeDecoder
 from pdspec.api.prompts import COUNTED_CONTEXTS
 from pdspec.api.threads import HUGE, body_size, huge_thread_free, run_for_body
 from pdspec.core.errors import ContextLengthError, OverloadedError, RequestError
+from pdspec.core.images import MAX_REQUEST_BYTES
 
 MAX_BODY_BYTES = 16 << 20
 
@@ -34,20 +35,22 @@ async def parse(request: Request, kind: type[Parsed]) -> Parsed:
 class BodyReader:
     """One for each server. It bounds the memory that bodies take together."""
 
-    def __init__(self, longest_context: Callable[[], int | None]) -> None:
+    def __init__(self, longest_context: Callable[[], int | None], takes_images: Callable[[], bool]) -> None:
+        self._takes_images = takes_images
         self._longest_context = longest_context  # None until a worker has joined
         self._held_bytes = 0
         self._chunk_turn = asyncio.Lock()
         self._huge_turn = asyncio.Lock()
 
     async def read(self, request: Request, kind: type[Parsed]) -> Parsed:
-        _check_size(int(request.headers.get("content-length", 0)))
+        limit = MAX_REQUEST_BYTES if self._takes_images() else MAX_BODY_BYTES
+        _check_size(int(request.headers.get("content-length", 0)), limit)
         raw = bytearray()
         held = 0
         try:
             async for chunk in request.stream():
                 raw += chunk
-                _check_size(len(raw))
+                _check_size(len(raw), limit)
                 # Bytes count as they come, so a client that promises many and sends few holds no room.
                 if len(raw) > _LARGE_BODY_BYTES:
                     self._hold(len(raw) - held)
@@ -98,9 +101,9 @@ def documented(kind: type[Body]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise RequestError("body", f"is over the limit of {MAX_BODY_BYTES} bytes")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError("body", f"is over the limit of {limit} bytes")
 
 
 def _parse_large(raw: bytearray, kind: type[Parsed], context: int | None) -> Parsed:

@@ -6,6 +6,7 @@ from typing import Any
 from pdspec.api.fields import MAX_PROMPTS
 from pdspec.api.threads import run_by_size
 from pdspec.core.errors import ContextLengthError, RequestError
+from pdspec.text.images import ImageSource
 from pdspec.text.tokenizer import Tokenizer
 
 # The routes that only count or convert tokens take this many times the context length.
@@ -21,6 +22,7 @@ class Prompt:
     content: str | list[int]
     field: str  # its name in the request
     chat: bool = False
+    images: tuple[ImageSource, ...] = ()  # `content` has a placeholder for each
 
 
 def split_prompts(given: GivenPrompts, field: str) -> list[Prompt]:

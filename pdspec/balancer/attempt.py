@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 from pdspec.balancer.worker_client import WorkerClient
 from pdspec.core import messages as m
 from pdspec.core.errors import GenerationError, OverloadedError, RequestError, UnavailableError
+from pdspec.core.request import Request
 
 Expected = TypeVar("Expected", bound=m.Event)
 
@@ -30,7 +31,9 @@ class QueueFullError(OverloadedError):
 class Attempt:
     """However it ends, each worker is told to forget the id, and so to let go of all that it holds for it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, request: Request | None = None) -> None:
+        """Any worker that asks is sent the file of an image in `request`."""
+        self._request = request
         self.id = f"{name}#{secrets.token_hex(4)}"
         self._inbox: asyncio.Queue[tuple[WorkerClient, m.Event | None]] = asyncio.Queue()
         self._on_tokens: Callable[[m.Tokens], bool] | None = None
@@ -86,6 +89,9 @@ class Attempt:
                 # It is this request's, and must not end the session with the worker.
                 self._failure = error
             event = _DECLINED
+        elif self._request and isinstance(event, m.ImageWanted):
+            client.send(event.answer(self._request))
+            return
         self._on_tokens = None  # so that what follows waits its turn
         self._inbox.put_nowait((client, event))
 

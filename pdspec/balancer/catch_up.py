@@ -26,14 +26,17 @@ class CatchUp:
         if prefill.load or prefill.prefixes.cached_share(keys) >= _MIN_CACHED_SHARE:
             return
         prefill.prefixes.add(keys)
-        prompt = Request(request.tokens, len(request.tokens), Sampling(max_new_tokens=1), cache_salt=request.cache_salt)
+        sampling = Sampling(max_new_tokens=1)
+        prompt = Request(
+            request.tokens, len(request.tokens), sampling, cache_salt=request.cache_salt, images=request.images
+        )
         task = asyncio.create_task(_compute(prompt, prefill))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
 
 async def _compute(prompt: Request, prefill: WorkerClient) -> None:
-    with contextlib.suppress(PdspecError), Attempt("catch-up") as attempt:
+    with contextlib.suppress(PdspecError), Attempt("catch-up", prompt) as attempt:
         attempt.join(prefill, load=1)
         prefill.send(m.Prefill(attempt.id, prompt))
         await attempt.expect(m.Tokens)

@@ -3,18 +3,20 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 
 from pdspec.balancer.attempt import Attempt, QueueFullError, WorkerLostError
 from pdspec.balancer.catch_up import CatchUp
 from pdspec.balancer.kv_transfer import transfer_kv
 from pdspec.balancer.metrics import Metrics
-from pdspec.balancer.placement import POLICIES
+from pdspec.balancer.placement import POLICIES, not_overloaded
 from pdspec.balancer.registry import Group, ModelKey, Registry
 from pdspec.balancer.request_state import RequestState, Stage
 from pdspec.balancer.worker_client import WorkerClient
 from pdspec.core import messages as m
 from pdspec.core.config import BalancerConfig
-from pdspec.core.errors import OverloadedError, RequestError, UnavailableError
+from pdspec.core.errors import ImageError, OverloadedError, RequestError, UnavailableError
+from pdspec.core.images import ImageFile
 from pdspec.core.request import Request
 from pdspec.core.worker import COLOCATED, DRAINING
 
@@ -59,6 +61,28 @@ class Dispatcher:
         finally:
             state.end()
 
+    async def preprocess(self, model: ModelKey, key: str, file: ImageFile, neighbours: Sequence[str]) -> m.Preprocessed:
+        """On the worker that is likeliest to compute the prompt, whose images have the keys `neighbours`."""
+
+        def cost(client: WorkerClient) -> tuple[int, int]:
+            return -sum(each in client.prefixes.images for each in neighbours), client.load
+
+        deaths = 0
+        while True:
+            group = await self._await_group(model)
+            prefill = [client for decode in group.decode for client in self.registry.pairs.partners(decode)]
+            client = min(not_overloaded(prefill or group.decode), key=cost)
+            client.prefixes.add_images([key])
+            try:
+                with Attempt("image") as attempt:
+                    attempt.join(client, load=1)
+                    client.send(m.Preprocess(attempt.id, key, file))
+                    return await attempt.expect(m.Preprocessed)
+            except RequestError as error:
+                raise ImageError(error.problem) from None
+            except WorkerLostError as error:
+                deaths = self._count_death(deaths, error)
+
     async def _attempt_until_done(self, model: ModelKey, state: RequestState) -> None:
         deaths = 0
         full: set[WorkerClient] = set()  # the workers that have refused it since it last waited for room
@@ -66,7 +90,7 @@ class Dispatcher:
         while True:
             group = await self._await_group(model)
             try:
-                with Attempt(state.id) as attempt:
+                with Attempt(state.id, state.request) as attempt:
                     await self._attempt(group, state, attempt, full)
                 return
             except _NoPrefillError:
@@ -80,16 +104,19 @@ class Dispatcher:
                     raise OverloadedError(refusal) from None
                 full.clear()
             except WorkerLostError as error:
-                if error.client.state != DRAINING:
-                    deaths += 1
-                if deaths > self.config.max_retries:
-                    # It may be this very request that kills them.
-                    problem = f"{error}; {deaths} have now died under this request"
-                    raise UnavailableError(problem) from error
+                deaths = self._count_death(deaths, error)
                 log.warning("Request %s moves on, as %s while it was %s", state.id, error, state.stage)
                 self.metrics.failovers.labels(state.stage).inc()
                 state.failovers += 1
                 state.enter(Stage.QUEUED)
+
+    def _count_death(self, deaths: int, error: WorkerLostError) -> int:
+        """Gives up after a few, as it may be this very request that kills them."""
+        if error.client.state != DRAINING:
+            deaths += 1
+        if deaths > self.config.max_retries:
+            raise UnavailableError(f"{error}; {deaths} have now died under this request") from error
+        return deaths
 
     async def _await_group(self, model: ModelKey) -> Group:
         registry = self.registry
@@ -106,21 +133,21 @@ class Dispatcher:
         request = state.remainder()
         generate = m.Generate(attempt.id, request)
         holder = state.samples.worker if state.samples else None
-        if holder and holder.usable and holder not in full:
+        if holder and holder.usable and holder not in full and not _may_need_tower(holder, request):
             state.release_next_sample(holder)
             await self._run_on_one(holder, "sibling", state, attempt, generate)
             return
 
         keys = state.prefix_keys()
         candidates = _large_enough(group.decode, request, request.max_len, state)
-        decode = self._decode_policy(self._with_room(candidates, full), keys)
+        decode = self._decode_policy(self._with_room(candidates, full), keys, request.images)
         partners = self._partners(decode, request, state, full)
         if not partners:
             route = "colocated" if decode.info.role == COLOCATED else "no_prefill"
             decode.prefixes.add(keys)
             await self._run_on_one(decode, route, state, attempt, generate)
         elif request.max_len <= len(request.tokens) + 1:  # there will be nothing to decode
-            prefill = self._prefill_policy(partners, keys)
+            prefill = self._prefill_policy(partners, keys, request.images)
             prefill.prefixes.add(keys)
             await self._run_on_one(prefill, "prefill_only", state, attempt, m.Prefill(attempt.id, request))
         else:
@@ -147,7 +174,8 @@ class Dispatcher:
         partners = self._partners(decode, request, state, full)
         if not partners and not self.config.prefill_fallback:
             raise _NoPrefillError
-        if self._is_mostly_cached(num_tokens, reserved.cached_tokens):
+        has_new_image = any(image.end > reserved.cached_tokens for image in request.images)
+        if self._is_mostly_cached(num_tokens, reserved.cached_tokens) and not has_new_image:
             if partners and not state.tokens:
                 self._catch_up.offer(request, keys, partners)
             await self._run_on_one(decode, "cached", state, attempt, m.Compute(attempt.id))
@@ -156,7 +184,7 @@ class Dispatcher:
             await self._run_on_one(decode, "no_prefill", state, attempt, m.Compute(attempt.id))
             return
 
-        prefill = self._prefill_policy(partners, keys)
+        prefill = self._prefill_policy(partners, keys, request.images)
         attempt.join(prefill, num_tokens - prefill.prefixes.cached_tokens(keys))
         prefill.prefixes.add(keys)
         self._begin("split", state, [prefill, decode])
@@ -189,7 +217,10 @@ class Dispatcher:
             await _relay(client, state, attempt)
 
     def _begin(self, route: str, state: RequestState, clients: list[WorkerClient]) -> None:
+        """The first of `clients` computes the prompt."""
         self.metrics.placements.labels(route).inc()
+        if route != "cached":  # there it has the images' pages, and encodes none
+            clients[0].prefixes.add_images(image.key for image in state.request.images)
         state.workers = [client.url for client in clients]
         state.enter(Stage.PREFILLING)
 
@@ -252,6 +283,11 @@ async def _relay(client: WorkerClient, state: RequestState, attempt: Attempt) ->
 
     await attempt.relay(on_tokens)
     client.prefixes.add(state.prefix_keys())
+
+
+def _may_need_tower(holder: WorkerClient, request: Request) -> bool:
+    """A later choice computes the prompt's last page again, which may hold part of an image that prefill encoded."""
+    return bool(request.images) and holder.info.role != COLOCATED
 
 
 def _can_hold(client: WorkerClient, request: Request, num_tokens: int) -> bool:

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from pdspec.balancer.worker_client import WorkerClient
+from pdspec.core.images import Image
 from pdspec.core.worker import PREFILL
 
-# Given the workers, and the request's prefix keys.
-Policy = Callable[[Sequence[WorkerClient], Sequence[int]], WorkerClient]
+# Given the workers, the request's prefix keys, and its images.
+Policy = Callable[[Sequence[WorkerClient], Sequence[int], Sequence[Image]], WorkerClient]
 
 # To decode, a cached token spares a prefill and a transfer, while a token of load only makes steps a little longer.
 _DECODE_CACHE_WEIGHT = 8
@@ -18,20 +19,24 @@ _IMBALANCE = 2
 _SLACK_TOKENS = 4096
 
 
-def _cache_aware() -> Policy:
-    """The least load, counting a cached prefix as load that the request will not bring."""
+def not_overloaded(clients: Sequence[WorkerClient]) -> list[WorkerClient]:
+    """Every prompt may share one system message, and that must not send them all to one worker."""
+    least = min(client.load for client in clients)
+    return [client for client in clients if client.load <= _IMBALANCE * least + _SLACK_TOKENS]
 
-    def cost(client: WorkerClient, keys: Sequence[int]) -> tuple[int, float]:
+
+def _cache_aware() -> Policy:
+    """The least load, counting a cached prefix or image as load that the request will not bring."""
+
+    def cost(client: WorkerClient, keys: Sequence[int], images: Sequence[Image]) -> tuple[int, float]:
         weight = 1 if client.info.role == PREFILL else _DECODE_CACHE_WEIGHT
         saving = weight * client.prefixes.cached_tokens(keys)
+        saving += sum(image.end - image.start for image in images if image.key in client.prefixes.images)
         tie_break = random.random()
         return client.load - saving, tie_break
 
-    def choose(clients: Sequence[WorkerClient], keys: Sequence[int]) -> WorkerClient:
-        # Every prompt may share one system message, and that must not send them all to one worker.
-        least = min(client.load for client in clients)
-        fair = [client for client in clients if client.load <= _IMBALANCE * least + _SLACK_TOKENS]
-        return min(fair, key=lambda client: cost(client, keys))
+    def choose(clients: Sequence[WorkerClient], keys: Sequence[int], images: Sequence[Image]) -> WorkerClient:
+        return min(not_overloaded(clients), key=lambda client: cost(client, keys, images))
 
     return choose
 
@@ -39,7 +44,7 @@ def _cache_aware() -> Policy:
 def _round_robin() -> Policy:
     turns: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
 
-    def choose(clients: Sequence[WorkerClient], keys: Sequence[int]) -> WorkerClient:
+    def choose(clients: Sequence[WorkerClient], keys: Sequence[int], images: Sequence[Image]) -> WorkerClient:
         turn = next(turns[clients[0].info.role])
         return clients[turn % len(clients)]
 
@@ -47,7 +52,7 @@ def _round_robin() -> Policy:
 
 
 def _power_of_two() -> Policy:
-    def choose(clients: Sequence[WorkerClient], keys: Sequence[int]) -> WorkerClient:
+    def choose(clients: Sequence[WorkerClient], keys: Sequence[int], images: Sequence[Image]) -> WorkerClient:
         sampled = random.sample(clients, min(2, len(clients)))
         return min(sampled, key=lambda client: client.load)
 
@@ -55,7 +60,7 @@ def _power_of_two() -> Policy:
 
 
 def _random() -> Policy:
-    return lambda clients, keys: random.choice(clients)
+    return lambda clients, keys, images: random.choice(clients)
 
 
 POLICIES = {

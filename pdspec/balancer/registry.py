@@ -157,6 +157,10 @@ class Registry:
         """By name. A model whose workers are down stays listed, so that no other answers in its place."""
         return {info.model_name: info for _, info in sorted(self._last_served.items())}
 
+    def takes_images(self) -> bool:
+        """Whether any model does."""
+        return any(text.image_placeholder for text in self._texts.values())
+
     def groups(self, name: str | None = None) -> list[Group]:
         """At least one group, or else an error that says what is missing. A name that is not listed means any."""
         named = {info.fingerprint.model for info in self._last_served.values() if info.model_name == name}

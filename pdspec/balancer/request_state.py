@@ -78,10 +78,11 @@ class RequestState:
         """Of the prompt and the tokens generated so far. The choices of a prompt hash it once."""
         prompt = self.request.tokens
         salt = self.request.cache_salt
+        images = self.request.images
         if self.samples and not self._prefix_keys:
-            self.samples.prefix_keys = block_keys(prompt, salt, self.samples.prefix_keys)
+            self.samples.prefix_keys = block_keys(prompt, salt, self.samples.prefix_keys, images)
             self._prefix_keys = self.samples.prefix_keys
-        self._prefix_keys = block_keys(prompt + tuple(self.tokens), salt, self._prefix_keys)
+        self._prefix_keys = block_keys(prompt + tuple(self.tokens), salt, self._prefix_keys, images)
         return self._prefix_keys
 
     async def await_turn(self) -> None:

@@ -7,6 +7,7 @@ process group, nor the exit that ends a hung step. All its memory is freed when 
 import asyncio
 import atexit
 import contextlib
+import dataclasses
 import math
 import os
 import socket
@@ -30,7 +31,13 @@ _STANDARD_ERROR = 2
 _STOP_SECONDS = 10
 _PROGRESS_SECONDS = 0.1
 # A batch has no queue limit and no deadline, and there is no other worker to wait for.
-_BALANCING = BalancerConfig(max_retries=0, failover_seconds=0, max_waiting=sys.maxsize, request_seconds=math.inf)
+_BALANCING = BalancerConfig(
+    max_retries=0,
+    failover_seconds=0,
+    max_waiting=sys.maxsize,
+    request_seconds=math.inf,
+    max_held_image_bytes=sys.maxsize,
+)
 
 
 class BatchRunner:
@@ -40,10 +47,11 @@ class BatchRunner:
     that ends it, and waits only on a plain lock or a SimpleQueue, whose calls are atomic.
     """
 
-    def __init__(self, argv: list[str], random_seed: int | None) -> None:
+    def __init__(self, argv: list[str], random_seed: int | None, image_hosts: tuple[str, ...]) -> None:
         """Returns once the model has loaded. `argv` holds flags of `pdspec serve`."""
         self._pid = os.getpid()
         self._random_seed = random_seed
+        self._balancing = dataclasses.replace(_BALANCING, image_hosts=image_hosts)
         self._loaded: SimpleQueue[Frontend | Exception] = SimpleQueue()
         self._closed = False
         self._session_ended = False
@@ -131,7 +139,7 @@ class BatchRunner:
             client = ChildClient(f"process {self._process.pid}", reader, writer)
             registry = Registry([], Security())
             registry.join(client, await client.await_loaded())
-            frontend = Frontend(Dispatcher(registry, _BALANCING), self._random_seed)
+            frontend = Frontend(Dispatcher(registry, self._balancing), self._random_seed)
         except Exception as error:
             self._loaded.put(error)
         else:

@@ -1,16 +1,22 @@
 """`pdspec chat`: a terminal client that shows speed and acceptance."""
 
+import base64
 import contextlib
 import json
+import shlex
 import sys
 import time
 import urllib.error
 import urllib.request
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from pdspec.core.errors import PdspecError
+from PIL import Image
+
+from pdspec.core.errors import ImageError, PdspecError
+from pdspec.core.pictures import open_picture
 from pdspec.launch.settings import api_key
 
 
@@ -18,21 +24,45 @@ def run(args: Namespace, argv: list[str]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` its line editing)
     opening = [{"role": "system", "content": args.system}] if args.system else []
-    history = list(opening)
-    print(_dim(f"Chatting with {args.url}. /clear forgets the conversation, and Ctrl-D leaves."))
+    history: list[dict[str, Any]] = list(opening)
+    images: list[dict[str, Any]] = []  # for the next message
+    print(_dim(f"Chatting with {args.url}. /image FILE attaches a picture, /clear forgets all, and Ctrl-D leaves."))
     with contextlib.suppress(EOFError):
         while True:
             line = input("> " if sys.stdin.isatty() else "").strip()
+            command, _, argument = line.partition(" ")
             if line == "/clear":
                 history = list(opening)
+                images = []
+            elif command == "/image":
+                images += _attach(argument)
             elif line:
-                messages = [*history, {"role": "user", "content": line}]
+                question = [*images, {"type": "text", "text": line}] if images else line
+                images = []
+                messages = [*history, {"role": "user", "content": question}]
                 content = _print_response(args, messages)
                 if content is not None:
                     history = [*messages, {"role": "assistant", "content": content}]
 
 
-def _print_response(args: Namespace, messages: list[dict[str, str]]) -> str | None:
+def _attach(name: str) -> list[dict[str, Any]]:
+    """The image part for a file, or none after an error. A terminal quotes the name of a file that is dropped on it."""
+    name = name.strip()
+    try:
+        path = Path(name).expanduser()
+        if not path.is_file():
+            path = Path(" ".join(shlex.split(name))).expanduser()
+        data = path.read_bytes()
+        picture = open_picture(data)
+    except (OSError, ValueError, RuntimeError, ImageError) as error:
+        print(f"/image {name}: {error}", file=sys.stderr)
+        return []
+    print(_dim(f"[{path.name}, {picture.width} by {picture.height}, goes with your next message]"))
+    url = f"data:{Image.MIME[picture.format or '']};base64,{base64.b64encode(data).decode()}"
+    return [{"type": "image_url", "image_url": {"url": url}}]
+
+
+def _print_response(args: Namespace, messages: list[dict[str, Any]]) -> str | None:
     """Returns its content, or None after an error."""
     body = {
         "messages": messages,

@@ -226,6 +226,7 @@ def _check_networks(config: EngineConfig) -> None:
     from pdspec.kernels.reference import ReferenceKernels
     from pdspec.loader.checkpoint import open_weights
     from pdspec.runner.sizes import Sizes
+    from pdspec.runner.tower import open_tower
 
     given = config.speculation
     speculation = SpeculationConfig(_local_draft(given.draft), default_draft=_local_draft(given.default_draft))
@@ -233,3 +234,5 @@ def _check_networks(config: EngineConfig) -> None:
     sizes = Sizes.read(dataclasses.replace(config, speculation=speculation, device=device), ReferenceKernels("meta"))
     _check_checkpoint(config.model)
     sizes.checked(open_weights(config.model, sizes.dtype)).forms()
+    if sizes.tower:
+        open_tower(sizes.tower, config, sizes.dtype)

@@ -36,7 +36,8 @@ _THINK_PARSERS = """auto qwen3 qwen3-thinking qwen4 deepseek-r1 deepseek-v3 deep
     gigachat35 gigachat4 glm45 granite_thinking_parser interns1 iquest_q1 kimi_k2 ling3 mimo minimax nanbeige nemotron_3
     poolside_v1 step3 step3p5 step5 xing4_0 deepseek_r1 deepseek_v3 glm47"""
 _MULTIPLIERS = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
-_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?/?")
+_HOST = r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?"
+_ORIGIN = re.compile(rf"([a-z][a-z0-9+.-]*)://{_HOST}/?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -88,6 +89,15 @@ def add_server(parser: Parser, default_port: int) -> None:
     add("--enable-trace", action="store_true", help="implied by --otlp-traces-endpoint")
     add("--random-seed", type=int, help="makes the seeds of unseeded requests repeatable")
     add("--enable-metrics", action="store_true", help="always so")
+    parser.add_argument_group("images by URL").add_argument(
+        "--allowed-media-domains",
+        type=_hosts,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="HOST",
+        help="that images may be fetched from, as in cdn.example.com or minio:9000 (default: none)",
+    )
     add_process(parser)
 
 
@@ -170,6 +180,14 @@ def add_model(parser: Parser, model: str | None) -> None:
     add("--kv-cache-dtype", choices=["auto", "fp8_e4m3", "bfloat16", "bf16"], default="auto", help="(default: --dtype)")
     add("--context-length", type=_tokens, help="(default: the model's)")
     add("--json-model-override-args", type=_json_object, default="", metavar="JSON", help="merged into config.json")
+    add("--language-model-only", "--disable-multimodal", action="store_true", help="load no vision tower")
+    add(
+        "--mm-process-config",
+        type=_image_settings,
+        default="",
+        metavar="JSON",
+        help='merged into the image processor\'s settings, as in {"image": {"max_pixels": 1048576}}',
+    )
     add("--served-model-name")
     add("--chat-template", metavar="FILE", help="a Jinja file")
     add("--tool-call-parser", choices=["auto", *FORMATS], help="(default: from the chat template)")
@@ -329,6 +347,24 @@ def _json_object(text: str) -> str:
     if not is_object:
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
     return text
+
+
+def _image_settings(text: str) -> str:
+    """SGLang has a section for each kind of input. This gives that for images."""
+    sections = json.loads(_json_object(text) or "{}")
+    settings = sections.pop("image", {})
+    if sections or not isinstance(settings, dict):
+        raise argparse.ArgumentTypeError(f'{text!r} must have only "image", and an object there')
+    return json.dumps(settings) if settings else ""
+
+
+def _hosts(text: str) -> list[str]:
+    """One host, or a comma list."""
+    hosts = [name.strip().lower() for name in text.split(",")]
+    for host in hosts:
+        if not re.fullmatch(_HOST, host):
+            raise argparse.ArgumentTypeError(f"{host!r} is not a host, such as cdn.example.com or minio:9000")
+    return hosts
 
 
 def _origins(text: str) -> list[str]:

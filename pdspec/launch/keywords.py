@@ -2,13 +2,17 @@
 
 import json
 from argparse import Namespace
+from pathlib import Path
 from typing import Any, TypeVar
 
+import pybase64
+from PIL import Image
 from pydantic import AliasChoices
 
 from pdspec.api.fields import Body
 from pdspec.api.parsing import validate
 from pdspec.core.errors import ConfigError, RequestError
+from pdspec.core.pictures import encode_picture
 from pdspec.launch.config_file import as_words, expand_config
 from pdspec.launch.flag_groups import PLANNING_FLAGS
 from pdspec.launch.flags import serve_parser
@@ -52,19 +56,27 @@ def _is_for_server(parser: Parser, flag: str) -> bool:
 
 
 def as_json(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields as a server would receive them: tuples and arrays become lists, and keys strings."""
+    """The fields as a server would receive them: tuples and arrays become lists, keys strings, images base64."""
     plain = {}
     for name, value in fields.items():
         if value is None:
             continue
         try:
-            plain[name] = json.loads(json.dumps(value, default=_array_as_list))
+            plain[name] = json.loads(json.dumps(value, default=_as_plain))
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(name, f"cannot be written as JSON: {error}") from None
+        except OSError as error:
+            raise RequestError(name, f"has an image that cannot be read: {error}") from None
     return plain
 
 
-def _array_as_list(value: Any) -> Any:
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, Image.Image):
+        value = encode_picture(value)
+    if isinstance(value, Path):
+        value = value.read_bytes()
+    if isinstance(value, bytes):
+        return pybase64.b64encode_as_string(value)
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()

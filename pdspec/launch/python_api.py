@@ -14,6 +14,7 @@ from pdspec.core.errors import RequestError
 from pdspec.launch.batch import Batch, Start, naming
 from pdspec.launch.batch_runner import BatchRunner
 from pdspec.launch.keywords import as_json, check_known, make_body, parse_flags
+from pdspec.launch.settings import image_hosts
 
 _PROMPT_FIELDS = ("prompt", "text", "input_ids")
 
@@ -32,7 +33,7 @@ class Engine:
         argv, args = parse_flags(flags)
         # Twice what runs at once, so that the worker always has the next request at hand.
         self._at_once = 2 * args.max_running_requests
-        self._runner = BatchRunner(argv, args.random_seed)
+        self._runner = BatchRunner(argv, args.random_seed, image_hosts(args))
         weakref.finalize(self, self._runner.stop)
 
     def __enter__(self) -> Self:
@@ -64,6 +65,8 @@ class Engine:
         is_list = given == [] or is_batch(given)
         prompts = given if is_list else [given]
         own = {name: one_each(fields[name], len(prompts), name) for name in PER_PROMPT_FIELDS if name in fields}
+        if is_list and fields.get("image_data"):
+            own["image_data"] = one_each(fields["image_data"], len(prompts), "image_data")
         bodies = []
         for index, content in enumerate(prompts):
             body = fields | {name: values[index] for name, values in own.items()}

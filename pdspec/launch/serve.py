@@ -99,10 +99,20 @@ def preflight(config: EngineConfig) -> TextAssets:
 
 def load_text(config: EngineConfig) -> TextAssets:
     """Refuses a --chat-template that does not compile, since it would fail every chat request."""
-    text = load_text_assets(config.model, config.tokenizer or config.model, config.chat_template)
+    from pdspec.vision.registry import find_tower  # it imports torch, which is slow
+
+    tower = find_tower(config, hub.read_config(config.model))
+    placeholder = tower.placeholder if tower else ""
+    text = load_text_assets(config.model, config.tokenizer or config.model, config.chat_template, placeholder)
+    if not tower and not config.chat_template:
+        return text
+    tokenizer = Tokenizer(text)
+    if tower:
+        own_id = tokenizer.added_tokens.get(placeholder)
+        tower.require_equal(f"the tokenizer's id for {placeholder}", own_id, "image_token_id", tower.placeholder_id)
     if config.chat_template:
         try:
-            Tokenizer(text).render([{"role": "user", "content": "Hello"}])
+            tokenizer.render([{"role": "user", "content": "Hello"}])
         except RequestError as error:  # a sound template may refuse this one conversation
             if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
                 raise ConfigError(f"--chat-template {config.chat_template}, line {cause.lineno}: {cause}") from error

@@ -15,6 +15,7 @@ from pdspec.core.config import (
     BalancerConfig,
     DeviceConfig,
     EngineConfig,
+    ImageConfig,
     MemoryConfig,
     ModelSource,
     SchedulerConfig,
@@ -102,6 +103,7 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
             encrypted=bool(args.ssl_certfile),
         ),
         cache_dir=str(Path(cache_home, "pdspec")),
+        images=ImageConfig(not args.language_model_only, args.mm_process_config),
     )
 
 
@@ -118,7 +120,12 @@ def balancer_config(args: Namespace) -> BalancerConfig:
         request_seconds=args.request_timeout,
         keep_alive_seconds=args.timeout_keep_alive,
         allowed_origins=tuple(origin for origins in args.allowed_origins for origin in origins),
+        image_hosts=image_hosts(args),
     )
+
+
+def image_hosts(args: Namespace) -> tuple[str, ...]:
+    return tuple(host for hosts in args.allowed_media_domains for host in hosts)
 
 
 def api_key(args: Namespace) -> str | None:

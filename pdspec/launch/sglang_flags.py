@@ -53,7 +53,7 @@ SERVER = SglangFlags(
     idle={
         "it is always so": """enable-cache-report enable-mixed-chunk sleep-on-idle enable-metrics-for-all-schedulers
             disaggregation-decode-enable-radix-cache disaggregation-decode-enable-local-prefill
-            enable-pd-role-switch weight-loader-disable-mmap language-model-only disable-multimodal""",
+            enable-pd-role-switch weight-loader-disable-mmap""",
         "each request's end is always logged, and its text never": """log-requests log-requests-level
             log-requests-format""",
         "there is no log of steps or of HTTP requests": """decode-log-interval log-level-http
@@ -67,6 +67,7 @@ SERVER = SglangFlags(
         "each step's tokens are sent at once": "stream-interval",
         "a worker polls at every step": """scheduler-recv-interval disaggregation-decode-polling-interval
             num-continuous-decode-steps""",
+        "a model with a vision tower takes images unless it is told not to": "enable-multimodal",
         "acceptance is always exact": "speculative-use-rejection-sampling",
         "the prefix cache keeps all that a decode worker has": "disaggregation-decode-radix-cache-prompt-only",
         "a hybrid model's snapshots work with every feature": "mamba-scheduler-strategy mamba-radix-cache-strategy",
@@ -143,9 +144,10 @@ SERVER = SglangFlags(
         ),
         Absent("LoRA", "*lora*", advice="merge the adapter into its base model"),
         Absent(
-            "multimodal input",
-            """enable-multimodal mm-* *-mm-* encoder-* *-to-encoder language-only *-media-* media-url-* asr-*
+            "audio, video, separate encoders or finer settings for images",
+            """mm-[!p]* mm-p[!r]* mm-pre* mm-processor-* *-mm-* encoder-* *-to-encoder language-only media-url-* asr-*
             image-processor-backend enable-token-space-processor enable-precise-embedding-interpolation""",
+            advice="--mm-process-config sets the size of images, and --language-model-only turns them off",
         ),
         Absent(
             "all-to-all backends for experts, such as DeepEP",

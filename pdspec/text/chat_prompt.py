@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pdspec.core.errors import RequestError
-from pdspec.text import history
+from pdspec.text import history, images
 from pdspec.text.conversation import Conversation, Tool, Turn
 from pdspec.text.template_traits import THINKING_SWITCHES, Traits, traits_of
 from pdspec.text.tokenizer import Tokenizer
@@ -60,6 +60,8 @@ def _render_somehow(
         if strict:
             shown = history.alternate(shown)
         messages = [_describe_turn(turn, tool_format.thought_key) for turn in shown]
+        if tokenizer.image_placeholder:
+            return _render_with_images(messages, own_variables, len(conversation.images), tokenizer)
         return tokenizer.render(messages, **own_variables)
 
     traits = traits_of(tokenizer, tool_format.is_written_by(tokenizer.template_source))
@@ -70,6 +72,17 @@ def _render_somehow(
             with contextlib.suppress(RequestError):
                 return attempt(fewer, strict=True)
         raise
+
+
+def _render_with_images(
+    messages: list[dict[str, Any]], variables: dict[str, Any], num_images: int, tokenizer: Tokenizer
+) -> str:
+    placeholder = tokenizer.image_placeholder
+    messages, variables = images.as_plain_text([messages, variables], placeholder)
+    text = tokenizer.render(messages, **variables)
+    if (shown := text.count(placeholder)) != num_images:
+        raise RequestError("messages", f"have {num_images} images, and the chat template shows {shown}")
+    return text
 
 
 def _variables(conversation: Conversation) -> dict[str, Any]:
@@ -85,7 +98,7 @@ def _variables(conversation: Conversation) -> dict[str, Any]:
 
 
 def _describe_turn(turn: Turn, thought_key: str) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": turn.role, "content": turn.content}
+    message: dict[str, Any] = {"role": turn.role, "content": images.for_template(turn.content)}
     optional = {"name": turn.name, thought_key: turn.reasoning, "tool_call_id": turn.call_id}
     message |= {key: value for key, value in optional.items() if value is not None}
     if turn.calls:

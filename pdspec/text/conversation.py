@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from pdspec.text.images import ImageSource
+
 Role = Literal["system", "user", "assistant", "tool"]
 
 # The one parameter of a custom tool, whose input is free text.
@@ -24,6 +26,7 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
     call_id: str | None = None  # of the call that a tool's turn answers
     name: str | None = None
+    images: tuple[ImageSource, ...] = ()  # `content` marks their places; see images.join_parts
 
 
 class Syntax(NamedTuple):
@@ -88,6 +91,10 @@ class Conversation:
     continue_final_turn: bool = False
     template_variables: dict[str, Any] = field(default_factory=dict)
     field: str = "messages"  # what the request calls its turns
+
+    @property
+    def images(self) -> tuple[ImageSource, ...]:
+        return tuple(image for turn in self.turns for image in turn.images)
 
 
 def assistant_turn(turns: list[Turn]) -> Turn:

@@ -1,8 +1,10 @@
 """A model's text: chat template, tokenising, and the bytes of each token."""
 
 import datetime
+import functools
 import json
 import re
+import secrets
 from typing import Any, NoReturn
 
 import jinja2
@@ -25,6 +27,9 @@ _TEMPLATE_DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents":
 # A text with no more bytes for each token allowed is tokenised at once, as most prompts then need only one pass.
 _UNCHECKED_BYTES_PER_TOKEN = 4
 
+# In a text, it adds no token, and no token spans it. No client knows it.
+TOKEN_BREAK = secrets.token_hex(16)
+
 
 class Tokenizer:
     def __init__(self, assets: TextAssets) -> None:
@@ -36,6 +41,7 @@ class Tokenizer:
         self.added_tokens = {token.content: id for id, token in added.items()}
         self.template_source = assets.chat_template
         self.tool_format = assets.tool_format
+        self.image_placeholder = assets.image_placeholder
         self.has_template = bool(assets.chat_template)
         self._template: jinja2.Template | None = None
         self._variables = json.loads(assets.special_tokens_json)
@@ -45,8 +51,12 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form lets go of the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        first, *later = text.split(TOKEN_BREAK) if self.image_placeholder else [text]
+        (encoding,) = self._tokenizer.encode_batch_fast([first], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
+        if later:
+            for encoding in self._tokenizer.encode_batch_fast(later, add_special_tokens=False):
+                ids += encoding.ids
         return ids
 
     def encode_within(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
@@ -57,6 +67,8 @@ class Tokenizer:
 
     def is_far_over(self, text: str, limit: int) -> bool:
         """True only of a text with over `limit` tokens, and far cheaper than tokenising it."""
+        if self.image_placeholder:
+            text = text.replace(TOKEN_BREAK, "")
         unchecked_bytes = _UNCHECKED_BYTES_PER_TOKEN * limit
         is_short = len(text) <= unchecked_bytes and len(text.encode()) <= unchecked_bytes
         return not is_short and self._lengths.exceeds(text, limit)
@@ -75,11 +87,9 @@ class Tokenizer:
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         if not self.has_template:
             raise RequestError("messages", "the model has no chat template; start its workers with --chat-template")
-        try:
-            self._template = self._template or _compile(self.template_source)
-            return self._template.render(_TEMPLATE_DEFAULTS | self._variables | variables, messages=messages)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError("messages", f"the chat template refused them: {error}") from error
+        if self.image_placeholder and self._needs_parts:
+            messages = list(map(_with_parts, messages))
+        return self._render(messages, variables)
 
     def piece(self, token: int, opening: bool = False) -> bytes:
         """What a token adds to a text. Some tokenizers drop its leading space where it is `opening` the text."""
@@ -96,6 +106,21 @@ class Tokenizer:
     def spelling(self, token: int) -> str:
         return self.piece(token).decode(errors="replace")
 
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Some multimodal models' templates show nothing of a content that is a string."""
+        try:
+            return "QUESTION" not in self._render([{"role": "user", "content": "QUESTION"}], {})
+        except RequestError:
+            return True
+
+    def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        try:
+            self._template = self._template or _compile(self.template_source)
+            return self._template.render(_TEMPLATE_DEFAULTS | self._variables | variables, messages=messages)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError("messages", f"the chat template refused them: {error}") from error
+
     def _decode(self, before: list[int], token: int) -> bytes:
         prefix = self._tokenizer.decode(before, skip_special_tokens=False)
         text = self._tokenizer.decode([*before, token], skip_special_tokens=False)
@@ -106,6 +131,12 @@ class Tokenizer:
             if all(character in _BYTE_OF_CHARACTER for character in spelling):
                 return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
         return str(text[len(prefix) :]).encode()
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(message["content"], str):
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+    return message
 
 
 def _compile(source: str) -> jinja2.Template:

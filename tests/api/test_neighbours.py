@@ -137,8 +137,8 @@ def test_the_choices_of_a_prompt_hash_it_once(server, monkeypatch):
     block_keys = request_state.block_keys
     hashed = []
 
-    def counted(tokens, salt, prefix_keys):
-        keys = block_keys(tokens, salt, prefix_keys)
+    def counted(tokens, salt, prefix_keys, images):
+        keys = block_keys(tokens, salt, prefix_keys, images)
         assert keys == block_keys(tokens, salt)
         hashed.append(len(keys) - len(prefix_keys))
         return keys

@@ -227,7 +227,7 @@ def test_large_bodies_are_read_one_chunk_to_a_pass_of_the_event_loop():
 
     async def read_six():
         nonlocal passes
-        reader = parsing.BodyReader(lambda: CONTEXT)
+        reader = parsing.BodyReader(lambda: CONTEXT, lambda: False)
         reads = asyncio.gather(*(reader.read(SimpleNamespace(headers={}, stream=stream), Body) for _ in range(6)))
         while not reads.done():
             passes += 1

@@ -121,7 +121,7 @@ BAD = [
     (
         "/v1/chat/completions",
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-        "messages.0.content.0.type",
+        "messages.0.content.0.image_url",
     ),
     ("/v1/chat/completions", CHAT | {"top_logprobs": 10**9}, "top_logprobs"),
     ("/abort_request", {}, "rid"),

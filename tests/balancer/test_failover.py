@@ -76,7 +76,7 @@ def test_at_every_stage_with_a_grammar_penalties_logprobs_and_choices(tiny, tiny
     counts = (2, 1) if (stage, role) == ("transferring", "prefill") else (2, 2)
     with split(tiny, f"{fixed_tree(tiny_draft)} --chunked-prefill-size 32", counts=counts) as cluster:
 
-        def last_worker(clients, keys):
+        def last_worker(clients, keys, images):
             return max(clients, key=lambda client: cluster.urls.index(client.url))
 
         dispatcher = cluster.frontend.dispatcher

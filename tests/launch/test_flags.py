@@ -186,7 +186,7 @@ def test_each_role_follows_its_own_policy(tiny, monkeypatch):
     asked = set()
 
     def spy(name):
-        def choose(clients, keys):
+        def choose(clients, keys, images):
             asked.add((name, clients[0].info.role))
             return clients[0]
 

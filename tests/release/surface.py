@@ -114,7 +114,7 @@ def _request_fields(schema):
         for name, field in node.get("properties", {}).items():
             yield f"{path}.{name}"
             yield from walk(field, f"{path}.{name}")
-        for option in node.get("anyOf", []):
+        for option in [*node.get("anyOf", []), *node.get("oneOf", [])]:
             yield from walk(option, path)
         if "items" in node:
             yield from walk(node["items"], path)

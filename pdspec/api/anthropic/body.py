@@ -96,8 +96,8 @@ class MessagesBody(ConversationFields):
         if not isinstance(system, str):
             system = "\n".join(block.text for block in system if not block.text.startswith(_BILLING_BLOCK))
         turns = [Turn("system", system)] if system else []
-        for message in self.messages:
-            message.add_to(turns)
+        for index, message in enumerate(self.messages):
+            message.add_to(turns, f"messages.{index}")
         final = turns[-1]
         if final == Turn("assistant") and len(turns) > 1:  # there is nothing to continue
             turns.pop()

@@ -6,11 +6,22 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from pdspec.api.conversation import MAX_TOOLS, MAX_TURNS, CallId, ConversationFields, ToolMode, ToolName, check_size
+from pdspec.api.conversation import (
+    MAX_TOOLS,
+    MAX_TURNS,
+    CallId,
+    ConversationFields,
+    ImageDetail,
+    ToolMode,
+    ToolName,
+    check_size,
+)
 from pdspec.api.fields import Body, Count, JsonObject, Name, SamplingFields, Text, TopLogprobs
 from pdspec.api.openai.fields import OpenAiFields
+from pdspec.api.unions import ByType
 from pdspec.core.errors import RequestError
 from pdspec.text.conversation import Call, Conversation, Role, Thinking, Tool, ToolChoice, Turn
+from pdspec.text.images import ImageSource, join_parts
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -54,6 +65,24 @@ class TextPart(Body):
     text: Text = Field(default="", validation_alias=AliasChoices("text", "refusal", "thinking", "reasoning"))
 
 
+class ImageUrl(Body):
+    url: str
+    detail: ImageDetail = "auto"
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+    def source(self, field: str) -> ImageSource:
+        if isinstance(self.image_url, str):
+            return ImageSource(field, self.image_url)
+        return ImageSource(field, self.image_url.url, self.image_url.detail == "low")
+
+
+_Parts = Annotated[list[Annotated[TextPart | ImagePart, ByType()]], Field(max_length=MAX_TURNS, fail_fast=True)]
+
+
 class Invocation(Body):
     name: Name
     arguments: Text | JsonObject = "{}"
@@ -66,7 +95,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Text | Annotated[list[TextPart], Field(max_length=MAX_TURNS, fail_fast=True)] | JsonObject = ""
+    content: Text | _Parts | JsonObject = ""
     name: Name | None = None
     reasoning_content: Text | None = None
     reasoning: Text | JsonObject | None = None  # as vLLM and OpenRouter name it
@@ -81,20 +110,26 @@ class Message(Body):
             raise ValueError("only a tool's content can be an object")
         return self
 
-    def turn(self) -> Turn:
+    def turn(self, field: str) -> Turn:
         reasoning = self.reasoning_content
         if reasoning is None and isinstance(self.reasoning, str):
             reasoning = self.reasoning
         content = self.content
+        images: tuple[ImageSource, ...] = ()
         if isinstance(content, dict):
             content = json.dumps(content, ensure_ascii=False)
         elif isinstance(content, list):
-            reasoning = "".join(part.text for part in content if part.type in _THOUGHT_PARTS) or reasoning
-            content = "\n".join(part.text for part in content if part.type not in _THOUGHT_PARTS)
+            thoughts = [part.text for part in content if isinstance(part, TextPart) and part.type in _THOUGHT_PARTS]
+            reasoning = "".join(thoughts) or reasoning
+            content, images = join_parts(
+                part.source(f"{field}.content.{index}") if isinstance(part, ImagePart) else part.text
+                for index, part in enumerate(content)
+                if part.type not in _THOUGHT_PARTS
+            )
         calls = [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         if self.function_call and not calls:
             calls = [Call("", self.function_call.name, self.function_call.arguments)]
-        return Turn(_ROLES[self.role], content or self.refusal, reasoning, calls, self.tool_call_id, self.name)
+        return Turn(_ROLES[self.role], content or self.refusal, reasoning, calls, self.tool_call_id, self.name, images)
 
 
 class ChatBody(OpenAiFields, ConversationFields):
@@ -114,6 +149,7 @@ class ChatBody(OpenAiFields, ConversationFields):
         "functions": (),
         "echo": (False,),
         "audio": (),
+        "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
         "web_search_options": (),
         "chat_template": (),
@@ -127,7 +163,7 @@ class ChatBody(OpenAiFields, ConversationFields):
         functions = [tool.function for tool in self.tools]
         check_size(functions)
         return Conversation(
-            turns=[message.turn() for message in self.messages],
+            turns=[message.turn(f"messages.{index}") for index, message in enumerate(self.messages)],
             tools=[function.tool() for function in functions],
             tool_choice=self._tool_choice(),
             thinking=replace(Thinking.from_effort(self.reasoning_effort), separate=self.separate_reasoning),

@@ -12,7 +12,7 @@ from pdspec.api.fields import Body, Name, Text, Texts, TokenBatch, TokenIds
 from pdspec.api.frontend import Frontend
 from pdspec.api.openai.chat_body import ChatBody, Message
 from pdspec.api.parsing import documented, parse
-from pdspec.api.prompts import COUNTED_CONTEXTS, is_batch, split_prompts, tokenise_to_count
+from pdspec.api.prompts import COUNTED_CONTEXTS, is_batch, split_prompts
 from pdspec.api.threads import run_for_body
 from pdspec.core.errors import RequestError
 from pdspec.text.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ def tokenize_routes(frontend: Frontend) -> APIRouter:
         for prompt in prompts:
             if body.add_special_tokens is not None:
                 prompt = replace(prompt, chat=not body.add_special_tokens)
-            batch.append(await tokenise_to_count(prompt, model.tokenizer, model.max_len))
+            batch.append(await model.tokens_to_count(prompt, body.salt))
             _check_total(batch, prompt.field, model.max_len)
         content = await run_for_body(_tokens_json, body, batch, model.tokenizer, model.max_len)
         return Response(content, media_type="application/json")

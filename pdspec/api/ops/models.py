@@ -50,7 +50,7 @@ def model_routes(registry: Registry, is_balancer: bool) -> APIRouter:
             return _not_found(name)
         info = by_name[name]
         paths = {"model_path": info.model_path, "tokenizer_path": info.tokenizer_path}
-        return JSONResponse(paths | {"is_generation": True})
+        return JSONResponse(paths | {"is_generation": True, "has_image_understanding": info.takes_images})
 
     return router
 

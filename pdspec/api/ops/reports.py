@@ -29,6 +29,8 @@ _STATS_FIELDS = (
     "cost_error",
     "recomputed_tokens",
     "kernel_fallbacks",
+    "encoded_images",
+    "encode_seconds",
 )
 
 
@@ -82,6 +84,7 @@ def worker_report(client: WorkerClient, stats: WorkerStats) -> dict[str, Any]:
         "model_path": info.model_path,
         "tokenizer_path": info.tokenizer_path,
         "served_model_name": info.model_name,
+        "has_image_understanding": info.takes_images,
         "context_length": info.context_length,
         "max_total_num_tokens": info.pool_tokens,
         "fingerprint": dataclasses.asdict(info.fingerprint),

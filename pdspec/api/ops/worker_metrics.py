@@ -32,6 +32,8 @@ _COUNTERS = {
     "handoff_bytes": "Bytes read from prefill workers",
     "handoff_seconds": "Time spent reading them",
     "handoff_failures": "KV transfers whose prompt was computed again here",
+    "encoded_images": "Images that the vision tower has encoded",
+    "encode_seconds": "Time spent encoding them",
 }
 _ACCEPTANCE = {
     "reached": "Steps that verified a draft token at this depth, with all before it accepted",

@@ -1,7 +1,8 @@
 """The bodies of SGLang's routes."""
 
 import uuid
-from typing import Annotated, ClassVar, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import Field
 
@@ -22,6 +23,7 @@ from pdspec.api.fields import (
 from pdspec.api.generation import PromptSpec, RequestOptions
 from pdspec.api.prompts import GivenPrompts, is_batch, split_prompts
 from pdspec.core.errors import RequestError
+from pdspec.text.images import ImageSource
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -49,6 +51,7 @@ class SamplingParams(SamplingFields):
 class GenerateBody(RequestFields):
     text: Text | Texts | None = None
     input_ids: TokenIds | TokenBatch | None = None
+    image_data: str | _Each[str | _Each[str] | None] | None = None
     sampling_params: SamplingParams | _Each[SamplingParams] = SamplingParams()
     rid: Name | _Each[Name] | None = None
     return_logprob: bool | _Each[bool] = False
@@ -63,7 +66,6 @@ class GenerateBody(RequestFields):
         "return_hidden_states": (False,),
         "token_ids_logprob": (),
         "input_embeds": (),
-        "image_data": (),
         "audio_data": (),
         "video_data": (),
         "lora_path": (),
@@ -89,6 +91,7 @@ class GenerateBody(RequestFields):
         starts = one_each(self.logprob_start_len, count, "logprob_start_len")
         top_logprobs = one_each(self.top_logprobs_num, count, "top_logprobs_num")
         salts = self._salts(count)
+        images = self._images(count)
 
         specs = []
         for index, params in enumerate(all_params):
@@ -100,7 +103,7 @@ class GenerateBody(RequestFields):
                 # The token at the start is listed, but with no logprob.
                 echo_from=starts[index] + 1 if wants_logprobs[index] else 0,
             )
-            specs.append(PromptSpec(prompts[index], params, options))
+            specs.append(PromptSpec(replace(prompts[index], images=images[index]), params, options))
         return specs
 
     def prompt_ids(self, count: int, request_id: str) -> list[str]:
@@ -109,6 +112,14 @@ class GenerateBody(RequestFields):
         if self.is_batch:
             return [uuid.uuid4().hex for _ in range(count)]
         return [request_id]
+
+    def _images(self, count: int) -> list[tuple[ImageSource, ...]]:
+        """A batch has an entry for each prompt, or one image for all."""
+        given = self.image_data
+        if self.is_batch and isinstance(given, list) and given:
+            entries: list[Any] = one_each(given, count, "image_data")
+            return [_sources(entry, f"image_data.{index}") for index, entry in enumerate(entries)]
+        return [_sources(given, "image_data")] * count
 
     def _salts(self, count: int) -> list[str]:
         cache_salts = one_each(self.cache_salt, count, "cache_salt")
@@ -128,6 +139,12 @@ class GenerateBody(RequestFields):
 class AbortBody(Body):
     rid: Name | None = None
     abort_all: bool = False
+
+
+def _sources(given: str | list[Any] | None, field: str) -> tuple[ImageSource, ...]:
+    if isinstance(given, list):
+        return tuple(source for index, each in enumerate(given) for source in _sources(each, f"{field}.{index}"))
+    return (ImageSource(field, given),) if given else ()
 
 
 def one_each(given: Value | list[Value], count: int, field: str) -> list[Value]:

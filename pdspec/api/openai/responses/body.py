@@ -119,8 +119,8 @@ class ResponsesBody(ConversationFields):
         if isinstance(self.input, str):
             turns.append(Turn("user", self.input))
         else:
-            for item in self.input:
-                item.add_to(turns)
+            for index, item in enumerate(self.input):
+                item.add_to(turns, f"input.{index}")
         if not turns:
             raise RequestError("input", "is empty")
         verbosity = self.text.verbosity
