@@ -19,9 +19,10 @@ from pdspec.core.config import (
     TreeShape,
 )
 from pdspec.core.request import Request, Sampling
-from tests.support import blocks, formats, heads, mtp, networks
+from tests.support import blocks, formats, heads, mtp, networks, vision
 from tests.support.checkpoints import random_model, save
 from tests.support.client import random_prompt
+from tests.support.pictures import noise
 
 # Nothing here fills a vector register or a tile, and two ranks share the heads and the MLP unevenly.
 SIZES = {
@@ -64,6 +65,14 @@ def eagle3(case, folder):
     return heads.save_head(folder, config, tensors)
 
 
+def mrope_eagle3(case, folder):
+    """As SpecForge writes one for Qwen2.5-VL."""
+    rope = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    config = HEAD_LAYER | rope | {"eagle_aux_hidden_state_layer_ids": [0, 2, 4]}
+    tensors = heads.random_tensors(HEAD_LAYER, "midlayer", True, (), None, SIZES["hidden_size"])
+    return heads.save_head(folder, config, tensors)
+
+
 def block(layout, layers=(), **options):
     """A random block drafter. It is accepted as a random head is."""
 
@@ -87,6 +96,7 @@ class Case:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     renamed: str | None = None  # the model_type of a family that transformers knows under another
+    tower: str | None = None  # the model_type of the multimodal family that has this one as its language model
 
     @property
     def has_experts(self):
@@ -237,6 +247,16 @@ HYBRID_CASES = {
     "qwen3.5-awq": Case("qwen3_5_text", HYBRID | formats.SIZES | HYBRID_BLOCKS, OWN_MTP, formats.writer("awq")),
 }
 
+ROOMY = {"max_position_embeddings": 512}  # Idefics3 spells its tiles' names a byte at a time here
+VISION_CASES = {
+    "idefics3": Case("llama", ROOMY | {"num_hidden_layers": 2}, eagle, tower="idefics3"),
+    "qwen2.5-vl": Case("qwen2", {"num_attention_heads": 3, "num_key_value_heads": 1}, mrope_eagle3, tower="qwen2_5_vl"),
+    "qwen3-vl": Case("qwen3", {"rope_parameters": YARN}, tower="qwen3_vl"),
+    "qwen3-vl-moe": Case("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True}, block("z-lab"), tower="qwen3_vl_moe"),
+    "qwen3-vl-fp8": Case("qwen3", formats.SIZES, write_target=formats.writer("fp8-blocks"), tower="qwen3_vl"),
+    "qwen3.5-vl": Case("qwen3_5_text", HYBRID | {"partial_rotary_factor": 0.5}, OWN_MTP, tower="qwen3_5"),
+}
+
 CASES = {
     "llama": Case("llama", BIASES | {"rope_parameters": LLAMA3}),
     "mistral": Case("mistral", {"sliding_window": 13}, first_layer),
@@ -265,6 +285,7 @@ CASES = {
     **MOE_CASES,
     **QUANTISED_MOE_CASES,
     **HYBRID_CASES,
+    **VISION_CASES,
 }
 
 
@@ -282,6 +303,21 @@ def _requests():
 REQUESTS = _requests()
 
 
+@functools.cache
+def _requests_with_images(folder):
+    """Two have only text. Two others have one picture, and a third has another of that size, after the same tokens."""
+    wide, other, tall, small = noise(20, 12), noise(20, 12, seed=1), noise(8, 28), noise(4, 4)
+    opening = random_prompt(5)
+    prompts = {
+        1: [opening, wide, random_prompt(3)],
+        2: [opening, other, random_prompt(3)],
+        3: [tall, random_prompt(2), small, random_prompt(1), wide, random_prompt(6)],
+        4: [opening, wide, random_prompt(9), tall],
+    }
+    make = vision.Prompts(folder).request
+    return [make(prompts[index], each.sampling) if index in prompts else each for index, each in enumerate(REQUESTS)]
+
+
 @dataclass(frozen=True)
 class Written:
     """A case's checkpoints."""
@@ -291,6 +327,10 @@ class Written:
     target: str
     draft: str
     mtp_oracle: mtp.Oracle | None = None
+
+    @property
+    def requests(self):
+        return _requests_with_images(self.target) if self.case.tower else REQUESTS
 
     @property
     def algorithm(self):
@@ -330,6 +370,15 @@ def write(name, root: Path):
 
 
 def write_case(case, folder: Path):
+    written = _write_text_case(case, folder)
+    if not case.tower:
+        return written
+    oracle = vision.with_tower(written.oracle, case.tower)
+    vision.add_tower(written.target, oracle)
+    return dataclasses.replace(written, oracle=oracle)
+
+
+def _write_text_case(case, folder):
     oracle = case.oracle()
     if case.quantization:
         for parameter in oracle.parameters():

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 
 from pdspec.core import identity
 from pdspec.core.config import ModelSource
+from pdspec.core.request import Sampling
+from pdspec.engine import offline
 from pdspec.kernels.native import NativeKernels
 from pdspec.kernels.quantized import Codes
 from pdspec.kernels.reference import ReferenceKernels
@@ -23,13 +25,16 @@ from pdspec.models.registry import families, parse_config
 from pdspec.quant.registry import formats
 from pdspec.runner.sizes import Sizes
 from pdspec.spec.registry import drafts
+from pdspec.vision.registry import towers
 from tests.conformance import cases
 from tests.conformance.cases import CASES, PAGE_SIZE, REQUESTS, TREE
 from tests.support.client import generate_body, random_prompt
 from tests.support.cluster import fixed_tree, split
 from tests.support.networks import logits_in_chunks
 from tests.support.offline import joined, longest_step, start, steps_of, with_device
+from tests.support.pictures import encoded
 from tests.support.ranks import on_ranks, sharded_engine
+from tests.support.vision import Prompts
 
 TOKENS = random_prompt(100)
 FLOAT32_TOLERANCE = 2e-5  # of the largest logit
@@ -58,20 +63,20 @@ def engine_of(config, check=False):
     return engine
 
 
-def one_by_one(engine):
-    return [steps_of(engine, [request])[0] for request in REQUESTS]
+def one_by_one(engine, requests):
+    return [steps_of(engine, [request])[0] for request in requests]
 
 
 @pytest.fixture(scope="module")
 def expected(written):
     """Each request's tokens: alone, in one chunk, with no cache and no speculation."""
-    return joined(one_by_one(engine_of(written.config(prefix_cache=False))))
+    return joined(one_by_one(engine_of(written.config(prefix_cache=False)), written.requests))
 
 
 @pytest.fixture(scope="module")
 def expected_steps(written):
     """The same under a tree, step by step."""
-    return one_by_one(engine_of(written.config(tree=True, prefix_cache=False), check=True))
+    return one_by_one(engine_of(written.config(tree=True, prefix_cache=False), check=True), written.requests)
 
 
 def test_all_that_is_registered_has_a_case(tmp_path_factory):
@@ -84,10 +89,11 @@ def test_all_that_is_registered_has_a_case(tmp_path_factory):
         written = cases.write(name, tmp_path_factory.getbasetemp())
         sizes = Sizes.read(written.config(tree=True), ReferenceKernels())
         covered |= {type(sizes.model), type(sizes.placements[sizes.model].weight_format), sizes.draft.algorithm}
+        covered.add(type(sizes.tower))
         checked = sizes.checked(open_weights(sizes.config.model, sizes.dtype))
         forms.update(checked.forms())
     algorithms = {algorithm for draft in ours(drafts()) for algorithm in draft.algorithms}
-    assert ours(families().values()) | ours(formats().values()) | algorithms <= covered
+    assert ours(families().values()) | ours(formats().values()) | ours(towers().values()) | algorithms <= covered
     assert {form.codes for form in forms} == set(typing.get_args(Codes))
     assert all(any(getattr(form, part) for form in forms) for part in ("zeros", "row_scales", "reordered"))
 
@@ -112,11 +118,36 @@ def test_logits_match_transformers_on_the_fast_path(written, dtype, tolerance, c
 def test_greedy_tokens_are_transformers(written, expected):
     if written.case.rounds:
         exact = dataclasses.replace(written.config(), dtype="float32", kv_cache_dtype="auto")
-        expected = joined(steps_of(engine_of(exact), REQUESTS))
-    for request, tokens in zip(REQUESTS, expected, strict=True):
-        if not request.sampling.temperature:
+        expected = joined(steps_of(engine_of(exact), written.requests))
+    for request, tokens in zip(written.requests, expected, strict=True):
+        if request.sampling.temperature:
+            continue
+        if request.images:
+            inputs = Prompts(written.target).inputs(request)
+            generated = written.oracle.generate(
+                **inputs, do_sample=False, max_new_tokens=len(tokens), eos_token_id=[-1], pad_token_id=0
+            )
+            assert tuple(generated[0, request.prompt_len :].tolist()) == tokens
+        else:
             logits = written.oracle(torch.tensor([request.tokens + tokens[:-1]])).logits[0]
             assert tuple(logits[-len(tokens) :].argmax(1).tolist()) == tokens
+
+
+@pytest.mark.parametrize("name", cases.VISION_CASES)
+def test_prompts_have_transformers_logprobs_with_their_images(name, tmp_path_factory, caplog):
+    """In one batch, and in chunks that end inside images."""
+    written = cases.write(name, tmp_path_factory.getbasetemp())
+    requests = [
+        dataclasses.replace(request, echo_from=1, sampling=Sampling(1, logprobs=0)) for request in written.requests[1:]
+    ]
+    exact = dataclasses.replace(written.config(chunk_size=13), dtype="float32")
+    for event in offline.generate(engine_of(exact), ((str(i), request) for i, request in enumerate(requests))):
+        request = requests[int(event.id)]
+        logits = written.oracle(**Prompts(written.target).inputs(request)).logits[0, :-1]
+        expected = logits.log_softmax(1).gather(1, torch.tensor(request.tokens[1:])[:, None])[:, 0]
+        actual = torch.tensor([each.logprob for each in event.echoed])
+        assert_close(actual, expected, atol=FLOAT32_TOLERANCE * logits.abs().max().item(), rtol=0)
+    assert "fast path" not in caplog.text
 
 
 def test_under_a_tree(expected, expected_steps):
@@ -125,12 +156,12 @@ def test_under_a_tree(expected, expected_steps):
 
 
 def test_batched_chunked_and_cached(written, expected, expected_steps):
-    assert joined(steps_of(engine_of(written.config(chunk_size=7)), REQUESTS)) == expected
+    assert joined(steps_of(engine_of(written.config(chunk_size=7)), written.requests)) == expected
     engine = engine_of(written.config(tree=True, chunk_size=7))
-    assert steps_of(engine, REQUESTS) == expected_steps
+    assert steps_of(engine, written.requests) == expected_steps
     cached = engine.stats.cached_tokens
-    assert steps_of(engine, REQUESTS) == expected_steps
-    full_pages = sum((request.prompt_len - 1) // PAGE_SIZE for request in REQUESTS)
+    assert steps_of(engine, written.requests) == expected_steps
+    full_pages = sum((request.prompt_len - 1) // PAGE_SIZE for request in written.requests)
     assert engine.stats.cached_tokens - cached == full_pages * PAGE_SIZE
 
 
@@ -155,7 +186,8 @@ def test_preempted(written, tree):
 def test_split_and_failed_over(written, expected, expected_steps):
     bodies = [
         generate_body(list(request.tokens), len(tokens), temperature=request.sampling.temperature, sampling_seed=seed)
-        for seed, (request, tokens) in enumerate(zip(REQUESTS, expected, strict=True))
+        | {"image_data": [encoded(image.file.data) for image in request.images]}
+        for seed, (request, tokens) in enumerate(zip(written.requests, expected, strict=True))
     ]
     flags = f"{fixed_tree(written.draft, *dataclasses.astuple(TREE))} --page-size {PAGE_SIZE} --chunked-prefill-size 11"
     flags += f" {written.draft_flags} {written.flags} --max-total-tokens 1024"
@@ -220,11 +252,11 @@ def test_on_several_ranks(written, expected_steps, size, monkeypatch):
     expected_steps = expected_steps[2:5]
     if written.case.rounds:  # a last bit may then change a code, and so a token, between layouts
         with sharded_engine(config(tree=True), size, monkeypatch) as engine:
-            expected_steps = [steps_of(engine, [request])[0] for request in REQUESTS[2:5]]
+            expected_steps = [steps_of(engine, [request])[0] for request in written.requests[2:5]]
         with sharded_engine(config(), size, monkeypatch) as engine:
-            assert joined(steps_of(engine, REQUESTS[2:5])) == joined(expected_steps)
+            assert joined(steps_of(engine, written.requests[2:5])) == joined(expected_steps)
     with sharded_engine(config(tree=True, chunk_size=23), size, monkeypatch) as engine:
-        assert steps_of(engine, REQUESTS[2:5]) == expected_steps
+        assert steps_of(engine, written.requests[2:5]) == expected_steps
 
 
 def test_every_field_of_the_config_is_in_its_identity(written):

@@ -42,7 +42,7 @@ def test_graphs_pass_the_launch_check_and_replay_the_eager_steps(written, device
         return start(config, ReferenceKernels(), tape.record, check=check)
 
     config = written.config(tree=True, chunk_size=20, max_running=2)
-    requests = cases.REQUESTS[1:3]
+    requests = written.requests[1:3]
     expected = steps_of(launch(with_device(config, graph_sizes=()), check=False)[0], requests)
     engine, loaded = launch(with_device(config, graph_sizes=(2,), overlap=True), check=True)
     assert not loaded.fallbacks

@@ -5,6 +5,7 @@ from huggingface_hub import snapshot_download
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def download(name):
@@ -16,3 +17,4 @@ if __name__ == "__main__":
     download(SMOLLM3)
     download(GRANITE)
     download(GRANITE_MOE)
+    download(SMOLVLM)

@@ -55,10 +55,10 @@ def save(folder, model, dtype=torch.bfloat16, **options):
     return str(folder)
 
 
-def byte_tokenizer():
+def byte_tokenizer(special_tokens=("</s>", "<s>", "<pad>")):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>", "<s>", "<pad>"])
+    tokenizer.add_special_tokens(list(special_tokens))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=TEMPLATE)
