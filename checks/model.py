@@ -146,10 +146,10 @@ def _write_configs(model: Model) -> None:
     for folder, own in ((model.target, target), (model.head, head)):
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(model.sizes.config | own))
-    _write_tokenizer(model.target, model.config.vocab_size)
+    write_tokenizer(model.target, model.config.vocab_size)
 
 
-def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
     *texts, eos = token_texts(vocab_size)
     tokenizer = Tokenizer(models.BPE({text: id for id, text in enumerate(texts)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -1,4 +1,4 @@
-"""The configs of some large mixtures of experts and hybrids. They are REBUILT, and are not the published files.
+"""The configs of some large mixtures of experts, hybrids and vision models. They are REBUILT, not the published files.
 
 The sizes are in their makers' repositories on GitHub:
 
@@ -10,7 +10,7 @@ The formats and the other keys agree with the copies of each config.json in ai-d
 The configs here leave out `transformers_version`, and the norms on the skip list of Qwen's FP8 release.
 
 Qwen3-Next-80B-A3B agrees with the copy there at 87fe4b0. Qwen3.5-0.8B agrees with copies of its config.json that
-several other projects quote, less its vision tower.
+several other projects quote, less its vision tower. So do Qwen2.5-VL-3B and Qwen3-VL-30B-A3B, with theirs.
 """
 
 import json
@@ -283,6 +283,62 @@ def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
     if "layer_types" in config:
         shortened["layer_types"] = config["layer_types"][:layers]
     return shortened
+
+
+QWEN25_VL: dict[str, Any] = {
+    "model_type": "qwen2_5_vl",
+    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+    "torch_dtype": "bfloat16",
+    "vocab_size": 151936,
+    "image_token_id": 151655,
+    "tie_word_embeddings": True,
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 128000,
+    "rope_theta": 1e6,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "sliding_window": 32768,
+    "use_sliding_window": False,
+    "max_window_layers": 70,
+    "vision_config": {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 2048},
+}
+
+QWEN3_VL_MOE: dict[str, Any] = {
+    "model_type": "qwen3_vl_moe",
+    "architectures": ["Qwen3VLMoeForConditionalGeneration"],
+    "image_token_id": 151655,
+    "tie_word_embeddings": False,
+    "text_config": {
+        "model_type": "qwen3_vl_moe_text",
+        "dtype": "bfloat16",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 262144,
+        "rope_theta": 5000000,
+        "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]},
+    },
+    "vision_config": {
+        "model_type": "qwen3_vl_moe",
+        "depth": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "out_hidden_size": 2048,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
+}
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> ModelSource:

@@ -41,6 +41,7 @@ SECTIONS = (
     _section("speed-experts", "experts:check_speed", "An expert layer's time, and its share of bandwidth"),
     _section("speed-mla", "latent:check_speed", "Latent attention's time, for decoding and for a prompt"),
     _section("speed-delta-net", "delta_net:check_speed", "A delta net's time, for decoding, trees and a prompt"),
+    _section("speed-images", "images:check", "First tokens for pictures, and streams beside the vision tower"),
     _section("kernel-tests", "suites:check_kernels", "tests/cuda: each kernel against the reference"),
     _section("step-tests", "suites:check_steps", "tests/cuda: equal steps in float32"),
     _section("conformance", "suites:check_conformance", "tests/cuda: every family, format and drafter"),
