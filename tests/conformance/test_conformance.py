@@ -123,11 +123,7 @@ def test_greedy_tokens_are_transformers(written, expected):
         if request.sampling.temperature:
             continue
         if request.images:
-            inputs = Prompts(written.target).inputs(request)
-            generated = written.oracle.generate(
-                **inputs, do_sample=False, max_new_tokens=len(tokens), eos_token_id=[-1], pad_token_id=0
-            )
-            assert tuple(generated[0, request.prompt_len :].tolist()) == tokens
+            assert Prompts(written.target).greedy_tokens(written.oracle, request, len(tokens)) == tokens
         else:
             logits = written.oracle(torch.tensor([request.tokens + tokens[:-1]])).logits[0]
             assert tuple(logits[-len(tokens) :].argmax(1).tolist()) == tokens

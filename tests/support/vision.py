@@ -147,6 +147,12 @@ class Prompts:
         inputs["mm_token_type_ids"] = (input_ids == PLACEHOLDER).long()
         return inputs | dict(self._processor(pictures, return_tensors="pt"))
 
+    def greedy_tokens(self, model, request, count):
+        """From transformers' `model`. No token ends the response."""
+        options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": [-1], "pad_token_id": 0}
+        generated = model.generate(**self.inputs(request), **options)
+        return tuple(generated[0, request.prompt_len :].tolist())
+
     def _layout(self, picture):
         if self._is_idefics:
             processor = transformers.Idefics3Processor(self._processor, copy.deepcopy(self._tokenizer), image_seq_len=4)

@@ -54,10 +54,9 @@ def test_a_chat_has_transformers_prompt_and_tokens(cluster, case):
     prompts = Prompts(written.target)
     parts = [spelt("user:Is\nthis["), WIDE, spelt("]["), TALL, spelt("]blue?</s>assistant:")]
     request = prompts.request(parts, Sampling(8))
-    inputs = prompts.inputs(request)
-    generated = written.oracle.generate(**inputs, do_sample=False, max_new_tokens=8, eos_token_id=[-1], pad_token_id=0)
     prompt, tokens = tokens_of(cluster, question("Is", "this", WIDE, TALL, "blue?"))
-    assert prompt + tokens == generated[0].tolist()
+    assert tuple(prompt) == request.tokens
+    assert tuple(tokens) == prompts.greedy_tokens(written.oracle, request, 8)
 
 
 def test_every_dialect_gives_the_same_with_images_in_a_question_and_in_a_tool_result(cluster):

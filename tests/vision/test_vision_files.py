@@ -54,10 +54,10 @@ def test_as_transformers_saves_it(case, name, tmp_path):
 
 def test_qwen35_with_experts_has_transformers_tokens(tmp_path):
     written = cases.write_case(cases.Case("qwen3_5_moe_text", cases.HYBRID_MOE, tower="qwen3_5_moe"), tmp_path)
-    request = vision.Prompts(written.target).request([[1, 2], noise(20, 12), [3]], Sampling(10))
-    inputs = vision.Prompts(written.target).inputs(request)
-    expected = written.oracle.generate(**inputs, do_sample=False, max_new_tokens=10, eos_token_id=[-1], pad_token_id=0)
-    assert joined(steps_of(engine_of(written.target), [request])) == [tuple(expected[0, -10:].tolist())]
+    prompts = vision.Prompts(written.target)
+    request = prompts.request([[1, 2], noise(20, 12), [3]], Sampling(10))
+    expected = prompts.greedy_tokens(written.oracle, request, 10)
+    assert joined(steps_of(engine_of(written.target), [request])) == [expected]
 
 
 def test_qwen25_vl_with_its_first_names_and_a_flat_config(case, tmp_path):
