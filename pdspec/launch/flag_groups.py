@@ -1,15 +1,25 @@
 """The groups of flags that commands share, under SGLang's names wherever it has one."""
 
 import argparse
-import contextlib
-import json
-import math
-import re
-from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
-from pdspec.core.config import BalancerConfig, BatchTable, NgramConfig, SchedulerConfig, TransferConfig
+from pdspec.core.config import BalancerConfig, NgramConfig, SchedulerConfig, TransferConfig
+from pdspec.launch.flag_values import (
+    chunk_size,
+    count,
+    count_or_table,
+    host_list,
+    image_settings,
+    json_object,
+    log_level,
+    memory_size,
+    number,
+    origin_list,
+    port,
+    seconds,
+    token_count,
+    underscored,
+)
 from pdspec.launch.parser import Parser
 from pdspec.text.parser_flags import OTHER_REASONING_PARSERS
 from pdspec.text.tools.registry import FORMATS
@@ -35,10 +45,6 @@ DEFAULT_HELP = "(default: %(default)s)"
 _THINK_PARSERS = """auto qwen3 qwen3-thinking qwen4 deepseek-r1 deepseek-v3 deepseek-v4 deepseek-v41 dots flint
     gigachat35 gigachat4 glm45 granite_thinking_parser interns1 iquest_q1 kimi_k2 ling3 mimo minimax nanbeige nemotron_3
     poolside_v1 step3 step3p5 step5 xing4_0 deepseek_r1 deepseek_v3 glm47"""
-_MULTIPLIERS = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
-_HOST = r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?"
-_ORIGIN = re.compile(rf"([a-z][a-z0-9+.-]*)://{_HOST}/?")
-_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def quantization_of(name: str | None) -> str | None:
@@ -78,7 +84,7 @@ def add_server(parser: Parser, default_port: int) -> None:
     add(
         "--allowed-origins",
         "--cors-allowed-origins",
-        type=_origins,
+        type=origin_list,
         nargs="*",
         action="extend",
         default=[],
@@ -91,7 +97,7 @@ def add_server(parser: Parser, default_port: int) -> None:
     add("--enable-metrics", action="store_true", help="always so")
     parser.add_argument_group("images by URL").add_argument(
         "--allowed-media-domains",
-        type=_hosts,
+        type=host_list,
         nargs="+",
         action="extend",
         default=[],
@@ -105,9 +111,9 @@ def add_placement(parser: Parser) -> None:
     add = parser.add_argument_group("placement and fail-over").add_argument
     config = BalancerConfig()
     policies = ["cache_aware", "round_robin", "power_of_two", "random"]
-    add("--policy", type=_underscored, choices=policies, default=config.policy, help=DEFAULT_HELP)
-    add("--prefill-policy", type=_underscored, choices=policies, help="(default: --policy)")
-    add("--decode-policy", type=_underscored, choices=policies, help="(default: --policy)")
+    add("--policy", type=underscored, choices=policies, default=config.policy, help=DEFAULT_HELP)
+    add("--prefill-policy", type=underscored, choices=policies, help="(default: --policy)")
+    add("--decode-policy", type=underscored, choices=policies, help="(default: --policy)")
     add(
         "--max-retries",
         type=number(int, 0),
@@ -136,7 +142,7 @@ def add_placement(parser: Parser) -> None:
 
 def add_process(parser: Parser) -> None:
     add = parser.add_argument
-    add("--log-level", type=_log_level, choices=["debug", "info", "warning", "error", "critical"], default="info")
+    add("--log-level", type=log_level, choices=["debug", "info", "warning", "error", "critical"], default="info")
     add("--log-format", choices=["text", "json"], default="text")
     add("--dry-run", action="store_true", help="list every flag that would be refused, and start nothing")
     add("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
@@ -147,8 +153,13 @@ def add_worker(parser: Parser, model: str | None) -> None:
     add_memory(parser)
     add_speculation(parser)
     add = parser.add_argument_group("planning, with --dry-run").add_argument
-    add("--device-memory", type=_memory, metavar="SIZE", help="of one GPU, as in 80GiB; plans from config.json alone")
-    add("--prompt-tokens", type=_tokens, help=f"of the prompt whose transfer is sized (default: {PLANNED_PROMPT})")
+    add(
+        "--device-memory",
+        type=memory_size,
+        metavar="SIZE",
+        help="of one GPU, as in 80GiB; plans from config.json alone",
+    )
+    add("--prompt-tokens", type=token_count, help=f"of the prompt whose transfer is sized (default: {PLANNED_PROMPT})")
     add = parser.add_argument_group("transfer").add_argument
     add(
         "--disaggregation-transfer-backend",
@@ -178,12 +189,12 @@ def add_model(parser: Parser, model: str | None) -> None:
         help="int8, int4 or fp8, for a 16-bit checkpoint; a quantised one needs no flag",
     )
     add("--kv-cache-dtype", choices=["auto", "fp8_e4m3", "bfloat16", "bf16"], default="auto", help="(default: --dtype)")
-    add("--context-length", type=_tokens, help="(default: the model's)")
-    add("--json-model-override-args", type=_json_object, default="", metavar="JSON", help="merged into config.json")
+    add("--context-length", type=token_count, help="(default: the model's)")
+    add("--json-model-override-args", type=json_object, default="", metavar="JSON", help="merged into config.json")
     add("--language-model-only", "--disable-multimodal", action="store_true", help="load no vision tower")
     add(
         "--mm-process-config",
-        type=_image_settings,
+        type=image_settings,
         default="",
         metavar="JSON",
         help='merged into the image processor\'s settings, as in {"image": {"max_pixels": 1048576}}',
@@ -225,11 +236,11 @@ def add_memory(parser: Parser) -> None:
         type=number(float, 0.001, 1),
         help="of a GPU, for weights and KV (default: 0.85); of free host memory, for KV (0.25)",
     )
-    add("--max-total-tokens", type=_tokens, help="the KV pool's size, instead of a fraction")
+    add("--max-total-tokens", type=token_count, help="the KV pool's size, instead of a fraction")
     add("--page-size", type=number(int, 1, 4096), default=scheduler.page_size, help=DEFAULT_HELP)
     add("--max-running-requests", type=count, default=scheduler.max_running, help=DEFAULT_HELP)
-    add("--chunked-prefill-size", type=_chunk, help="-1 for none (default: 2048 on a GPU, 512 on CPU)")
-    add("--max-prefill-tokens", type=_tokens, help="a ceiling for --chunked-prefill-size")
+    add("--chunked-prefill-size", type=chunk_size, help="-1 for none (default: 2048 on a GPU, 512 on CPU)")
+    add("--max-prefill-tokens", type=token_count, help="a ceiling for --chunked-prefill-size")
     add("--disable-radix-cache", action="store_true", help="no prefix cache")
     add("--disable-overlap-schedule", action="store_true", help="read each step before scheduling the next")
     add("--cuda-graph-max-bs", "--cuda-graph-max-bs-decode", type=count, help="the largest batch to capture")
@@ -263,7 +274,7 @@ def add_speculation(parser: Parser) -> None:
     )
     add("num-steps", type=count, help="the depth of a draft model's tree")
     add("eagle-topk", type=count, help="the nodes that it follows at each depth")
-    add("num-draft-tokens", type=_count_or_table, help="a tree's nodes, with the root; for NGRAM, also as 0-1|10,2-3|6")
+    add("num-draft-tokens", type=count_or_table, help="a tree's nodes, with the root; for NGRAM, also as 0-1|10,2-3|6")
     add(
         "token-map", metavar="FILE", help="the target's token ids that an MTP layer, or an EAGLE-1 or 2 head, may draft"
     )
@@ -276,7 +287,7 @@ def add_speculation(parser: Parser) -> None:
         help="verify only the draft tokens that are likely to pay",
     )
     ngram = NgramConfig()
-    add("ngram-min-match-window-size", type=_count_or_table, help=f"also by batch size (default: {ngram.min_window})")
+    add("ngram-min-match-window-size", type=count_or_table, help=f"also by batch size (default: {ngram.min_window})")
     add("ngram-max-match-window-size", type=count, help=f"(default: {ngram.max_window}, or what the trie holds)")
     add("ngram-min-bfs-breadth", type=number(int, 1, 64), default=ngram.min_breadth, help=DEFAULT_HELP)
     add("ngram-max-bfs-breadth", type=number(int, 1, 64), default=ngram.max_breadth, help=DEFAULT_HELP)
@@ -290,107 +301,3 @@ def add_speculation(parser: Parser) -> None:
     )
     add("ngram-branch-length", "ngram-max-trie-depth", type=number(int, 2, 256), default=ngram.depth, help=DEFAULT_HELP)
     add("ngram-capacity", type=count, default=ngram.capacity, help=DEFAULT_HELP)
-
-
-def number(kind: Callable[[str], Any], least: float, most: float = math.inf) -> Callable[[str], Any]:
-    noun = "whole number" if kind is int else "number"
-    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-
-    def parse(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            value = kind(text)
-            if least <= value <= most:
-                return value
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {bounds}")
-
-    return parse
-
-
-count = number(int, 1)
-seconds = number(float, 0.001, 1e9)
-port = number(int, 0, 65535)
-
-
-def _underscored(text: str) -> str:
-    return text.replace("-", "_")
-
-
-def _log_level(text: str) -> str:
-    level = text.lower()
-    return "warning" if level == "warn" else level
-
-
-def _tokens(text: str) -> int:
-    """A count, which may be written as 32k or 32Ki."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([A-Za-z]+)", text)
-    if match and match[2] in _MULTIPLIERS:
-        text = str(int(Fraction(match[1]) * _MULTIPLIERS[match[2]]))
-    return int(count(text))
-
-
-def _memory(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MG]i?)B?", text)
-    if not match or not Fraction(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size with its unit, such as 80GiB or 141GB")
-    return int(Fraction(match[1]) * _MULTIPLIERS[match[2]])
-
-
-def _chunk(text: str) -> int:
-    return 2**31 if text == "-1" else _tokens(text)
-
-
-def _json_object(text: str) -> str:
-    try:
-        is_object = not text or isinstance(json.loads(text), dict)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
-    if not is_object:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
-    return text
-
-
-def _image_settings(text: str) -> str:
-    """SGLang has a section for each kind of input. This gives that for images."""
-    sections = json.loads(_json_object(text) or "{}")
-    settings = sections.pop("image", {})
-    if sections or not isinstance(settings, dict):
-        raise argparse.ArgumentTypeError(f'{text!r} must have only "image", and an object there')
-    return json.dumps(settings) if settings else ""
-
-
-def _hosts(text: str) -> list[str]:
-    """One host, or a comma list."""
-    hosts = [name.strip().lower() for name in text.split(",")]
-    for host in hosts:
-        if not re.fullmatch(_HOST, host):
-            raise argparse.ArgumentTypeError(f"{host!r} is not a host, such as cdn.example.com or minio:9000")
-    return hosts
-
-
-def _origins(text: str) -> list[str]:
-    """One origin, a comma list, or a JSON list as vLLM takes."""
-    names = text.split(",")
-    if text.lstrip().startswith("["):
-        with contextlib.suppress(ValueError):
-            names = json.loads(text)
-    return [_origin(str(name).strip()) for name in names]
-
-
-def _origin(text: str) -> str:
-    """As a browser writes it, since origins are compared as text."""
-    if text == "*":
-        return text
-    match = _ORIGIN.fullmatch(text.lower())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not * or an origin, such as https://example.com:8443")
-    scheme, host, port_suffix = match.groups("")
-    if port_suffix == _DEFAULT_PORTS.get(scheme):
-        port_suffix = ""
-    return f"{scheme}://{host}{port_suffix}"
-
-
-def _count_or_table(text: str) -> int | BatchTable:
-    try:
-        return BatchTable.parse(text) if "|" in text else int(count(text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None

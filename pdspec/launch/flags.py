@@ -12,11 +12,8 @@ from pdspec.launch.flag_groups import (
     add_server,
     add_speculation,
     add_worker,
-    count,
-    number,
-    port,
-    seconds,
 )
+from pdspec.launch.flag_values import count, number, port, seconds
 from pdspec.launch.parser import Parser
 from pdspec.launch.sglang_flags import ROUTER, SERVER
 
