@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,9 @@ except ImportError:
 
 log = logging.getLogger(__name__)
 
+_HUB_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_OFFLINE")
+_PATH_SUFFIXES = ("_HOME", "_CACHE", "_PATH")
+
 
 class _WorkerActor:
     """An actor that runs one node of a worker. Ray shows it only the GPUs of its bundle."""
@@ -30,7 +34,7 @@ class _WorkerActor:
     def start(self, flags: list[str], environment: Mapping[str, str], node_rank: int, meeting: str | None) -> str:
         if meeting:
             flags = [*flags, f"--node-rank={node_rank}", f"--dist-init-addr={meeting}"]
-        self._child = Child(flags, environment, ray.util.get_node_ip_address())
+        self._child = Child(flags, for_this_node(environment), ray.util.get_node_ip_address())
         return self._child.url
 
     def wait(self) -> int:
@@ -58,8 +62,9 @@ class RayWorker:
         meeting = self._actors[0].free_address.remote() if nnodes > 1 else None
         self.url = ""
         # Each node's URL, and once those have come, its exit status. Ray gives `start` the value of `meeting`.
+        # Secrets go as an argument, since Ray writes a runtime_env to its logs and shows it on its dashboard.
         self._awaited = [
-            actor.start.remote(flags, dict(environment), node_rank, meeting)
+            actor.start.remote(flags, {**hub_variables(), **environment}, node_rank, meeting)
             for node_rank, actor in enumerate(self._actors)
         ]
 
@@ -88,18 +93,50 @@ class RayWorker:
             ray.util.remove_placement_group(self._group)
 
 
-def connect(address: str) -> bool:
-    """Whether the cluster has GPUs."""
+def hub_variables() -> dict[str, str]:
+    """This process's settings for the Hugging Face hub, such as its token. Ray's actors do not inherit them."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_HUB_PREFIXES) and value}
+
+
+def for_this_node(environment: Mapping[str, str]) -> dict[str, str]:
+    """A path from the balancer's machine holds only on a node that has it, and that has chosen none of its own."""
+
+    def holds(name: str, value: str) -> bool:
+        if not name.endswith(_PATH_SUFFIXES):
+            return True
+        return name not in os.environ and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+
+    return {name: value for name, value in environment.items() if holds(name, value)}
+
+
+def connect(address: str) -> None:
     try:
         ray.init(address, configure_logging=False)
     except (ConnectionError, ValueError) as error:
         raise ConfigError(f"cannot reach Ray at --ray-address {address}: {error}") from error
-    return bool(ray.cluster_resources().get("GPU"))
+
+
+def choose_device() -> str:
+    """For --device auto. Ray counts only the nodes that are up, and not those that its autoscaler could add."""
+    resources = ray.cluster_resources()
+    if resources.get("GPU"):
+        return "cuda"
+    if not resources.get("CPU"):
+        raise ConfigError(
+            "Ray's nodes have no CPUs and no GPUs now, so --device auto cannot choose. Add nodes, "
+            "or give --device cuda, or --device cpu with --threads, and the workers will wait for theirs"
+        )
+    log.warning(
+        "Ray has no GPUs now, so the workers run on CPU. If its GPU nodes are scaled to zero, give --device cuda, "
+        "and the workers will ask for them and wait. --device cpu silences this"
+    )
+    return "cpu"
 
 
 def share_cluster(config: EngineConfig, threads: int | None, workers: int) -> tuple[dict[str, int], list[str]]:
     """What each node of a worker needs of Ray, and the flags that keep it within that."""
     resources = ray.cluster_resources()
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     ranks = config.device.local_size
     nnodes = config.device.nnodes
     bundles = workers * nnodes
@@ -107,9 +144,7 @@ def share_cluster(config: EngineConfig, threads: int | None, workers: int) -> tu
         needs = {"CPU": ranks, "GPU": ranks}
         flags = ["--device=cuda", "--base-gpu-id=0"]
     else:
-        node_cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        smallest_node = min(cpus for cpus in node_cpus if cpus)
-        threads = threads or max(1, min(smallest_node, int(resources["CPU"]) // bundles))
+        threads = threads or _even_share(alive, bundles)
         needs = {"CPU": threads}
         flags = ["--device=cpu", f"--threads={threads}"]
     for name, count in needs.items():
@@ -117,8 +152,18 @@ def share_cluster(config: EngineConfig, threads: int | None, workers: int) -> tu
         present = resources.get(name, 0)
         if present < needed:
             log.warning("The workers need %d %ss and Ray has %d, so some wait", needed, name, present)
-    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     suitable = sum(all(has.get(name, 0) >= count for name, count in needs.items()) for has in alive)
     if suitable < nnodes:
         log.warning("A worker needs %d of Ray's nodes with %s, and there are %d, so it waits", nnodes, needs, suitable)
     return needs, flags
+
+
+def _even_share(nodes: list[dict[str, float]], bundles: int) -> int:
+    """The CPUs of each bundle."""
+    node_cpus = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+    if not node_cpus:
+        raise ConfigError(
+            "Ray's nodes have no CPUs now, so there are none to share out. "
+            "Add nodes, or give --threads, and each worker will wait for a node with that many"
+        )
+    return max(1, min(*node_cpus, sum(node_cpus) // bundles))

@@ -121,9 +121,9 @@ def run(args: argparse.Namespace, argv: list[str]) -> None:
     if args.ray_address:
         from pdspec.launch import on_ray
 
-        has_gpus = on_ray.connect(args.ray_address)
+        on_ray.connect(args.ray_address)
         if args.device == "auto":
-            args.device = "cuda" if has_gpus else "cpu"
+            args.device = on_ray.choose_device()
         needs, share = on_ray.share_cluster(engine_config(args, DECODE), args.threads, len(roles))
         start = functools.partial(on_ray.RayWorker, environment=environment, needs=needs, nnodes=args.nnodes)
         shares = [share] * len(roles)
