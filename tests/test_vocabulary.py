@@ -58,7 +58,7 @@ _FOLDERS = (
     "scripts",
     "tests",
 )
-_SUFFIXES = {".py", ".pyi", ".cpp", ".h", ".proto", ".md", ".html", ".json", ".yaml", ".txt", ".sh"}
+_SUFFIXES = {".py", ".pyi", ".cpp", ".h", ".proto", ".md", ".html", ".css", ".js", ".json", ".yaml", ".txt", ".sh"}
 # Generated or recorded, and not written here.
 _SKIPPED = ("pdspec/rpc/worker_pb2", "tests/release/data/", "tests/real_models/expected/")
 

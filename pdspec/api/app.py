@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pdspec import __version__
 from pdspec.api.dialects import ROUTES, error_response
@@ -13,6 +13,8 @@ from pdspec.api.gate import CLIENT_LEFT, KeyCheck, Recorder, allow_origins
 from pdspec.api.ops.admin import admin_routes
 from pdspec.api.ops.models import model_routes
 from pdspec.api.ops.operations import operations_routes
+from pdspec.api.ops.roster import Roster
+from pdspec.api.ops.status_page import page_routes
 from pdspec.api.parsing import BodyReader
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError
@@ -28,9 +30,11 @@ def create_app(
     """A worker gives its `grpc_port`, and `generates` only if it is colocated."""
     dispatcher = frontend.dispatcher
     is_balancer = grpc_port is None
+    roster = Roster(dispatcher.registry, owns_workers)
     routers = [routes(frontend) for routes in ROUTES if generates]
     routers.append(model_routes(dispatcher.registry, is_balancer))
-    routers.append(operations_routes(frontend, grpc_port, owns_workers))
+    routers.append(operations_routes(frontend, roster, grpc_port, owns_workers))
+    routers.append(page_routes())
     routers.append(admin_routes(frontend, is_balancer))
 
     def longest_context() -> int | None:
@@ -65,4 +69,10 @@ def create_app(
 
     guarded = allow_origins(KeyCheck(app, security), dispatcher.config.allowed_origins)
     all_routes = [route for router in (app.router, *routers) for route in router.routes]
-    return Recorder(guarded, all_routes, dispatcher.metrics.responses)
+    recorded = Recorder(guarded, all_routes, dispatcher.metrics.responses)
+
+    async def watched(scope: Scope, receive: Receive, send: Send) -> None:
+        roster.start()  # with the first request or probe, as the application is made before its event loop
+        await recorded(scope, receive, send)
+
+    return watched if is_balancer else recorded

@@ -29,7 +29,7 @@ class Frontend:
     def __init__(self, dispatcher: Dispatcher, random_seed: int | None) -> None:
         self.dispatcher = dispatcher
         self.traffic = Traffic()
-        self._closing = False
+        self.closing = False
         self._admission = Admission(dispatcher.config.max_waiting, dispatcher.config.max_held_image_bytes)
         self._layouts = Layouts(dispatcher)
         self._seeds = random.Random(random_seed)
@@ -76,12 +76,12 @@ class Frontend:
             )
 
     def check_open(self) -> None:
-        if self._closing:
+        if self.closing:
             raise UnavailableError("this server is shutting down")
 
     async def drain(self, seconds: float) -> None:
         """Takes no more requests, and gives live ones `seconds` to finish. The rest are told why they end."""
-        self._closing = True
+        self.closing = True
         deadline = time.monotonic() + seconds
         while self.live and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)

@@ -31,6 +31,13 @@ class Traffic:
 
     live: set["LiveRequest"] = field(default_factory=set)
     tokens: int = 0  # relayed so far
+    ended_decoding_seconds: float = 0.0  # of the choices that have ended
+
+    def decoding_seconds(self) -> float:
+        """The time that all choices have spent after their first tokens. It grows in mid-response, and in a stall."""
+        now = time.monotonic()
+        under_way = sum(now - since for live in self.live for since in live.decoding_since.values())
+        return self.ended_decoding_seconds + under_way
 
 
 class LiveRequest:
@@ -55,6 +62,7 @@ class LiveRequest:
         self.prompt_tokens = sum(choices[0].request.prompt_len for choices in prompts)
         self.cached_tokens = 0  # of the prompt tokens
         self.completion_tokens = 0
+        self.decoding_since: dict[int, float] = {}  # of each choice that has a token and has not ended
         self._dispatcher = dispatcher
         self._metrics = dispatcher.metrics
         self._traffic = traffic
@@ -62,7 +70,6 @@ class LiveRequest:
         self._span = tracing.start("request", origin.traceparent, self.id)
         # For each choice, the first choice of the same prompt.
         self._first_choices = [choices[0] for choices in prompts for _ in choices]
-        self._first_token_at: dict[int, float] = {}
         self._changed: dict[int, None] = {}  # an ordered set of indices
         self._wake = asyncio.Event()
         self._error: Exception | None = None
@@ -127,6 +134,7 @@ class LiveRequest:
             if id in (None, self.id, self.choice_ids[index]) and not detokenizer.finish:
                 self._tasks[index].cancel()
                 detokenizer.end(Finish("abort"))
+                self._end_decoding(index)
                 self._mark_changed(index)
 
     def fail(self, error: Exception) -> None:
@@ -137,6 +145,8 @@ class LiveRequest:
 
     def close(self) -> None:
         self._traffic.live.discard(self)
+        for index in list(self.decoding_since):
+            self._end_decoding(index)
         self._ticket.close()
         self._deadline.cancel()
         self._span.end()
@@ -176,7 +186,7 @@ class LiveRequest:
         detokenizer = self.detokenizers[index]
         if detokenizer.finish or self not in self._traffic.live:
             return False  # its task has been cancelled, but has yet to notice
-        if index not in self._first_token_at:
+        if index not in self.decoding_since:
             self._record_first_token(index, step)
         self._traffic.tokens += len(step.tokens)
         detokenizer.commit(step)
@@ -193,7 +203,7 @@ class LiveRequest:
 
     def _record_first_token(self, index: int, step: Tokens) -> None:
         now = time.monotonic()
-        self._first_token_at[index] = now
+        self.decoding_since[index] = now
         self._metrics.time_to_first_token.observe(now - self.began)
         self._ticket.release_one()
         if self.detokenizers[index] is self._first_choices[index]:
@@ -203,11 +213,18 @@ class LiveRequest:
         now = time.monotonic()
         self._metrics.latency.observe(now - self.began)
         later_tokens = len(self.detokenizers[index].tokens) - 1
+        decoding_seconds = self._end_decoding(index)
         if later_tokens > 0:
-            decoding_seconds = now - self._first_token_at[index]
             self._metrics.time_per_token.observe(decoding_seconds / later_tokens)
         for stage, seconds in self.request_states[index].stage_seconds().items():
             self._metrics.stages.labels(stage).observe(seconds)
+
+    def _end_decoding(self, index: int) -> float:
+        """Gives the choice's time since its first token, or 0 if it had none."""
+        now = time.monotonic()
+        seconds = now - self.decoding_since.pop(index, now)
+        self._traffic.ended_decoding_seconds += seconds
+        return seconds
 
     def _record_end(self) -> None:
         reasons = Counter(map(self._finish_reason, self.detokenizers))

@@ -1,16 +1,17 @@
 """The routes for probes and for reading the state of things."""
 
 import asyncio
-from importlib import resources
 from typing import Any
 
 from fastapi import APIRouter, Response
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdspec.api.frontend import Frontend
 from pdspec.api.ops.reports import cluster_report, own_worker, traffic_report, worker_report
+from pdspec.api.ops.roster import Roster
 from pdspec.api.ops.scrapes import Exporter
+from pdspec.api.ops.status_page import PAGE_ROUTES
+from pdspec.api.ops.status_report import StatusReport
 from pdspec.balancer import lifecycle
 from pdspec.balancer.attempt import Attempt
 from pdspec.balancer.request_state import RequestState
@@ -18,33 +19,19 @@ from pdspec.core import messages as m
 from pdspec.core.errors import UnavailableError
 from pdspec.core.request import Request, Sampling
 
-# The status page is the same for all; the data that it shows needs the key.
-OPEN_ROUTES = ("/health", "/ready", "/")
+OPEN_ROUTES = ("/health", "/ready", *PAGE_ROUTES)
 
-_PAGE_POLICY = "; ".join(
-    [
-        "default-src 'none'",
-        "script-src 'unsafe-inline'",
-        "style-src 'unsafe-inline'",
-        "connect-src 'self'",
-        "img-src data:",
-    ]
-)
 _HEALTH_REQUEST = Request(tokens=(0,), prompt_len=1, sampling=Sampling(max_new_tokens=2))
 
 
-def operations_routes(frontend: Frontend, grpc_port: int | None, owns_workers: bool) -> APIRouter:
+def operations_routes(frontend: Frontend, roster: Roster, grpc_port: int | None, owns_workers: bool) -> APIRouter:
     """A worker gives its `grpc_port`, and a balancer None."""
     router = APIRouter()
     dispatcher = frontend.dispatcher
     registry = dispatcher.registry
     is_balancer = grpc_port is None
     exporter = Exporter(frontend, is_balancer, owns_workers)
-
-    @router.get("/", include_in_schema=False)
-    async def status_page() -> Response:
-        page = resources.files("pdspec.api.ops").joinpath("status.html").read_text(encoding="utf-8")
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+    status = StatusReport(frontend, roster)
 
     @router.get("/health")
     async def health() -> Response:
@@ -79,10 +66,10 @@ def operations_routes(frontend: Frontend, grpc_port: int | None, owns_workers: b
     @router.get("/get_server_info")
     async def server_info() -> dict[str, Any]:
         if is_balancer:
-            return await cluster_report(frontend)
+            return status.of_balancer(await cluster_report(frontend))
         client = own_worker(registry)
         report = worker_report(client, await client.stats())
-        return report | {"grpc_port": grpc_port, "traffic": traffic_report(frontend)}
+        return status.of_worker(report | {"grpc_port": grpc_port, "traffic": traffic_report(frontend)})
 
     @router.get("/flush_cache")
     @router.post("/flush_cache")
