@@ -10,6 +10,7 @@ from typing import Any
 
 import aiohttp
 
+from pdspec.bench.client import CHECK_SECONDS, base_url, check_key, describe_refusal, unreachable
 from pdspec.bench.prompts import Prompt
 from pdspec.core.errors import PdspecError
 
@@ -25,23 +26,40 @@ class Result:
     tokens: int = 0
     steps: int | None = None  # after the first token; only pdspec says
     error: str | None = None
+    status: int = 0  # of the HTTP response, if one came
 
 
 class Endpoint:
     def __init__(self, http: aiohttp.ClientSession, url: str, options: dict[str, Any]) -> None:
         self._http = http
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self._url = base_url(url)
         self._options = dict(options)
 
-    async def prepare(self) -> None:
-        """Learns the model's name, and sends one request that is not counted."""
+    async def check(self) -> None:
+        """Raises unless the server is there and takes the key. Learns the model's name, if none was given."""
+        timeout = aiohttp.ClientTimeout(CHECK_SECONDS)
         try:
-            if not self._options.get("model"):
-                async with self._http.get(f"{self._url}/v1/models", raise_for_status=True) as response:
-                    self._options["model"] = (await response.json())["data"][0]["id"]
-        except (aiohttp.ClientError, LookupError, TypeError, ValueError) as error:
-            raise PdspecError(f"{self._url} lists no model: {error}") from error
+            async with self._http.get(f"{self._url}/v1/models", timeout=timeout) as response:
+                body = await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise unreachable(self._url, error) from error
+        self._check_key(response.status)
+        if self._options.get("model"):
+            return
+        try:
+            self._options["model"] = json.loads(body)["data"][0]["id"]
+        except (LookupError, TypeError, ValueError) as error:
+            raise PdspecError(f"{self._url} lists no model: {describe_refusal(response.status, body)}") from error
+
+    def _check_key(self, status: int) -> None:
+        check_key(self._url, status, has_key="Authorization" in self._http.headers)
+
+    async def prepare(self) -> None:
+        """Sends one request that is not counted."""
+        if not self._options.get("model"):
+            await self.check()
         first = await self.send(Prompt("Say hello.", max_tokens=8))
+        self._check_key(first.status)  # some servers list their models to anyone
         if first.error:
             raise PdspecError(f"{self._url} failed a first request: {first.error}")
 
@@ -54,8 +72,9 @@ class Endpoint:
         finished = False
         try:
             async with self._http.post(f"{self._url}/v1/chat/completions", json=body) as response:
+                result.status = response.status
                 if response.status != 200:
-                    raise ValueError(f"{response.status}: {(await response.text())[:200]}")
+                    raise ValueError(describe_refusal(response.status, await response.text(errors="replace")))
                 async for line in response.content:
                     data = line.removeprefix(b"data:").strip()
                     if data.startswith(b"{"):

@@ -1,9 +1,8 @@
-"""The figures of a run, as a table and as a plot."""
+"""The figures of a run, and their table."""
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from pdspec.bench.load import Result
@@ -63,29 +62,6 @@ def table(runs: Sequence[Figures]) -> str:
     for name, *values in cells:
         lines.append("  ".join([name.ljust(name_width), *map(str.rjust, values, widths)]))
     return "\n".join(lines)
-
-
-def plot(runs: Sequence[Figures], path: Path) -> None:
-    """Latency against throughput, with a line for each endpoint and a point for each load."""
-    from matplotlib.figure import Figure
-
-    figure = Figure((10, 4), layout="constrained")
-    panels = {
-        "tpot_p50_ms": "median time per token (ms)",
-        "ttft_p50_ms": "median time to first token (ms)",
-    }
-    for axes, (name, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for endpoint in dict.fromkeys(run["endpoint"] for run in runs):
-            own = [run for run in runs if run["endpoint"] == endpoint and run[name] is not None]
-            throughputs = [run["output_tok_s"] for run in own]
-            latencies = [run[name] for run in own]
-            axes.plot(throughputs, latencies, "o-", label=endpoint)
-            for run in own:
-                point = (run["output_tok_s"], run[name])
-                axes.annotate(run["load"], point, (4, 4), textcoords="offset points", size=8)
-        axes.set(xlabel="output tokens a second", ylabel=label, xlim=(0, None), ylim=(0, None))
-        axes.legend()
-    figure.savefig(path)
 
 
 def _acceptance_length(results: Sequence[Result]) -> float | None:

@@ -14,6 +14,7 @@ import aiohttp
 from tqdm import tqdm
 
 from pdspec.bench import prompts, report
+from pdspec.bench.client import key_headers
 from pdspec.bench.load import Endpoint, Result
 from pdspec.core.errors import ConfigError, PdspecError
 from pdspec.launch.settings import api_key
@@ -28,7 +29,9 @@ def run(args: Namespace, argv: list[str]) -> None:
         content = json.dumps({"settings": settings, "runs": runs}, indent=2)
         Path(args.output).write_text(content + "\n")
     if args.plot:
-        report.plot(runs, Path(args.plot))
+        from pdspec.bench import plot  # matplotlib is an extra
+
+        plot.draw(runs).savefig(args.plot)
     if failed := sum(figures["failed"] for figures in runs):
         raise PdspecError(f"{failed} requests failed")
 
@@ -56,9 +59,10 @@ async def _measure(args: Namespace) -> list[report.Figures]:
 
     runs = []
     async with _session(args) as http:
-        for given in args.url:
-            name, url = _name_and_url(given)
-            endpoint = Endpoint(http, url, options)
+        endpoints = [(name, Endpoint(http, url, options)) for name, url in map(_name_and_url, args.url)]
+        for _, endpoint in endpoints:  # all of them first, or a fault in the last would lose the others' figures
+            await endpoint.check()
+        for name, endpoint in endpoints:
             await endpoint.prepare()
             # Each load has prompts of its own, so that none is helped by the last one's caches.
             unused = cycle(all_prompts)
@@ -85,12 +89,9 @@ def _prompts(args: Namespace, count: int) -> list[prompts.Prompt]:
 
 
 def _session(args: Namespace) -> aiohttp.ClientSession:
-    headers = {}
-    if key := api_key(args):
-        headers["Authorization"] = f"Bearer {key}"
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers=headers,
+        headers=key_headers(api_key(args)),
         timeout=aiohttp.ClientTimeout(total=None, sock_read=900),
     )
 

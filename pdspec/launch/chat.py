@@ -10,11 +10,13 @@ import urllib.error
 import urllib.request
 from argparse import Namespace
 from collections.abc import Iterator
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from pdspec.bench.client import CHECK_SECONDS, base_url, check_key, describe_refusal, key_headers, unreachable
 from pdspec.core.errors import ImageError, PdspecError
 from pdspec.core.pictures import open_picture
 from pdspec.launch.settings import api_key
@@ -23,6 +25,8 @@ from pdspec.launch.settings import api_key
 def run(args: Namespace, argv: list[str]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` its line editing)
+    _open(args, "/v1/models", timeout=CHECK_SECONDS).close()  # so that nobody types a question in vain
+    failed = 0
     opening = [{"role": "system", "content": args.system}] if args.system else []
     history: list[dict[str, Any]] = list(opening)
     images: list[dict[str, Any]] = []  # for the next message
@@ -41,8 +45,12 @@ def run(args: Namespace, argv: list[str]) -> None:
                 images = []
                 messages = [*history, {"role": "user", "content": question}]
                 content = _print_response(args, messages)
-                if content is not None:
+                if content is None:
+                    failed += 1
+                else:
                     history = [*messages, {"role": "assistant", "content": content}]
+    if failed and not sys.stdin.isatty():  # a person has seen each error, and a script has only the exit status
+        raise PdspecError(f"{failed} of the messages got no complete response")
 
 
 def _attach(name: str) -> list[dict[str, Any]]:
@@ -78,13 +86,13 @@ def _print_response(args: Namespace, messages: list[dict[str, Any]]) -> str | No
     try:
         for event in _events(args, body):
             if "error" in event:
-                print(f"\n{event['error']['message']}", file=sys.stderr)
+                print(f"\n{_printable(event['error']['message'])}", file=sys.stderr)
                 return None
             usage = event.get("usage") or usage
             if "pdspec" in event:
                 speculation = event["pdspec"][0]
             for choice in event["choices"]:
-                reasoning = choice["delta"].get("reasoning_content", "")
+                reasoning = choice["delta"].get("reasoning_content") or ""
                 text = choice["delta"].get("content") or ""
                 print(_dim(_printable(reasoning)) + _printable(text), end="", flush=True)
                 content += text
@@ -110,24 +118,41 @@ def _figures(tokens: int, times: list[float], speculation: dict[str, Any]) -> st
 
 
 def _events(args: Namespace, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    url = f"{args.url.rstrip('/')}/v1/chat/completions"
-    headers = {"Content-Type": "application/json"}
-    if key := api_key(args):
-        headers["Authorization"] = f"Bearer {key}"
-    try:
-        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request) as response:
+    """A response's chunks. An error of this request alone is the last of them; one that would recur is raised."""
+    finished = False
+    with _open(args, "/v1/chat/completions", body) as response:
+        if response.status != 200:
+            message = describe_refusal(response.status, response.read().decode(errors="replace"))
+            if response.status in (404, 405):
+                raise PdspecError(f"{args.url} serves no chats; check --url. It said {_printable(message)}")
+            yield {"error": {"message": message}}
+            return
+        with contextlib.suppress(OSError, HTTPException, ValueError):  # the stream was cut
             for line in response:
-                if line.startswith(b"data: {"):
-                    yield json.loads(line.removeprefix(b"data: "))
-    except urllib.error.HTTPError as error:
-        text = error.read().decode(errors="replace")
-        if text.startswith('{"error"'):
-            yield json.loads(text)
-        else:
-            yield {"error": {"message": f"{error.code}: {text}"}}
-    except (OSError, ValueError) as error:
-        raise PdspecError(f"cannot reach {args.url}: {getattr(error, 'reason', error)}") from error
+                data = line.removeprefix(b"data:").strip()
+                if line.startswith(b"data:") and data.startswith(b"{"):
+                    event = json.loads(data)
+                    finished |= any(choice.get("finish_reason") for choice in event.get("choices", ()))
+                    yield event
+    if not finished:
+        yield {"error": {"message": f"the response from {args.url} ended before it was complete"}}
+
+
+def _open(args: Namespace, route: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+    """The response, whatever its status. Raises if none comes, or if it refuses the key."""
+    key = api_key(args)
+    headers = {"Content-Type": "application/json", **key_headers(key)}
+    data = json.dumps(body).encode() if body else None
+    request = urllib.request.Request(base_url(args.url) + route, data, headers)
+    try:
+        return urllib.request.urlopen(request, timeout=timeout)
+    except urllib.error.HTTPError as response:
+        check_key(args.url, response.code, has_key=bool(key))
+        return response
+    except urllib.error.URLError as error:
+        raise unreachable(args.url, error.reason if isinstance(error.reason, OSError) else error) from error
+    except (OSError, HTTPException, ValueError) as error:
+        raise unreachable(args.url, error) from error
 
 
 def _printable(text: str) -> str:

@@ -5,11 +5,12 @@ import json
 import subprocess
 import sys
 import threading
+from itertools import combinations
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from pdspec.bench import prompts, report
+from pdspec.bench import plot, prompts, report
 from pdspec.bench.load import Result
 from pdspec.launch.cli import main
 from tests.support.client import wait_until
@@ -84,6 +85,40 @@ def test_the_figures():
         "prompt_tok_s_per_request": 8,
     }
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        [(50, 20)],
+        [(50, 20), (50.1, 20), (69, 210), (69.5, 9000)],  # two at one place, and a wall at the highest throughput
+        [(0, None)],  # every request failed
+    ],
+)
+def test_a_plot_shows_every_point_label_and_name_whole(points):
+    names = ["_first $x^$", "http://127.0.0.1:8000/" + "long/" * 30]
+    runs = [
+        {"endpoint": name, "load": "256 at once", "output_tok_s": x, "tpot_p50_ms": y, "ttft_p50_ms": y}
+        for name in names
+        for x, y in points
+    ]
+    figure = plot.draw(runs)
+    figure.draw_without_rendering()
+
+    def holds(outer, inner):
+        return outer.contains(*inner.min) and outer.contains(*inner.max)
+
+    (legend,) = figure.legends
+    assert len(legend.texts) == 2
+    assert holds(figure.bbox, legend.get_window_extent())
+    for axes in figure.axes:
+        labels = [text.get_window_extent() for text in axes.texts]
+        markers = [line.get_window_extent() for line in axes.lines if len(line.get_xdata())]
+        assert len(labels) == sum(run["ttft_p50_ms"] is not None for run in runs)
+        assert all(holds(axes.bbox, box) for box in labels + markers)
+        assert not any(first.overlaps(second) for first, second in combinations(labels, 2))
+        assert holds(figure.bbox, axes.get_tightbbox())
+        assert not legend.get_window_extent().overlaps(axes.get_tightbbox())
 
 
 def test_doctor_measures_each_transport():
