@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pdspec.core import progress
 from pdspec.core.config import EngineConfig, TreeShape
 from pdspec.core.request import Sampling
 from pdspec.core.step import Ints, NewRequest, PageGrant, Phase, SchedulerEntry, SchedulerOutput, StateGrant, Tree
@@ -98,6 +99,7 @@ def _cache_key(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int
     return hashlib.sha256(repr((_METHOD, networks, loaded.machine, settings, trees)).encode()).hexdigest()
 
 
+@progress.stage("Measuring step costs")
 def _measure(config: EngineConfig, loaded: Loaded, graphs: list[tuple[int, int]], tokens: list[int]) -> CostModel:
     scheduler = config.scheduler
     pool_tokens = loaded.sizes.tables.slots(len(loaded.pool) - 1)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import resource
 import sys
@@ -15,7 +16,10 @@ from pdspec.core.worker import COLOCATED
 from pdspec.launch import flags, logs, settings
 from pdspec.launch.config_file import expand_config
 from pdspec.launch.dry_run import dry_run
+from pdspec.launch.exposure import warn_of_shared_key
 from pdspec.launch.flag_groups import PLANNING_FLAGS
+
+log = logging.getLogger(__name__)
 
 _COMMANDS = {
     "up": flags.up_parser,
@@ -40,6 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         lines = [f"  {name:12} {parser().description}" for name, parser in _COMMANDS.items()]
         print("usage: pdspec COMMAND [flags]\n", *lines, "\nEach command has its own --help.", sep="\n")
         return 0
+    logs_json = False
     try:
         if command not in _COMMANDS:
             raise ConfigError(f"there is no command {command!r}; there are {', '.join(_COMMANDS)}")
@@ -56,10 +61,15 @@ def main(argv: list[str] | None = None) -> int:
             if getattr(args, flag.removeprefix("--").replace("-", "_"), None):
                 raise ConfigError(f"{flag} is for --dry-run, and a launch would not use it")
         prepare_process(_process_name(command, args), args)
+        logs_json = args.log_format == "json"
+        warn_of_shared_key(args)
         module = importlib.import_module(f"pdspec.launch.{command.replace('-', '_')}")
         module.run(args, argv)
     except PdspecError as error:
-        print(f"pdspec: {error}", file=sys.stderr)
+        if logs_json:  # a collector would drop a plain line, which is the one that says why the process ended
+            log.critical("%s", error)
+        else:
+            print(f"pdspec: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130

@@ -16,6 +16,7 @@ from pdspec.core.config import DraftConfig, EngineConfig, ModelSource, Speculati
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import DECODE
 from pdspec.launch import settings
+from pdspec.launch.exposure import warn_of_shared_key
 from pdspec.launch.flag_groups import PLANNED_PROMPT
 from pdspec.launch.machine import visible_gpus
 from pdspec.launch.parser import Parser, by_flag, split_flag
@@ -91,6 +92,7 @@ def _is_specific(*values: str | None) -> bool:
 
 
 def _check_server(args: Namespace, findings: _Findings) -> None:
+    warn_of_shared_key(args)
     with findings.check(_is_specific(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)):
         settings.security_config(args)
     endpoint = args.otlp_traces_endpoint

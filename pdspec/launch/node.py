@@ -12,6 +12,7 @@ import uvloop
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from pdspec.core import progress
 from pdspec.core.config import EngineConfig, Security
 from pdspec.core.errors import ConfigError, PdspecError
 from pdspec.distributed.channel import Failed, Files, Leave
@@ -42,7 +43,8 @@ def run(config: EngineConfig, args: Namespace, security: Security, sock: socket.
         except ConfigError as error:
             relay.send(Failed(config.device.local_ranks[0], str(error)))
             raise
-        concurrent.futures.wait([relay.serving, relay.ended], return_when=concurrent.futures.FIRST_COMPLETED)
+        with progress.stage("Waiting for the worker's ranks to load"):
+            concurrent.futures.wait([relay.serving, relay.ended], return_when=concurrent.futures.FIRST_COMPLETED)
         if relay.ended.done():
             relay.ended.result()
             return
@@ -51,6 +53,7 @@ def run(config: EngineConfig, args: Namespace, security: Security, sock: socket.
         uvloop.run(_serve(relay, sock, args, security))
 
 
+@progress.stage("Joining node 0")
 def _join(config: EngineConfig, args: Namespace, security: Security) -> Relay:
     device = config.device
     address = meeting_address(args)

@@ -17,6 +17,7 @@ from pdspec.api.app import create_app
 from pdspec.api.frontend import Frontend
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry
+from pdspec.core import progress
 from pdspec.core.config import EngineConfig, Security
 from pdspec.core.errors import ConfigError, RequestError
 from pdspec.core.worker import COLOCATED, PREFILL, TextAssets
@@ -65,6 +66,7 @@ def run(args: Namespace, argv: list[str]) -> None:
         gc.unfreeze()
 
 
+@progress.stage("Starting the worker")
 def load_engine(config: EngineConfig, args: Namespace, nodes: Nodes | None = None) -> tuple["Engine", TextAssets]:
     text = with_parsers(preflight(config), args.tool_call_parser, args.reasoning_parser)
     check_worker_fits(config)
@@ -79,13 +81,15 @@ def load_engine(config: EngineConfig, args: Namespace, nodes: Nodes | None = Non
 
 def _await_nodes(nodes: Nodes, config: EngineConfig, args: Namespace) -> str:
     """Gives the address at which they reach this host."""
-    node_host = nodes.wait(dist_timeout(args))
+    with progress.stage("Waiting for the other nodes"):
+        node_host = nodes.wait(dist_timeout(args))
     if config.role != COLOCATED and is_loopback(args.host) and not is_loopback(node_host):
         log.warning("With --host %s, KV cannot move between node 0 and other hosts; give it %s", args.host, node_host)
     nodes.require_same_files(model_files(config))
     return node_host
 
 
+@progress.stage("Importing PyTorch, and reading the config and the tokenizer")
 def preflight(config: EngineConfig) -> TextAssets:
     """Refuses what cannot be served before any weights are downloaded."""
     choose_backend(config.transfer)

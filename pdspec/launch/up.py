@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from pdspec.balancer.registry import Member, Registry
+from pdspec.core import progress
 from pdspec.core.config import EngineConfig
 from pdspec.core.errors import ConfigError, PdspecError
 from pdspec.core.worker import COLOCATED, DECODE, PREFILL
@@ -113,6 +114,7 @@ def run(args: argparse.Namespace, argv: list[str]) -> None:
     security = security_config(args)
     roles = [PREFILL] * args.prefill + [DECODE] * args.decode
     sock = bind(args.host, args.port)
+    log.info("Starting a cluster for %s", args.model_path)
     # The workers serve this balancer alone, and take no client's key. No secret goes on a command line.
     token = security.token or secrets.token_hex(16)
     environment = {"PDSPEC_API_KEY": token, "PDSPEC_CLUSTER_TOKEN": token}
@@ -181,6 +183,7 @@ def _first_gpus(config: EngineConfig, workers: int, gpus: int) -> list[int]:
     return [device.first_gpu + worker % groups * device.tp_size for worker in range(workers)]
 
 
+@progress.stage("Reading the model's config")
 def _preflight(config: EngineConfig) -> None:
     """Refuses what cannot be served before any weights are downloaded.
 
@@ -193,7 +196,7 @@ def _preflight(config: EngineConfig) -> None:
 
 
 def _download(config: EngineConfig) -> None:
-    """Once, here, with a progress bar, rather than in each worker."""
+    """Once, here, rather than in each worker."""
     sources = [config.model]
     draft = config.speculation.draft
     if draft and not draft.source.has_files_of(config.model):
@@ -220,9 +223,19 @@ async def _supervise(replicas: list[_Replica], registry: Registry) -> None:
         await asyncio.sleep(0.1)
 
 
+def _readiness(replicas: list[_Replica]) -> str:
+    ready = sum(replica.has_served for replica in replicas)
+    workers = [replica.worker for replica in replicas]
+    unplaced = sum(not worker.url for worker in workers if worker)
+    summary = f"{ready} of {len(replicas)} ready"
+    return f"{summary}, {unplaced} not yet placed by Ray" if unplaced else summary
+
+
 async def _announce(registry: Registry, replicas: list[_Replica], url: str, keyed: bool) -> None:
-    while not (all(replica.has_served for replica in replicas) and registry.pairs.settled and registry.clients):
-        await asyncio.sleep(0.05)
+    with progress.stage("Waiting for the workers", functools.partial(_readiness, replicas)):
+        while not (all(replica.has_served for replica in replicas) and registry.pairs.settled and registry.clients):
+            await asyncio.sleep(0.05)
+    log.info("Every worker is ready, at %s", url)
     name = registry.clients[0].info.model_name
     body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100})
     key = ' -H "Authorization: Bearer $API_KEY"' if keyed else ""

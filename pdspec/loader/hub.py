@@ -1,12 +1,13 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. Does not import torch."""
 
-import contextlib
 import fnmatch
 import functools
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
+from pdspec.core import progress
 from pdspec.core.config import ModelSource
 from pdspec.core.errors import ConfigError
 from pdspec.loader.overrides import override_config
@@ -137,13 +138,21 @@ def _list_files(source: ModelSource) -> list[str]:
 @functools.cache
 def _download(source: ModelSource, patterns: tuple[str, ...]) -> Path:
     import huggingface_hub
-    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    small = patterns in (CONFIG_FILES, TEXT_FILES)
+    from pdspec.loader.download_progress import PARALLEL_FILES, DownloadProgress
+
+    counter = DownloadProgress()
+    # Where the log will not show it, as in a pdspec.Engine, a large download keeps the hub's own bar.
+    keeps_bar = patterns not in (CONFIG_FILES, TEXT_FILES) and not progress.log.isEnabledFor(logging.INFO)
     try:
-        with disable_progress_bars() if small else contextlib.nullcontext():
+        with progress.stage(f"Downloading {source.path}", counter.amount):
             path = huggingface_hub.snapshot_download(
-                source.path, revision=_commit(source), cache_dir=source.download_dir, allow_patterns=list(patterns)
+                source.path,
+                revision=_commit(source),
+                cache_dir=source.download_dir,
+                allow_patterns=list(patterns),
+                max_workers=PARALLEL_FILES,
+                tqdm_class=None if keeps_bar else counter.bar_class,  # type: ignore[arg-type]
             )
     except Exception as error:  # the hub's client raises many unrelated types
         reason = " ".join(str(error).split())

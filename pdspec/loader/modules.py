@@ -2,23 +2,18 @@
 
 import contextlib
 import dataclasses
-import logging
-import time
 from collections.abc import Iterator
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from pdspec.core import progress
 from pdspec.distributed.group import ALONE
 from pdspec.kernels.interface import Kernels
 from pdspec.layers.base import Layer, Network, Placement, Source
 from pdspec.loader.checkpoint import Weights
 from pdspec.quant.extras import is_optional
 from pdspec.quant.interface import StoredTensor
-
-log = logging.getLogger(__name__)
-
-_PROGRESS_SECONDS = 5.0
 
 
 @contextlib.contextmanager
@@ -58,13 +53,15 @@ def load_network(
     All ranks call this together, unless one holds the network `alone`.
     """
     source = Source(weights, placement, positions)
-    progress = _Progress(weight_bytes(network, placement), quiet=placement.rank.number > 0)
-    for path, module in _children_first(network, ""):
-        _load_torch_tensors(path, module, weights, kernels)
-        if isinstance(module, Layer):
-            module.kernels = kernels
-            module.load(path, source)
-        progress.advance(_own_bytes(path, module, placement))
+    total = weight_bytes(network, placement)
+    loaded = 0
+    with progress.stage("Loading weights", lambda: progress.share_of_bytes(loaded, total)):
+        for path, module in _children_first(network, ""):
+            _load_torch_tensors(path, module, weights, kernels)
+            if isinstance(module, Layer):
+                module.kernels = kernels
+                module.load(path, source)
+            loaded += _own_bytes(path, module, placement)
     network.eval()
     return weights.finish(ALONE if alone else kernels.group)
 
@@ -118,20 +115,3 @@ def _load_torch_tensors(path: str, module: nn.Module, weights: Weights, kernels:
 
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
-
-
-class _Progress:
-    """Log lines rather than a bar, as workers share a terminal or write JSON. A quick load says nothing."""
-
-    def __init__(self, total: int, quiet: bool) -> None:
-        self._total = total
-        self._quiet = quiet
-        self._loaded = 0
-        self._last_report = time.monotonic()
-
-    def advance(self, size: int) -> None:
-        self._loaded += size
-        now = time.monotonic()
-        if size and not self._quiet and now - self._last_report >= _PROGRESS_SECONDS:
-            log.info("Loading weights: %.1f of %.1f GB", self._loaded / 1e9, self._total / 1e9)
-            self._last_report = now

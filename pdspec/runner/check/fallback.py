@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from pdspec.core import progress
 from pdspec.core.errors import PdspecError
 from pdspec.kernels.eager_attention import eager_attention, eager_latent_attention
 from pdspec.kernels.interface import Kernels
@@ -37,6 +38,7 @@ class Proven(NamedTuple):
         return self.kernels.attention is not eager_attention
 
 
+@progress.stage("Checking the kernels")
 def prove_kernels(sizes: Sizes, kernels: Kernels) -> Proven:
     """Before the weights are packed. Every rank calls it, and all take the same way."""
     began = time.monotonic()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from pdspec.cache.pool import allocate
+from pdspec.core import progress
 from pdspec.core.errors import ConfigError
 from pdspec.core.request import MAX_TOP_LOGPROBS, Sampling
 from pdspec.core.step import NewRequest, Phase, SchedulerEntry, SchedulerOutput
@@ -25,11 +26,13 @@ _UNCHUNKED_TOKENS = 32768
 _EVERY_OPTION = Sampling(1, temperature=1.0, top_k=50, top_p=0.9, frequency_penalty=1.0, logprobs=MAX_TOP_LOGPROBS)
 
 
+@progress.stage("Running the largest steps")
 def run_largest_steps(runner: Runner, sizes: Sizes) -> None:
     for scheduler_output in (_largest_decode(sizes), _largest_prefill(sizes)):
         runner.launch(scheduler_output).wait()
 
 
+@progress.stage("Measuring the memory of the largest steps")
 def working_bytes(networks: Networks, kernels: Kernels) -> int:
     """What a GPU needs beside its weights and its pool: the requests' tables, activations, and room for graphs."""
     sizes = networks.sizes

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pdspec.cache.pool import views
+from pdspec.core import progress
 from pdspec.core.errors import PdspecError
 from pdspec.core.images import Image
 from pdspec.core.request import Sampling
@@ -51,6 +52,7 @@ class _Observed(NamedTuple):
     kv: tuple[Tensor, ...]
 
 
+@progress.stage("Checking recorded steps")
 def prove_replay(networks: Networks, pool: Tensor, proven: Proven) -> Proven:
     """The same kernels, or a copy of them that records nothing, if their recording of a forward pass is wrong."""
     kernels = proven.kernels
@@ -72,6 +74,7 @@ def prove_replay(networks: Networks, pool: Tensor, proven: Proven) -> Proven:
     return Proven(plain, (*proven.fallbacks, "replay"))
 
 
+@progress.stage("Capturing and checking graphs")
 def prove_graphs(
     runner: Runner, networks: Networks, pool: Tensor, proven: Proven, shapes: list[Shape], record: Recorder
 ) -> bool:
