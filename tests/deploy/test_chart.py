@@ -1,144 +1,252 @@
-"""The chart against a real API server on loopback. No pod runs; test_pods.py runs their commands."""
+"""What the chart renders, and what it refuses. test_api_server.py installs it."""
 
-import contextlib
-import json
-import os
-import subprocess
+from pathlib import Path
 
 import pytest
-import trustme
 import yaml
 
-from tests.support.client import wait_until
-from tests.support.processes import free_port
+from tests.deploy.manifests import ADDITIONS, CHART, EVERYTHING, ROLES, by_name, container_of, pod_of
 
-CHART = "helm/pdspec"
-EVERYTHING = (
-    "ingress.enabled=true,ingress.host=llm.example.com,ingress.tlsSecret=tls,"
-    "prefill.autoscaling.enabled=true,decode.autoscaling.enabled=true,"
-    "networkPolicy.monitoring[0].namespaceSelector.matchLabels.team=metrics"
-)
+DIGEST = "sha256:" + "0123456789abcdef" * 4
+NETWORKS = "k8s.v1.cni.cncf.io/networks"
+AUTOSCALED = "decode: {autoscaling: {enabled: true}}"
 
 
 @pytest.fixture
-def kube(run, tmp_path):
-    etcd, peer, port = (free_port() for _ in range(3))
-    trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.write_to_path(tmp_path / "key.pem")
-    (tmp_path / "tokens").write_text("token,admin,1,system:masters\n")
-    cluster = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
-    config = {
-        "clusters": [{"name": "c", "cluster": cluster}],
-        "users": [{"name": "u", "user": {"token": "token"}}],
-        "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
-        "current-context": "x",
-    }
-    (tmp_path / "config").write_text(json.dumps(config))
-    commands = [
-        f"etcd --data-dir {tmp_path}/etcd --listen-client-urls http://127.0.0.1:{etcd} "
-        f"--advertise-client-urls http://127.0.0.1:{etcd} --listen-peer-urls http://127.0.0.1:{peer}",
-        f"kube-apiserver --etcd-servers http://127.0.0.1:{etcd} --bind-address 127.0.0.1 --secure-port {port} "
-        f"--advertise-address 127.0.0.1 --cert-dir {tmp_path}/certs --token-auth-file {tmp_path}/tokens "
-        f"--service-account-key-file {tmp_path}/key.pem --service-account-signing-key-file {tmp_path}/key.pem "
-        "--service-account-issuer test --endpoint-reconciler-type none --service-cluster-ip-range 10.0.0.0/24 "
-        "--disable-admission-plugins ServiceAccount",
-    ]
-    environment = os.environ | {"KUBECONFIG": str(tmp_path / "config"), "HOME": str(tmp_path)}
-    with contextlib.ExitStack() as stack:
-        for command in commands:
-            process = stack.enter_context(
-                subprocess.Popen(command.split(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            )
-            stack.callback(process.kill)
+def render(run):
+    """Takes values as the inside of a YAML mapping, and more of helm's flags."""
 
-        def serving():
-            result = run("kubectl", "get", "namespace", "default", env=environment, check=False)
-            return result.returncode == 0
+    def render(values="", *flags):
+        rendered = run("helm", "template", "pdspec", CHART, *flags, "-f", "-", input=f"{{{values}}}")
+        return by_name(yaml.safe_load_all(rendered))
 
-        wait_until(serving, 90)
-        yield lambda command, **options: run(*command.split(), env=environment, **options)
+    return render
 
 
-@pytest.mark.parametrize(
-    "values", ["values", "examples/cpu", "examples/llama-8b-eagle3-rdma", "examples/deepseek-v3-two-nodes"]
-)
+def names(items):
+    return [item["name"] for item in items]
+
+
+@pytest.mark.parametrize("values", [f"{CHART}/values.yaml", *sorted(map(str, Path(CHART).glob("examples/*")))])
 def test_it_lints(run, values):
-    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "-f", f"{CHART}/{values}.yaml")
+    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "-f", values)
+
+
+TYPING_MISTAKES = [
+    ("decode: {replica: 2}", "replica"),
+    ("decode: {nodes: 0}", "nodes"),
+    ("model: {path: null}", "path"),
+    ("decode: {resources: {limit: {cpu: 1}}}", "limit"),
+    ("workers: {port: 99999}", "port"),
+    ("workers: {sidecar: []}", "sidecar"),
+    ("workers: {env: [{name: A, value: 1}]}", "value"),
+    ("workers: {env: [{name: A, valueFrom: {secretRef: {name: a}}}]}", "secretRef"),
+    ("workers: {envFrom: [{configmapRef: {name: a}}]}", "configmapRef"),
+    ("prefill: {volumes: [{name: a, hostpath: {path: /a}}]}", "hostpath"),
+    ("prefill: {volumeMounts: [{name: tmp, path: /a}]}", "mountPath"),
+    ("balancer: {sidecars: [{name: a, comand: [a]}]}", "comand"),
+    ("balancer: {topologySpreadConstraints: [{maxSkew: 1, whenUnsatisfiable: DoNotSchedule}]}", "topologyKey"),
+    ("podLabels: {inject: true}", "inject"),
+    ("image: {digest: 0123abc}", "digest"),
+    ("hicache: {size: 64Gi}", "size"),
+    ("hicache: {size: 1, volume: {claimName: a}}", "claimName"),
+    ("rdma: {enabled: true, networks: ['a, b']}", "networks"),
+    ("httpRoute: {timeout: 1 hour}", "timeout"),
+]
+COLLISIONS = [
+    ("commonLabels: {app.kubernetes.io/version: a}", 'commonLabels has the label "app.kubernetes.io/version"'),
+    ("podLabels: {app.kubernetes.io/name: a}", 'podLabels has the label "app.kubernetes.io/name", which the chart'),
+    ("decode: {podLabels: {app.kubernetes.io/component: a}}", "decode.podLabels has the label"),
+    ("workers: {podLabels: {leaderworkerset.sigs.k8s.io/name: a}}", "which the pods' controller already uses"),
+    ("serviceMonitor: {labels: {app.kubernetes.io/name: a}}", "serviceMonitor.labels has the label"),
+    (f"rdma: {{enabled: true, networks: [a]}}, podAnnotations: {{{NETWORKS}: b}}", "podAnnotations has the annotation"),
+    ("workers: {env: [{name: POD_IP, value: a}]}", 'workers.env has the variable "POD_IP", which the chart'),
+    ("balancer: {env: [{name: PDSPEC_API_KEY, value: a}]}", "it comes from the values under secrets"),
+    ("secrets: {hubToken: a}, decode: {env: [{name: HF_TOKEN, value: b}]}", 'decode.env has the variable "HF_TOKEN"'),
+    ("decode: {nodes: 2, env: [{name: LWS_WORKER_INDEX, value: a}]}", "decode.env has the variable"),
+    ("decode: {volumes: [{name: shm, emptyDir: {}}]}", 'decode.volumes has the volume "shm", which the chart'),
+    ("workers: &both {volumes: [{name: a, emptyDir: {}}]}, decode: *both", "which workers.volumes already uses"),
+    ("decode: {volumeMounts: [{name: tmp, mountPath: /cache/}]}", 'has the path "/cache", which the chart'),
+    ("prefill: {sidecars: [{name: worker}]}", 'prefill.sidecars has the container "worker", which the chart'),
+    ("balancer: {initContainers: [{name: a}], sidecars: [{name: a}]}", "which balancer.initContainers already uses"),
+    ("balancer: {sidecars: [{name: a, ports: [{name: http, containerPort: 1}]}]}", 'has the port "http"'),
+    ("decode: {sidecars: [{name: a, ports: [{containerPort: 30000}]}]}", 'has the port "30000"'),
+]
+COMBINATIONS = [
+    ("drafter: {algorithm: EAGLE3}", "drafter.path"),
+    ("drafter: {algorithm: DSPARK}", "drafter.path"),
+    ("decode: {nodes: 2}, workers: {joinPort: 30000}", "workers.joinPort"),
+    ("ingress: {enabled: true}", "ingress.host"),
+    ("httpRoute: {enabled: true}", "httpRoute.parentRefs"),
+    ("serviceMonitor: {enabled: true}", "networkPolicy.monitoring"),
+    ("serviceAccount: {annotations: {a: b}}", "serviceAccount.create"),
+    (f"image: {{repository: a@sha256, digest: '{DIGEST}'}}", "already has a digest"),
+    ("rdma: {networks: [a]}", "rdma.networks needs rdma.enabled"),
+    ("balancer: {volumeMounts: [{name: cache, mountPath: /a}]}", '"cache", which balancer pods do not have'),
+    ("decode: {sidecars: [{name: a, volumeMounts: [{name: b, mountPath: /b}]}]}", "decode.sidecars mounts the volume"),
+    (f"{AUTOSCALED}, balancer: {{autoBalance: true}}", "balancer.autoBalance cannot go with decode.autoscaling"),
+    (
+        "prefill: {autoscaling: {enabled: true}}, balancer: {args: [--policy=random, --auto-balance]}",
+        "--auto-balance in balancer.args cannot go with prefill.autoscaling",
+    ),
+    (
+        f"{AUTOSCALED}, balancer: {{args: [--config, /a/flags.yaml], volumeMounts: [{{name: a, mountPath: /a}}], "
+        "volumes: [{name: a, configMap: {name: a}}]}",
+        "cannot see whether the file has auto-balance",
+    ),
+    ("hicache: {existingClaim: a}", "needs hicache.size"),
+    ("hicache: {size: 1, existingClaim: a, volume: {emptyDir: {}}}", "not both"),
+    ("hicache: {size: 1}, prefill: {gpus: 0}, decode: {gpus: 0}", "needs hicache.existingClaim or hicache.volume"),
+    ("hicache: {size: 1}, decode: {args: [--hicache-size=9]}", "the values under hicache set that flag"),
+    ("hicache: {size: 2, volume: {emptyDir: {sizeLimit: 1Gi}}}", "would evict the pod"),
+    ("hicache: {size: 1}, decode: {resources: {limits: {memory: 8GB}}}", 'decode.resources.limits.memory is "8GB"'),
+]
+
+
+@pytest.mark.parametrize(("values", "named"), TYPING_MISTAKES + COLLISIONS + COMBINATIONS)
+def test_a_wrong_value_is_named(run, values, named):
+    result = run("helm", "template", CHART, "-f", "-", input=f"{{{values}}}", check=False)
+    assert result.returncode
+    assert named in result.stderr
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_additions_reach_the_pods_of_their_role_and_no_others(render, nodes):
+    objects = render(f"decode: {{nodes: {nodes}}}", "-f", ADDITIONS)
+    assert all(each["metadata"]["labels"]["team"] == "search" for each in objects.values())
+    assert objects["Service", "pdspec"]["metadata"]["annotations"] == {"example.com/internal": "true"}
+    assert objects["ServiceAccount", "pdspec"]["metadata"]["annotations"] == {"example.com/identity": "models"}
+
+    metadata = [pod_of(objects, role)["metadata"] for role in ROLES]
+    assert [each["labels"].get("pool") for each in metadata] == [None, "shared", "fast"]
+    assert {(each["labels"]["team"], each["labels"]["tier"]) for each in metadata} == {("search", "serving")}
+    assert [each["annotations"]["example.com/owner"] for each in metadata] == ["search", "search", "decode"]
+
+    pods = [pod_of(objects, role)["spec"] for role in ROLES]
+    assert [pod["serviceAccountName"] for pod in pods] == ["pdspec", "reader", "reader"]
+    assert [pod.get("runtimeClassName") for pod in pods] == [None, "nvidia", None]
+    assert [pod.get("priorityClassName") for pod in pods] == [None, None, "system-cluster-critical"]
+    assert [names(pod["containers"]) for pod in pods] == [["balancer"], ["worker"], ["worker", "logs"]]
+    assert [names(pod["initContainers"]) for pod in pods] == [["proxy"], ["doctor"], ["doctor"]]
+    shared = ["cache", "shm", "tmp", "models"]
+    assert [names(pod["volumes"]) for pod in pods] == [["authority"], shared, [*shared, "logs"]]
+    images = [each["image"] for each in pods[2]["initContainers"] + pods[2]["containers"]]
+    assert images == [f"pdspec@{DIGEST}", f"pdspec@{DIGEST}", "logs:1"]
+    (spread,) = pods[2]["topologySpreadConstraints"]
+    selected = [spread["labelSelector"]["matchLabels"].items() <= each["labels"].items() for each in metadata]
+    assert selected == [False, False, True]
+
+    containers = [container_of(objects, role) for role in ROLES]
+    assert [names(each["volumeMounts"]) for each in containers] == [["authority"], shared, shared]
+    assert [len(each.get("envFrom", [])) for each in containers] == [0, 1, 2]
+    assert containers[0]["env"][-1] == {"name": "FORWARDED_ALLOW_IPS", "value": "10.0.0.0/8"}
+    node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    assert containers[1]["env"][-2:] == [{"name": "NCCL_DEBUG", "value": "WARN"}, node]
+    assert containers[2]["env"][-2:] == [{"name": "NCCL_DEBUG", "value": "INFO"}, node]
+
+
+def test_an_optional_value_may_be_left_empty(render):
+    given = "secrets: {existing: a}, hicache: {size: 1}"
+    empty = "model: {args: null}, drafter: {algorithm: null}, decode: {args: null, env: null}, serviceAccount: null"
+    assert render(f"{given}, {empty}") == render(given)
+
+
+def test_a_digest_keeps_a_given_tag_and_reaches_the_test_pod(render):
+    objects = render(f"image: {{tag: v2, digest: '{DIGEST}'}}")
+    assert objects["Pod", "pdspec-test"]["spec"]["containers"][0]["image"] == f"pdspec:v2@{DIGEST}"
+
+
+def test_the_hubs_token_may_come_from_a_secret_of_the_users(render):
+    given = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
+    env = container_of(render(f"workers: {{env: [{given}]}}"), "decode")["env"]
+    assert [each for each in env if each["name"] == "HF_TOKEN"] == [given]
 
 
 @pytest.mark.parametrize(
-    ("setting", "named"),
+    ("networks", "annotation"),
+    [("[a, fabric/b@net2]", "a,fabric/b@net2"), ("[{name: a, mtu: 9000}]", '[{"mtu":9000,"name":"a"}]')],
+)
+def test_secondary_networks_are_attached_to_workers_alone(render, networks, annotation):
+    objects = render(f"rdma: {{enabled: true, networks: {networks}}}, decode: {{nodes: 2}}")
+    attached = [pod_of(objects, role)["metadata"]["annotations"].get(NETWORKS) for role in ROLES]
+    assert attached == [None, annotation, annotation]
+
+
+@pytest.mark.parametrize(
+    ("folder", "path", "source"),
     [
-        ("decode.replica=2", "replica"),
-        ("workers.port=99999", "port"),
-        ("drafter.algorithm=EAGLE3", "drafter.path"),
-        ("drafter.algorithm=DSPARK", "drafter.path"),
-        ("decode.nodes=0", "nodes"),
-        ("decode.nodes=2,workers.joinPort=30000", "workers.joinPort"),
-        ("ingress.enabled=true", "ingress.host"),
-        ("serviceMonitor.enabled=true", "networkPolicy.monitoring"),
+        ("existingClaim: pages", "/hicache", {"persistentVolumeClaim": {"claimName": "pages"}}),
+        ("existingClaim: models", "/cache", {"persistentVolumeClaim": {"claimName": "models"}}),
+        ("volume: {hostPath: {path: /nvme}}", "/hicache", {"hostPath": {"path": "/nvme"}}),
     ],
 )
-def test_a_wrong_value_is_named(run, setting, named):
-    result = run("helm", "template", CHART, "--set", setting, check=False)
-    assert result.returncode and named in result.stderr
+def test_the_storage_tier_is_on_the_given_volume(render, folder, path, source):
+    objects = render(f"cache: {{existingClaim: models}}, hicache: {{size: 1.5, {folder}}}")
+    for role in ("prefill", "decode"):
+        container = container_of(objects, role)
+        assert {"--hicache-size=1.5", f"--hicache-storage-dir={path}"} <= set(container["args"])
+        (name,) = (mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == path)
+        volumes = pod_of(objects, role)["spec"]["volumes"]
+        assert [each for each in volumes if source.items() <= each.items()] == [{"name": name} | source]
 
 
-def test_the_service_monitor_selects_every_service(run):
-    rendered = run("helm", "template", CHART, "--set", f"{EVERYTHING},serviceMonitor.enabled=true")
-    objects = list(yaml.safe_load_all(rendered))
-    (monitor,) = (each["spec"] for each in objects if each["kind"] == "ServiceMonitor")
-    services = [each["metadata"]["labels"] for each in objects if each["kind"] == "Service"]
+@pytest.mark.parametrize(
+    ("decode", "folder", "expected"),
+    [
+        ("", "", (1000, None)),
+        ("resources: {requests: {memory: 1Gi}, limits: {memory: 2048Mi}}", "", (2024, 3048)),
+        ("resources: {limits: {memory: 1073741824}}", "", (None, 2024)),
+        ("resources: {requests: {memory: 0.5Gi}}", "volume: {emptyDir: {medium: Memory}}", (2512, None)),
+        ("gpus: 0", "existingClaim: pages", (None, None)),
+    ],
+)
+def test_tiers_in_host_memory_are_added_to_a_pods_request_and_limit(render, decode, folder, expected):
+    objects = render(f"decode: {{{decode}}}, hicache: {{size: 1.048576, {folder}}}")  # 1,000 MiB
+    resources = container_of(objects, "decode")["resources"]
+    memory = [resources.get(kind, {}).get("memory") for kind in ("requests", "limits")]
+    assert memory == [size and f"{size}Mi" for size in expected]
+
+
+@pytest.mark.parametrize("balancer", ["autoBalance: true", "args: [--auto-balance]"])
+def test_workers_that_change_role_share_one_disruption_budget(render, balancer):
+    objects = render(f"balancer: {{{balancer}}}")
+    assert container_of(objects, "balancer")["args"].count("--auto-balance") == 1
+    budgets = {name: each["spec"] for (kind, name), each in objects.items() if kind == "PodDisruptionBudget"}
+    assert list(budgets) == ["pdspec-balancer", "pdspec-workers"]
+    selector = budgets["pdspec-workers"]["selector"]
+    assert selector["matchExpressions"][0]["values"] == ["prefill", "decode"]
+    assert selector == objects["NetworkPolicy", "pdspec-workers"]["spec"]["podSelector"]
+
+
+def test_a_tool_that_only_renders_rolls_the_pods_when_a_secret_changes_and_not_otherwise(render):
+    def pods(token):
+        objects = render(f"secrets: {{apiKey: key, clusterToken: {token}}}")
+        return [pod_of(objects, role) for role in ROLES]
+
+    first = pods("one")
+    assert pods("one") == first
+    assert all(new != old for new, old in zip(pods("two"), first, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("timeout", "expected"), [("0s", {"request": "0s"}), ("null", {"request": "0s"}), ("''", None)]
+)
+def test_the_route_reaches_the_balancers_with_no_timeout_on_a_stream(render, timeout, expected):
+    values = f"service: {{port: 80}}, httpRoute: {{timeout: {timeout}}}"
+    objects = render(values, "-f", f"{CHART}/examples/gateway.yaml")
+    route = objects["HTTPRoute", "pdspec"]["spec"]
+    assert names(route["parentRefs"]) == ["public"]
+    (rule,) = route["rules"]
+    assert rule["backendRefs"] == [{"name": "pdspec", "port": objects["Service", "pdspec"]["spec"]["ports"][0]["port"]}]
+    assert rule.get("timeouts") == expected
+
+
+def test_the_service_monitor_selects_every_service(render):
+    values = "commonLabels: {release: a}, serviceMonitor: {enabled: true, labels: {release: prometheus}}"
+    objects = render(values, "--set", EVERYTHING)
+    monitor = objects["ServiceMonitor", "pdspec"]
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+    services = [each["metadata"]["labels"] for (kind, _), each in objects.items() if kind == "Service"]
     assert len(services) == 3
     for labels in services:
-        assert monitor["selector"]["matchLabels"].items() <= labels.items()
-
-
-def test_install_upgrade_and_roll_back_keep_the_secrets(kube):
-    def state():
-        deployment = json.loads(kube("kubectl get deployment pdspec-decode -o json"))
-        secret = json.loads(kube("kubectl get secret pdspec -o json"))
-        return deployment["spec"]["template"]["spec"]["containers"][0], secret["data"]
-
-    install = f"helm install pdspec {CHART} -f {CHART}/examples/cpu.yaml --set secrets.hubToken=h"
-    assert "port-forward" in kube(install)
-    installed, secrets = state()
-    kube(f"helm upgrade pdspec {CHART} -f {CHART}/examples/llama-8b-eagle3-rdma.yaml --set {EVERYTHING}")
-    upgraded, kept = state()
-    assert upgraded["resources"]["limits"] == {"nvidia.com/gpu": "1", "rdma/ib": "1"}
-    assert upgraded["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
-    assert len(kube("kubectl get hpa,ingress,networkpolicy,pdb -o name").split()) == 2 + 1 + 1 + 3
-    assert kept == secrets
-    assert set(secrets) == {"api-key", "cluster-token", "hub-token"}
-    kube("helm rollback pdspec 1")
-    assert state() == (installed, secrets)
-    test_pod = kube(f"helm template {CHART} -s templates/tests/generate.yaml")
-    assert "created" in kube("kubectl create -f -", input=test_pod)
-
-
-def test_a_worker_of_several_pods_is_one_group_that_scales_and_restarts_together(kube):
-    values = f"-f {CHART}/examples/deepseek-v3-two-nodes.yaml --set {EVERYTHING},prefill.nodes=1"
-    rendered = yaml.safe_load_all(kube(f"helm template pdspec {CHART} {values}"))
-    objects = {(each["kind"], each["metadata"]["name"]): each for each in rendered}
-    assert ("Deployment", "pdspec-prefill") in objects
-    assert ("Deployment", "pdspec-decode") not in objects
-    group = objects.pop(("LeaderWorkerSet", "pdspec-decode-group"))
-    assert ("Service", "pdspec-decode-group") not in objects  # the controller makes that one
-    scaled = objects["HorizontalPodAutoscaler", "pdspec-decode"]["spec"]["scaleTargetRef"]
-    assert scaled == {"apiVersion": group["apiVersion"], "kind": group["kind"], "name": "pdspec-decode-group"}
-    pods = group["spec"]["leaderWorkerTemplate"]
-    assert (pods["size"], pods["restartPolicy"]) == (2, "RecreateGroupOnPodRestart")
-    template = pods["workerTemplate"]
-    (container,) = template["spec"]["containers"]
-    assert {"--tp-size=16", "--nnodes=2"} <= set(container["args"])
-    assert container["resources"]["limits"]["nvidia.com/gpu"] == 8
-
-    # The network policy covers every pod of the group, and lets each reach the others on any port.
-    labels = template["metadata"]["labels"]
-    policy = objects["NetworkPolicy", "pdspec-workers"]["spec"]
-    assert labels["app.kubernetes.io/component"] in policy["podSelector"]["matchExpressions"][0]["values"]
-    own_release = policy["ingress"][0]
-    assert own_release["from"][0]["podSelector"]["matchLabels"].items() <= labels.items()
-    assert "ports" not in own_release
-
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "node", "labels": labels}, "spec": template["spec"]}
-    kube("kubectl create -f -", input=yaml.safe_dump_all([pod, *objects.values()]))
+        assert monitor["spec"]["selector"]["matchLabels"].items() <= labels.items()

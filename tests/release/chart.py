@@ -1,10 +1,13 @@
 """What a chart makes of the release's values."""
 
+import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import yaml
 
+from tests.release.checkout import RELEASE, ROOT
 from tests.release.deployment import DATA
 
 VALUES = DATA / "chart"
@@ -19,6 +22,16 @@ CASES = {
     "rdma": ["--values", VALUES / "llama-8b-eagle3-rdma.yaml"],
     "everything": ["--values", VALUES / "llama-8b-eagle3-rdma.yaml", "--set", OPTIONAL_PARTS],
 }
+
+
+def release_chart(folder):
+    """The release's own chart with its examples, from git history. It needs none of a checkout's build."""
+    if given := os.environ.get("PDSPEC_RELEASE_CHECKOUT"):
+        return Path(given).absolute() / "helm/pdspec"
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "helm"], capture_output=True)
+    assert archive.returncode == 0, f"git cannot read {RELEASE}; in a shallow clone, run `git fetch --unshallow`"
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "helm/pdspec"
 
 
 def render(chart, case):

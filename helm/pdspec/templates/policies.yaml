@@ -1,5 +1,6 @@
 {{- if .Values.disruptionBudgets }}
-{{- range list "balancer" "prefill" "decode" }}
+{{- /* Once workers change role, a pod of each label may be the only two that decode. So they share one budget. */}}
+{{- range include "pdspec.autoBalance" . | empty | ternary (list "balancer" "prefill" "decode") (list "balancer" "workers") }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -8,8 +9,12 @@ metadata:
 spec:
   maxUnavailable: 1
   selector:
+    {{- if eq . "workers" }}
+    {{- include "pdspec.everyWorker" $ | nindent 4 }}
+    {{- else }}
     matchLabels:
       {{- include "pdspec.selector" (list $ .) | nindent 6 }}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- if .Values.networkPolicy.enabled }}
@@ -21,10 +26,7 @@ metadata:
   {{- include "pdspec.metadata" (list $ "workers") | nindent 2 }}
 spec:
   podSelector:
-    matchLabels:
-      {{- include "pdspec.selector" (list $ "") | nindent 6 }}
-    matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
+    {{- include "pdspec.everyWorker" $ | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
     - from:

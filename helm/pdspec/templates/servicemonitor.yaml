@@ -5,10 +5,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  {{- include "pdspec.metadata" (list $ "") | nindent 2 }}
-    {{- with .Values.serviceMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "pdspec.metadata" (list $ "" .Values.serviceMonitor.labels) | nindent 2 }}
 spec:
   selector:
     matchLabels:

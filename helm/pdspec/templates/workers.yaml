@@ -1,6 +1,3 @@
-{{- if and (regexMatch "EAGLE3|DFLASH|DSPARK|STANDALONE" .Values.drafter.algorithm) (not .Values.drafter.path) }}
-{{- fail (printf "drafter.algorithm %s needs drafter.path" .Values.drafter.algorithm) }}
-{{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $own := index $.Values $role }}
 {{- $grouped := gt ($own.nodes | default 1 | int) 1 }}
@@ -11,7 +8,7 @@
 {{- if gt (len $target.name) 48 }}
 {{- fail (printf "with %s.nodes over 1, %s is too long to name pods; use a shorter release name" $role $target.name) }}
 {{- end }}
-{{- if eq (int $.Values.workers.joinPort) (int $.Values.workers.port) }}
+{{- if eq (include "pdspec.joinPort" $ | int) (int $.Values.workers.port) }}
 {{- fail "workers.joinPort must differ from workers.port" }}
 {{- end }}
 ---

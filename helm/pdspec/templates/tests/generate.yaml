@@ -10,9 +10,14 @@ spec:
   automountServiceAccountToken: false
   securityContext: {{ toJson .Values.podSecurityContext }}
   imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+  nodeSelector: {{ toJson .Values.balancer.nodeSelector }}
+  tolerations: {{ toJson .Values.balancer.tolerations }}
+  {{- with .Values.balancer.serviceAccountName | default (include "pdspec.serviceAccount" .) }}
+  serviceAccountName: {{ quote . }}
+  {{- end }}
   containers:
     - name: test
-      image: {{ include "pdspec.image" . }}
+      image: {{ include "pdspec.image" . | quote }}
       command: [pdspec, bench]
       args:
         - --url=http://{{ include "pdspec.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
