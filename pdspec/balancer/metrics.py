@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from pdspec.balancer.request_state import Stage
+from pdspec.core.worker import DECODE, PREFILL
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 600)
 
@@ -27,6 +28,7 @@ class Metrics:
         self.output_tokens = counter("output_tokens", "Tokens of choices that have ended")
         self.placements = counter("placements", "Attempts, by how their prompt was computed", "route")
         self.failovers = counter("failovers", "Choices that moved on from a lost worker", "stage")
+        self.role_moves = counter("role_moves", "Moves that --auto-balance has begun here, by the new role", "role")
         self.time_to_first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
         self.time_per_token = histogram("time_per_token", "A choice's mean time for each token after its first")
         self.latency = histogram("answer", "From a request's arrival to its last token")
@@ -43,3 +45,5 @@ class Metrics:
             self.choices.labels(reason)
         for stage in Stage:
             self.failovers.labels(stage)
+        for role in (PREFILL, DECODE):
+            self.role_moves.labels(role)

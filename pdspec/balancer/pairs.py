@@ -41,6 +41,11 @@ class Pairs:
             if pair.decode is decode and not problem and pair.prefill.usable
         ]
 
+    def working_with(self, client: WorkerClient) -> list[WorkerClient]:
+        """The serving workers of the other role with which a transfer has worked."""
+        pairs = [pair for pair, problem in self._problems.items() if client in pair and not problem]
+        return [other for pair in pairs for other in pair if other is not client and other.usable]
+
     @property
     def settled(self) -> bool:
         return _UNTRIED not in self._problems.values()

@@ -12,10 +12,11 @@ import aiohttp
 import grpc
 
 from pdspec.balancer.pairs import Pairs
+from pdspec.balancer.role_log import RoleLog
 from pdspec.balancer.worker_client import Session, WorkerClient
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError, UnavailableError
-from pdspec.core.worker import COLOCATED, PREFILL, PROTOCOL_VERSION, TextAssets, WorkerInfo
+from pdspec.core.worker import COLOCATED, MOVING, PREFILL, PROTOCOL_VERSION, TextAssets, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,7 @@ class Registry:
         self.members = {member.url: member for member in members}
         self.clients: list[WorkerClient] = []
         self.pairs = Pairs()
+        self.role_log = RoleLog()
         self._security = security
         self._prefill_fallback = prefill_fallback
         self._texts: dict[ModelKey, TextAssets] = {}
@@ -143,13 +145,14 @@ class Registry:
         if problem is None:
             self._problems.pop(url, None)
         elif self._problems.get(url) != problem:
-            log.warning("The worker at %s is not usable: %s", url, problem)
+            if problem != _ENDED:  # which it does to change its role
+                log.warning("The worker at %s is not usable: %s", url, problem)
             self._problems[url] = problem
 
     def problems(self) -> list[str]:
         problems = [f"{url}: {problem}" for url, problem in self._problems.items()]
         for client in self.clients:
-            if not client.usable and not client.retired:
+            if not client.usable and not client.retired and client.state != MOVING:
                 problems.append(f"{client.url}: it is {client.state}")
         return problems + self.pairs.problems()
 
@@ -265,6 +268,7 @@ class Registry:
             if other.info.endpoint.boot_id == info.endpoint.boot_id:
                 raise UnavailableError(f"it is the same process as {other.url}")
         self.join(client, text)
+        self.role_log.joined(member.url, info)
         if not member.own_port:
             log.info("The %s worker at %s has joined", info.role, member.url)
         try:

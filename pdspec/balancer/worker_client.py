@@ -15,7 +15,7 @@ from pdspec.core import messages as m
 from pdspec.core.config import Security
 from pdspec.core.errors import RequestError, UnavailableError
 from pdspec.core.request import Sampling
-from pdspec.core.worker import SERVING, Change, TextAssets, WorkerInfo, WorkerStats
+from pdspec.core.worker import SERVING, Change, Move, TextAssets, WorkerInfo, WorkerStats
 from pdspec.rpc import convert, worker_pb2, worker_pb2_grpc
 from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address, batches, taking_turns
 
@@ -109,6 +109,9 @@ class WorkerClient:
 
     async def configure(self, change: Change) -> None:
         await self._call(self._stub.Configure, convert.to_message(change))
+
+    async def move(self, move: Move) -> None:
+        await self._call(self._stub.Reassign, convert.to_message(move))
 
     def close(self) -> None:
         if not self.lost:

@@ -248,6 +248,7 @@ class BalancerConfig:
     failover_seconds: float = 30.0  # that a response under way waits for a worker
     prefill_fallback: bool = True  # whether decode computes prompts while no prefill worker can
     local_prefill_tokens: int = 256  # the most that decode computes of a prompt that it has mostly cached
+    auto_balance: bool = False  # whether it moves workers between roles
     max_waiting: int = 1024  # requests with no token yet
     request_seconds: float = 3600.0
     keep_alive_seconds: float = 620.0  # outlasts the idle timeouts of common proxies

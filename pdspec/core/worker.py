@@ -17,6 +17,14 @@ DECODE = "decode"
 SERVING = "serving"
 CORDONED = "cordoned"
 DRAINING = "draining"
+MOVING = "moving"  # it finishes its requests, and then takes the other role
+
+# The steps of a Move.
+CLAIM = "claim"  # keeps other balancers off it for a few seconds, while it serves on
+START = "start"
+RELEASE = "release"  # ends a claim, or calls off a move
+
+BY_OPERATOR = "An operator asked for it."
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +60,7 @@ class WorkerInfo:
     """Fixed for as long as a session lasts."""
 
     role: str
-    launch_role: str  # differs once an operator has changed the role
+    launch_role: str  # differs once the role has been changed
     fingerprint: Fingerprint
     endpoint: Endpoint
     model_name: str
@@ -65,6 +73,7 @@ class WorkerInfo:
     has_logprobs_after_temperature: bool = False  # an older worker would ignore that option
     max_running_requests: int = 0  # 0 from an older worker
     takes_images: bool = False
+    role_reason: str = ""  # a sentence on why the role last changed
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +106,28 @@ class Change:
     state: str = ""
     speculation: str = ""  # on or off
     role: str = ""
+
+    def __str__(self) -> str:
+        """What the worker is asked to do, to follow "to"."""
+        states = {SERVING: "serve again", CORDONED: "take no new requests"}
+        wishes = []
+        if self.speculation:
+            wishes.append(f"turn speculation {self.speculation}")
+        if self.role:
+            wishes.append(f"take the {self.role} role")
+        if self.state and not (self.role and self.state in states):  # in a new role, it always serves
+            wishes.append(states.get(self.state, f"be {self.state}"))
+        return " and ".join(wishes) or "change nothing"
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """One step of a change of role that a balancer makes. balancer/auto_balance.py gives their order."""
+
+    step: str
+    balancer: str  # a random id
+    role: str = ""
+    reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,3 +169,8 @@ class WorkerStats:
     expert_imbalance: tuple[float, ...] = ()  # by layer; see runner/expert_loads.py
     encoded_images: int = 0
     encode_seconds: float = 0.0
+    work_seconds: float = 0.0  # of `step_seconds`, those that grow with the load; see engine/work.py
+    stream_seconds: float = 0.0  # each step's seconds, once for each request that it decoded
+    role: str = ""  # this and the next two are as of this reading, and empty from an older worker
+    state: str = ""
+    claimed_by: str = ""  # the balancer that is moving it, or is about to

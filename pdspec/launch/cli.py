@@ -60,6 +60,7 @@ def main(argv: list[str] | None = None) -> int:
         for flag in PLANNING_FLAGS:
             if getattr(args, flag.removeprefix("--").replace("-", "_"), None):
                 raise ConfigError(f"{flag} is for --dry-run, and a launch would not use it")
+        settings.check_auto_balance(args)
         prepare_process(_process_name(command, args), args)
         logs_json = args.log_format == "json"
         warn_of_shared_key(args)

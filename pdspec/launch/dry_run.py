@@ -95,6 +95,8 @@ def _check_server(args: Namespace, findings: _Findings) -> None:
     warn_of_shared_key(args)
     with findings.check(_is_specific(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs)):
         settings.security_config(args)
+    with findings.check():
+        settings.check_auto_balance(args)
     endpoint = args.otlp_traces_endpoint
     with findings.check(not endpoint or _is_specific(endpoint)):
         if settings.traces_url(args):

@@ -138,6 +138,7 @@ def add_placement(parser: Parser) -> None:
         default=config.local_prefill_tokens,
         help=f"decode computes up to this many of a prompt that it has mostly cached; 0 for never {DEFAULT_HELP}",
     )
+    add("--auto-balance", action="store_true", help="move workers to the role that is short, as the load changes")
 
 
 def add_process(parser: Parser) -> None:

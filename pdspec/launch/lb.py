@@ -13,8 +13,10 @@ import uvloop
 from pdspec.api.app import create_app
 from pdspec.api.frontend import Frontend
 from pdspec.balancer import discovery
+from pdspec.balancer.auto_balance import AutoBalancer
 from pdspec.balancer.lifecycle import Dispatcher
 from pdspec.balancer.registry import Member, Registry, check_url
+from pdspec.balancer.role_policy import Pace
 from pdspec.core.config import Security
 from pdspec.core.errors import ConfigError
 from pdspec.core.worker import DECODE, PREFILL
@@ -50,6 +52,8 @@ def balance(
     frontend = Frontend(Dispatcher(registry, balancer_config(args)), args.random_seed)
     app = create_app(frontend, security, owns_workers=owns_workers)
     drain = functools.partial(frontend.drain, args.drain_timeout)
+    if args.auto_balance:
+        companions += (AutoBalancer(registry, frontend.dispatcher.metrics, Pace()).run(),)
     gc.freeze()
     uvloop.run(serve_http(app, sock, security, frontend.dispatcher.config, drain, registry.run(), *companions))
 

@@ -116,12 +116,22 @@ def balancer_config(args: Namespace) -> BalancerConfig:
         failover_seconds=args.failover_timeout,
         prefill_fallback=args.prefill_fallback,
         local_prefill_tokens=args.local_prefill_tokens,
+        auto_balance=args.auto_balance,
         max_waiting=args.max_queued_requests or BalancerConfig().max_waiting,
         request_seconds=args.request_timeout,
         keep_alive_seconds=args.timeout_keep_alive,
         allowed_origins=tuple(origin for origins in args.allowed_origins for origin in origins),
         image_hosts=image_hosts(args),
     )
+
+
+def check_auto_balance(args: Namespace) -> None:
+    """`pdspec lb` may be given more workers later, but `pdspec up` has all of its own from the start."""
+    if getattr(args, "auto_balance", False) and args.prefill == args.decode == 1:
+        raise ConfigError(
+            "--auto-balance keeps one worker in each role, so with only two it could move none; "
+            "raise --prefill or --decode"
+        )
 
 
 def image_hosts(args: Namespace) -> tuple[str, ...]:

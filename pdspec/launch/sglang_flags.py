@@ -188,7 +188,11 @@ SERVER = SglangFlags(
             *-cache-external-linker* enable-linker-* disaggregation-decode-enable-offload-kvcache
             disaggregation-decode-retraction-backup disaggregation-decode-host-receive-threshold""",
         ),
-        Absent("automatic changes of role", "auto-balance"),
+        Absent(
+            "a worker that chooses its own role",
+            "auto-balance",
+            advice="give the flag to `pdspec lb` or `pdspec up`",
+        ),
         Absent(
             "settings for recurrent state",
             "*mamba* linear-attn-* *replayssm* hybrid-cache-*",
@@ -353,7 +357,6 @@ ROUTER = SglangFlags(
             advice="give --chat-template and --tool-call-parser to the workers",
         ),
         Absent("data parallelism inside a worker", "dp-aware", advice="add workers"),
-        Absent("automatic changes of role", "auto-balance"),
         Absent("workers other than its own", "backend"),
         Absent(
             "stored responses, sessions or hosted tools",

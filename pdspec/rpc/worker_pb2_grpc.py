@@ -54,6 +54,11 @@ class WorkerStub:
                 request_serializer=pdspec_dot_rpc_dot_worker__pb2.Change.SerializeToString,
                 response_deserializer=pdspec_dot_rpc_dot_worker__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Reassign = channel.unary_unary(
+                '/pdspec.v1.Worker/Reassign',
+                request_serializer=pdspec_dot_rpc_dot_worker__pb2.Move.SerializeToString,
+                response_deserializer=pdspec_dot_rpc_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
         self.Session = channel.stream_stream(
                 '/pdspec.v1.Worker/Session',
                 request_serializer=pdspec_dot_rpc_dot_worker__pb2.Commands.SerializeToString,
@@ -88,6 +93,12 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reassign(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Session(self, request_iterator, context):
         """All of one balancer's requests share one stream, so a step costs one message however many requests it serves.
         When the stream ends, the worker aborts them. The call's `boot-id` metadata must be the worker's own.
@@ -117,6 +128,11 @@ def add_WorkerServicer_to_server(servicer, server):
             'Configure': grpc.unary_unary_rpc_method_handler(
                     servicer.Configure,
                     request_deserializer=pdspec_dot_rpc_dot_worker__pb2.Change.FromString,
+                    response_serializer=pdspec_dot_rpc_dot_worker__pb2.Empty.SerializeToString,
+            ),
+            'Reassign': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reassign,
+                    request_deserializer=pdspec_dot_rpc_dot_worker__pb2.Move.FromString,
                     response_serializer=pdspec_dot_rpc_dot_worker__pb2.Empty.SerializeToString,
             ),
             'Session': grpc.stream_stream_rpc_method_handler(
@@ -232,6 +248,33 @@ class Worker:
             target,
             '/pdspec.v1.Worker/Configure',
             pdspec_dot_rpc_dot_worker__pb2.Change.SerializeToString,
+            pdspec_dot_rpc_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reassign(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdspec.v1.Worker/Reassign',
+            pdspec_dot_rpc_dot_worker__pb2.Move.SerializeToString,
             pdspec_dot_rpc_dot_worker__pb2.Empty.FromString,
             options,
             channel_credentials,

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import hmac
 import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,22 @@ from pdspec.core import messages as m
 from pdspec.core import tracing
 from pdspec.core.config import Security
 from pdspec.core.errors import ConfigError
-from pdspec.core.worker import COLOCATED, CORDONED, DECODE, DRAINING, PREFILL, SERVING, Change, TextAssets
+from pdspec.core.worker import (
+    BY_OPERATOR,
+    CLAIM,
+    COLOCATED,
+    CORDONED,
+    DECODE,
+    DRAINING,
+    MOVING,
+    PREFILL,
+    RELEASE,
+    SERVING,
+    START,
+    Change,
+    Move,
+    TextAssets,
+)
 from pdspec.engine.engine import Engine
 from pdspec.rpc import convert, worker_pb2, worker_pb2_grpc
 from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address
@@ -29,6 +45,8 @@ _SPAN_NAMES = {m.Generate: "generate", m.Prefill: "prefill", m.Reserve: "decode"
 # For requests that a balancer placed before it learnt of the drain.
 _DRAIN_GRACE_SECONDS = 0.3
 _DRAIN_POLL_SECONDS = 0.05
+_CLAIM_SECONDS = 15.0
+_MOVE_SECONDS = 30.0  # for a moving worker's requests to end. Their balancers then carry them on elsewhere
 
 
 class WorkerService:
@@ -42,6 +60,8 @@ class WorkerService:
         self._owners: dict[str, Outbox] = {}
         # Of the owned ids that are requests, and not probes or flushes.
         self._spans: dict[str, tracing.Span] = {}
+        self._claim = ("", 0.0)  # a balancer's id, and when its claim lapses
+        self._move: asyncio.Task[None] | None = None
         loop = asyncio.get_running_loop()
         engine.on_events = lambda events: loop.call_soon_threadsafe(self._route, events)
 
@@ -81,7 +101,9 @@ class WorkerService:
 
     async def GetStats(self, request: Any, context: Context) -> Any:
         await self._authorise(context)
-        return convert.to_message(self._engine.stats)
+        engine = self._engine
+        stats = dataclasses.replace(engine.stats, role=engine.info.role, state=self.state, claimed_by=self._claimant())
+        return convert.to_message(stats)
 
     async def Configure(self, request: Any, context: Context) -> Any:
         await self._authorise(context)
@@ -89,16 +111,28 @@ class WorkerService:
         engine = self._engine
         if problem := self._objection(change):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
-        log.info("An operator asks for %s", change)
+        log.info("An operator asks this worker to %s", change)
         if change.speculation:
             engine.speculation.enabled = change.speculation == "on"
         if change.role:
-            engine.info = dataclasses.replace(engine.info, role=change.role)
-            self.state = SERVING
-            for outbox in self._sessions:  # each balancer connects again, and finds the new role
-                outbox.close()
+            self._take_role(change.role, BY_OPERATOR)
         elif change.state:
             self._enter(change.state)
+        return worker_pb2.Empty()
+
+    async def Reassign(self, request: Any, context: Context) -> Any:
+        await self._authorise(context)
+        move = convert.from_message(Move, request)
+        if problem := self._objection_to_move(move):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        if move.step == CLAIM:
+            self._claim = move.balancer, time.monotonic() + _CLAIM_SECONDS
+        elif move.step == START:
+            log.info("A balancer moves this worker to %s. %s", move.role, move.reason)
+            self._enter(MOVING)
+            self._move = asyncio.create_task(self._finish_move(move))
+        else:
+            self._enter(SERVING)
         return worker_pb2.Empty()
 
     async def Session(self, requests: AsyncIterator[Any], context: Context) -> AsyncIterator[Any]:
@@ -126,14 +160,56 @@ class WorkerService:
         if self.state == DRAINING:
             return "it is shutting down"
         if change.state not in ("", SERVING, CORDONED) or change.role not in ("", PREFILL, DECODE):
-            return f"it does not know {change}"
+            return f"it does not know how to {change}"
         if change.role and self._engine.info.role == COLOCATED:
             return "a colocated worker has no transport, so it can take no other role"
         if change.role and (self.state != CORDONED or self._spans):
             return f"it is {self.state} with {len(self._spans)} requests; cordon it, and wait until it has none"
         return ""
 
+    def _objection_to_move(self, move: Move) -> str:
+        role = self._engine.info.role
+        claimant = self._claimant()
+        if move.step not in (CLAIM, START, RELEASE):
+            return f"it does not know the step {move.step!r}"
+        if move.step != RELEASE and self.state != SERVING:
+            return f"it is {self.state}"
+        if move.step != RELEASE and {role, move.role} != {PREFILL, DECODE}:
+            return f"its role is {role}, from which it cannot move to {move.role}"
+        if claimant and claimant != move.balancer:
+            return "another balancer has claimed it"
+        if move.step != CLAIM and not claimant:
+            return "the claim on it has ended"
+        return ""
+
+    def _claimant(self) -> str:
+        balancer, lapses_at = self._claim
+        return balancer if self.state == MOVING or time.monotonic() < lapses_at else ""
+
+    async def _finish_move(self, move: Move) -> None:
+        await asyncio.sleep(_DRAIN_GRACE_SECONDS)
+        deadline = time.monotonic() + _MOVE_SECONDS
+        while self._owners and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        self._move = None
+        self._take_role(move.role, move.reason)
+
+    def _take_role(self, role: str, reason: str) -> None:
+        engine = self._engine
+        engine.info = dataclasses.replace(engine.info, role=role, role_reason=reason)
+        # A request that loses a draining worker moves on, and that does not count against --max-retries.
+        self._enter(DRAINING)
+        for outbox in self._sessions:  # each balancer connects again, and finds the new role
+            outbox.close()
+        self.state = SERVING
+
     def _enter(self, state: str) -> None:
+        """Any state but MOVING ends a claim and calls off a move, so a cordon or a shutdown always wins."""
+        if state != MOVING:
+            self._claim = ("", 0.0)
+            if self._move:
+                self._move.cancel()
+                self._move = None
         self.state = state
         for outbox in self._sessions:
             outbox.put(m.Status("", state))

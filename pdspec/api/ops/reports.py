@@ -62,6 +62,11 @@ async def cluster_report(frontend: Frontend) -> dict[str, Any]:
         "decode": decode,
         "internal_states": [state | replicas for report in decode for state in report["internal_states"]],
         "problems": registry.problems(),
+        "auto_balance": frontend.dispatcher.config.auto_balance,
+        "role_changes": [
+            {"time": each.time, "url": each.url, "from": each.old_role, "to": each.new_role, "reason": each.reason}
+            for each in registry.role_log.changes
+        ],
         "traffic": traffic_report(frontend),
         "version": __version__,
     }
