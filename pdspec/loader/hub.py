@@ -166,6 +166,8 @@ def _commit(source: ModelSource) -> str | None:
     from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    # This comes before any other call to the hub, whose own handler would repeat each warning outside our format.
+    logging.getLogger("huggingface_hub").handlers.clear()
     try:
         with disable_progress_bars():
             path = hf_hub_download(source.path, "config.json", revision=source.revision, cache_dir=source.download_dir)

@@ -116,6 +116,7 @@ def test_up_logs_a_stalled_download_as_json(tiny, tmp_path):
             etag = hashlib.sha256(data).hexdigest()
             for header, value in {"X-Repo-Commit": COMMIT, "ETag": etag, "Content-Length": len(data)}.items():
                 self.send_header(header, str(value))
+            self.send_header("X-HF-Warning", "limits; You have no token")
             self.end_headers()
             return data
 
@@ -138,5 +139,6 @@ def test_up_logs_a_stalled_download_as_json(tiny, tmp_path):
             hub.shutdown()
     messages = [json.loads(line)["message"] for line in lines]
     assert messages[0] == "Starting a cluster for made/up"
+    assert "You have no token" in messages
     assert messages[-1].startswith("Downloading made/up: ")
     assert " of 25 MB, " in messages[-1]
