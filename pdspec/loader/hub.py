@@ -167,7 +167,8 @@ def _commit(source: ModelSource) -> str | None:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     # This comes before any other call to the hub, whose own handler would repeat each warning outside our format.
-    logging.getLogger("huggingface_hub").handlers.clear()
+    # A child process with no log of its own, such as another rank, then leaves the warnings to its parent.
+    logging.getLogger("huggingface_hub").handlers = [logging.NullHandler()]
     try:
         with disable_progress_bars():
             path = hf_hub_download(source.path, "config.json", revision=source.revision, cache_dir=source.download_dir)
