@@ -139,7 +139,8 @@ cache:
 
 # Cache tiers behind the KV pool: host memory for a worker on GPUs, and a folder if one is given.
 hicache:
-  size: 0  # GB of each tier; 0 is off. The chart adds the host tier to each pod's memory request and limit
+  size: 0  # GB of each tier of a worker; 0 is off
+  reserveMemory: true  # adds the host tier to the pods' memory. Turn it off for a folder that is larger than memory
   existingClaim: ""  # for the folder. With ReadWriteMany, all workers share it
   volume: {}  # or any other source, such as {hostPath: {path: /mnt/nvme/pdspec}}
 

@@ -1,6 +1,9 @@
 """The chart's files, and ways into the objects that it makes."""
 
+from pathlib import Path
+
 CHART = "helm/pdspec"
+EXAMPLES = sorted(map(str, Path(CHART).glob("examples/*.yaml")))
 TWO_NODES = f"{CHART}/examples/deepseek-v3-fp8-mtp-two-nodes.yaml"
 ADDITIONS = "tests/deploy/additions.yaml"
 ROLES = ("balancer", "prefill", "decode")

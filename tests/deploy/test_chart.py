@@ -1,11 +1,9 @@
 """What the chart renders, and what it refuses. test_api_server.py installs it."""
 
-from pathlib import Path
-
 import pytest
 import yaml
 
-from tests.deploy.manifests import ADDITIONS, CHART, EVERYTHING, ROLES, by_name, container_of, pod_of
+from tests.deploy.manifests import ADDITIONS, CHART, EVERYTHING, EXAMPLES, ROLES, by_name, container_of, pod_of
 
 DIGEST = "sha256:" + "0123456789abcdef" * 4
 NETWORKS = "k8s.v1.cni.cncf.io/networks"
@@ -27,7 +25,7 @@ def names(items):
     return [item["name"] for item in items]
 
 
-@pytest.mark.parametrize("values", [f"{CHART}/values.yaml", *sorted(map(str, Path(CHART).glob("examples/*")))])
+@pytest.mark.parametrize("values", [f"{CHART}/values.yaml", *EXAMPLES])
 def test_it_lints(run, values):
     assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "-f", values)
 
@@ -98,6 +96,7 @@ COMBINATIONS = [
     ("hicache: {size: 1, existingClaim: a, volume: {emptyDir: {}}}", "not both"),
     ("hicache: {size: 1}, prefill: {gpus: 0}, decode: {gpus: 0}", "needs hicache.existingClaim or hicache.volume"),
     ("hicache: {size: 1}, decode: {args: [--hicache-size=9]}", "the values under hicache set that flag"),
+    ("hicache: {size: 9000, existingClaim: a, reserveMemory: false}", "needs prefill.resources.limits.memory"),
     ("hicache: {size: 2, volume: {emptyDir: {sizeLimit: 1Gi}}}", "would evict the pod"),
     ("hicache: {size: 1}, decode: {resources: {limits: {memory: 8GB}}}", 'decode.resources.limits.memory is "8GB"'),
 ]
@@ -194,14 +193,17 @@ def test_the_storage_tier_is_on_the_given_volume(render, folder, path, source):
     ("decode", "folder", "expected"),
     [
         ("", "", (1000, None)),
-        ("resources: {requests: {memory: 1Gi}, limits: {memory: 2048Mi}}", "", (2024, 3048)),
-        ("resources: {limits: {memory: 1073741824}}", "", (None, 2024)),
+        ("resources: {requests: {memory: 1Gi}, limits: {memory: 2048Mi}}", "", (2024, 3298)),
+        ("resources: {limits: {memory: 1073741824}}", "", (None, 2274)),
         ("resources: {requests: {memory: 0.5Gi}}", "volume: {emptyDir: {medium: Memory}}", (2512, None)),
+        ("nodes: 2", "", (500, None)),
+        ("resources: {limits: {memory: 64Mi}}", "existingClaim: pages, reserveMemory: false", (None, 64)),
         ("gpus: 0", "existingClaim: pages", (None, None)),
     ],
 )
 def test_tiers_in_host_memory_are_added_to_a_pods_request_and_limit(render, decode, folder, expected):
-    objects = render(f"decode: {{{decode}}}, hicache: {{size: 1.048576, {folder}}}")  # 1,000 MiB
+    hicache = f"hicache: {{size: 1.048576, {folder}}}"  # 1,000 MiB
+    objects = render(f"prefill: {{gpus: 0}}, decode: {{{decode}}}, {hicache}")
     resources = container_of(objects, "decode")["resources"]
     memory = [resources.get(kind, {}).get("memory") for kind in ("requests", "limits")]
     assert memory == [size and f"{size}Mi" for size in expected]

@@ -10,7 +10,7 @@ prefill: &worker
   nodes: 2
   gpus: 8
   resources:
-    requests: {cpu: "32", memory: 256Gi}  # the chart adds hicache.size
+    requests: {cpu: "32", memory: 256Gi}  # the chart adds half of hicache.size
 decode: *worker
 workers:
   startupSeconds: 7200
@@ -21,5 +21,5 @@ rdma:
 cache:
   existingClaim: models
 hicache:
-  size: 400
+  size: 1000  # well over the 414 GB of a worker's KV pools
   existingClaim: kv-pages

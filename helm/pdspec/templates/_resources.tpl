@@ -20,11 +20,20 @@
 {{- if and $values.rdma.enabled $values.rdma.resource }}{{ $_ := set $devices $values.rdma.resource $values.rdma.count }}{{ end }}
 {{- $resources := merge ($own.resources | default dict | deepCopy) (dict "limits" $devices) }}
 
+{{- /* In GB. A worker's pods share out its host tier, and a folder in memory is each pod's own. */}}
 {{- $tiers := $values.hicache | default dict }}
-{{- $gigabytes := 0 }}
-{{- if $own.gpus }}{{ $gigabytes = $tiers.size | default 0 }}{{ end }}
-{{- if eq ((($tiers.volume).emptyDir).medium | toString) "Memory" }}{{ $gigabytes = addf $gigabytes $tiers.size }}{{ end }}
-{{- if $gigabytes }}
+{{- $host := 0 }}
+{{- $folder := eq ((($tiers.volume).emptyDir).medium | toString) "Memory" | ternary $tiers.size 0 }}
+{{- if and $own.gpus $tiers.size }}
+{{- if dig "reserveMemory" true $tiers }}
+{{- $host = divf $tiers.size ($own.nodes | default 1) }}
+{{- else if not ($resources.limits).memory }}
+{{- fail (printf "hicache.reserveMemory=false needs %s.resources.limits.memory, or the host tier would size itself by the node's memory" $role) }}
+{{- end }}
+{{- end }}
+{{- if or $host $folder }}
+{{- /* A worker gives its host tier at most four fifths of the room under its limit. */}}
+{{- $gigabytes := dict "requests" (addf $folder $host) "limits" (addf $folder (mulf $host 1.25)) }}
 {{- /* With a limit and no request, Kubernetes requests the limit. With neither, the tiers alone are requested. */}}
 {{- if not (or ($resources.requests).memory ($resources.limits).memory) }}
 {{- $_ := set $resources "requests" (merge (dict "memory" "0") ($resources.requests | default dict)) }}
@@ -33,7 +42,7 @@
 {{- $amounts := get $resources $kind | default dict }}
 {{- with $amounts.memory }}
 {{- $bytes := include "pdspec.bytes" (list (printf "%s.resources.%s.memory" $role $kind) .) | float64 }}
-{{- $mebibytes := divf (addf $bytes (mulf $gigabytes 1e9)) 1048576 | ceil | int64 }}
+{{- $mebibytes := divf (addf $bytes (mulf (get $gigabytes $kind) 1e9)) 1048576 | ceil | int64 }}
 {{- $_ := set $amounts "memory" (printf "%dMi" $mebibytes) }}
 {{- end }}
 {{- end }}
