@@ -30,13 +30,14 @@ class CatchUp:
         prompt = Request(
             request.tokens, len(request.tokens), sampling, cache_salt=request.cache_salt, images=request.images
         )
-        task = asyncio.create_task(_compute(prompt, prefill))
+        task = asyncio.create_task(_compute(prompt, keys, prefill))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
 
-async def _compute(prompt: Request, prefill: WorkerClient) -> None:
+async def _compute(prompt: Request, keys: Sequence[int], prefill: WorkerClient) -> None:
     with contextlib.suppress(PdspecError), Attempt("catch-up", prompt) as attempt:
         attempt.join(prefill, load=1)
         prefill.send(m.Prefill(attempt.id, prompt))
         await attempt.expect(m.Tokens)
+        prefill.prefixes.add_computed(keys)

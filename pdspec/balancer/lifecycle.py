@@ -190,6 +190,7 @@ class Dispatcher:
         self._begin("split", state, [prefill, decode])
         prefill.send(m.Prefill(attempt.id, request))
         pulled = await transfer_kv(state, attempt, prefill, decode)
+        prefill.prefixes.add_computed(keys)
         if not pulled:
             return
         if pulled.error:
@@ -215,6 +216,8 @@ class Dispatcher:
         state.release_next_sample(None if isinstance(command, m.Prefill) else client)
         if wants_more:
             await _relay(client, state, attempt)
+        else:
+            client.prefixes.add_computed(state.prefix_keys())
 
     def _begin(self, route: str, state: RequestState, clients: list[WorkerClient]) -> None:
         """The first of `clients` computes the prompt."""
@@ -282,7 +285,7 @@ async def _relay(client: WorkerClient, state: RequestState, attempt: Attempt) ->
         return state.commit(step)
 
     await attempt.relay(on_tokens)
-    client.prefixes.add(state.prefix_keys())
+    client.prefixes.add_computed(state.prefix_keys())
 
 
 def _may_need_tower(holder: WorkerClient, request: Request) -> bool:

@@ -30,7 +30,7 @@ def _cache_aware() -> Policy:
 
     def cost(client: WorkerClient, keys: Sequence[int], images: Sequence[Image]) -> tuple[int, float]:
         weight = 1 if client.info.role == PREFILL else _DECODE_CACHE_WEIGHT
-        saving = weight * client.prefixes.cached_tokens(keys)
+        saving = weight * client.prefixes.worth(keys)
         saving += sum(image.end - image.start for image in images if image.key in client.prefixes.images)
         tie_break = random.random()
         return client.load - saving, tie_break

@@ -155,7 +155,7 @@ class WorkerClient:
 
     def _describe(self, info: WorkerInfo) -> None:
         self.info = info
-        self.prefixes = PrefixIndex(info.pool_tokens)
+        self.prefixes = PrefixIndex(info.pool_tokens, info.tiers)
 
     async def _open(self, channel: grpc.aio.Channel, token: str | None, host: str) -> None:
         self._stub: Any = worker_pb2_grpc.WorkerStub(channel)  # type: ignore[no-untyped-call]

@@ -1,10 +1,11 @@
 """Who holds each page, and the prefix cache."""
 
 import hashlib
+import itertools
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from pdspec.core.step import PADDING_PAGE
 
@@ -25,16 +26,32 @@ def table_key(key: bytes, table: int) -> bytes:
     return key + bytes([table])
 
 
+class CacheKey(NamedTuple):
+    """Names a page, or the snapshot at that page's end."""
+
+    key: bytes
+    is_snapshot: bool = False
+
+
+class Published(NamedTuple):
+    pages: tuple[int, ...]
+    stamp: int  # differs each time that the pages are published
+    has_draft_kv: bool
+
+
 class PagePool:
     """Each page is free, held (by requests, leases or transfers), or cached for its contents.
 
     Only full, committed pages get keys, and nobody writes to those, so sharing needs no copies.
     A snapshot of a recurrent state is several pages under one key, which are held and evicted together.
+
+    Other threads may call `pages_of`, `find` and `is_unchanged`.
     """
 
     def __init__(self, total: int) -> None:
         self.total = total
         self.draftless: set[int] = set()  # published pages that a standalone draft model has not read
+        self.on_published: Callable[[CacheKey], None] = lambda key: None  # for each new page, but no snapshot
         self._free = list(range(PADDING_PAGE + total, PADDING_PAGE, -1))
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -42,6 +59,8 @@ class PagePool:
         self._key_by_page: dict[int, bytes] = {}
         self._snapshots: dict[bytes | None, tuple[int, ...]] = {}
         self._snapshot_by_page: dict[int, bytes] = {}
+        self._stamps: dict[int, int] = {}  # by page; each is set before its key
+        self._next_stamp = itertools.count()
 
     @property
     def free(self) -> int:
@@ -64,11 +83,29 @@ class PagePool:
 
     def match(self, keys: Iterable[bytes]) -> int:
         """How many of `keys` are cached, from the first."""
-        return sum(1 for _ in takewhile(self._page_by_key.__contains__, keys))
+        return sum(1 for _ in itertools.takewhile(self._page_by_key.__contains__, keys))
 
     def snapshot(self, key: bytes | None) -> tuple[int, ...]:
         """Its pages, if it is cached."""
         return self._snapshots.get(key, ())
+
+    def pages_of(self, key: CacheKey) -> tuple[int, ...]:
+        """Empty, unless it is cached."""
+        if key.is_snapshot:
+            return self.snapshot(key.key)
+        page = self.lookup(key.key)
+        return () if page is None else (page,)
+
+    def find(self, key: CacheKey) -> Published | None:
+        pages = self.pages_of(key)
+        if not pages:
+            return None
+        return Published(pages, self._stamps[pages[0]], key.is_snapshot or pages[0] not in self.draftless)
+
+    def is_unchanged(self, key: CacheKey, before: Published | None) -> bool:
+        """Whether its pages have stayed published since `find` gave `before`, so that nobody has written to them."""
+        now = self.find(key)
+        return bool(now and before and now.pages == before.pages and now.stamp == before.stamp)
 
     def is_held(self, page: int) -> bool:
         return page in self._holders
@@ -117,8 +154,17 @@ class PagePool:
     def publish(self, page: int, key: bytes) -> None:
         """Offers a held page to later requests. If another page has that key already, that one stays."""
         if key not in self._page_by_key:
+            self._stamps[page] = next(self._next_stamp)
             self._page_by_key[key] = page
             self._key_by_page[page] = key
+            self.on_published(CacheKey(key))
+
+    def note_draft_kv(self, page: int, present: bool) -> None:
+        """Before the page is published."""
+        if present:
+            self.draftless.discard(page)
+        else:
+            self.draftless.add(page)
 
     def discard(self, key: bytes) -> None:
         """Frees the page that has this key, unless somebody holds it."""
@@ -131,6 +177,7 @@ class PagePool:
         """Offers held pages to later requests. Says whether it is the first snapshot with that key, which stays."""
         if key in self._snapshots:
             return False
+        self._stamps[pages[0]] = next(self._next_stamp)
         self._snapshots[key] = pages
         self._snapshot_by_page.update(dict.fromkeys(pages, key))
         return True

@@ -177,6 +177,13 @@ class MemoryConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class TierConfig:
+    host: bool = False  # whether host memory stands behind the pool
+    folder: str | None = None
+    size: int | None = None  # of each tier, in bytes, over all of a worker's ranks
+
+
+@dataclass(frozen=True, slots=True)
 class DeviceConfig:
     kind: str = "cpu"  # or cuda
     first_gpu: int = 0
@@ -237,6 +244,7 @@ class EngineConfig:
     transfer: TransferConfig = TransferConfig()
     cache_dir: str | None = None  # for measured step costs
     images: ImageConfig = ImageConfig()
+    tiers: TierConfig = TierConfig()
 
 
 @dataclass(frozen=True, slots=True)

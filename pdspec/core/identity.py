@@ -10,6 +10,8 @@ import json
 from typing import Any, ClassVar, Protocol
 
 VERSION = 1
+# Raise it with any change to the bits of a page, as in a kernel's order of sums. Stored pages then become misses.
+NUMERICS_VERSION = 1
 
 
 class Identified(Protocol):

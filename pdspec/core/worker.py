@@ -56,6 +56,13 @@ class Fingerprint:
 
 
 @dataclass(frozen=True, slots=True)
+class TierInfo:
+    name: str
+    tokens: int  # that it can hold
+    shared_id: str  # equal for the workers that find each other's pages in it; empty if it is this worker's own
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerInfo:
     """Fixed for as long as a session lasts."""
 
@@ -74,6 +81,7 @@ class WorkerInfo:
     max_running_requests: int = 0  # 0 from an older worker
     takes_images: bool = False
     role_reason: str = ""  # a sentence on why the role last changed
+    tiers: tuple[TierInfo, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +147,17 @@ class Acceptance:
 
 
 @dataclass(frozen=True, slots=True)
+class TierStats:
+    name: str  # host or storage
+    used_bytes: int
+    capacity_bytes: int
+    read_tokens: int
+    written_bytes: int
+    damaged_entries: int
+    problem: str  # empty while it is well
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerStats:
     free_pages: int
     cached_pages: int
@@ -174,3 +193,4 @@ class WorkerStats:
     role: str = ""  # this and the next two are as of this reading, and empty from an older worker
     state: str = ""
     claimed_by: str = ""  # the balancer that is moving it, or is about to
+    tiers: tuple[TierStats, ...] = ()

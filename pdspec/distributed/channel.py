@@ -58,6 +58,24 @@ class ReadEnded:
 
 
 @dataclass(frozen=True, slots=True)
+class TierCall:
+    tier: str
+    job: int
+    operation: str  # see tiers/shard.py
+    keys: Sequence[bytes]
+    pages: Sequence[Sequence[int]]  # for each key
+
+
+@dataclass(frozen=True, slots=True)
+class TierReply:
+    rank: int
+    job: int
+    worked: Sequence[bool]  # for each key
+    problem: str
+    damaged: int  # entries
+
+
+@dataclass(frozen=True, slots=True)
 class StoreRequest:
     rank: int
     operation: str  # get, set, add, compare_set or delete
@@ -120,8 +138,8 @@ class Stop:
     refused: bool  # whether a flag or a file is at fault
 
 
-_ToRank = Start | step.SchedulerOutput | step.Masks | ReadPages | StoreReply
-_FromRank = Started | Failed | ReadEnded | StoreRequest
+_ToRank = Start | step.SchedulerOutput | step.Masks | ReadPages | TierCall | StoreReply
+_FromRank = Started | Failed | ReadEnded | TierReply | StoreRequest
 _BetweenNodes = Heartbeat | Join | Joined | Files | Load | Serving | Leave | Stop
 Message = _ToRank | _FromRank | _BetweenNodes
 

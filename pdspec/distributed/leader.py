@@ -22,6 +22,8 @@ from pdspec.distributed.channel import (
     Started,
     StoreReply,
     StoreRequest,
+    TierCall,
+    TierReply,
     encode,
 )
 from pdspec.distributed.group import Meeting
@@ -48,6 +50,7 @@ class Followers:
         self._first_loss = threading.Lock()
         self._read_ids = itertools.count()
         self._reads: dict[tuple[str, int], Future[str | None]] = {}  # by id and rank
+        self._tier_calls: dict[tuple[int, int], Future[TierReply]] = {}  # by job and rank
         # Of each rank's transport, once it has loaded.
         self._metadata: dict[int, Future[bytes]] = {rank: Future() for rank in range(1, config.device.tp_size)}
 
@@ -77,6 +80,12 @@ class Followers:
         self._send(ReadPages(read_id, source, remote, local, is_state))
         return list(futures.values())
 
+    def call_tier(self, call: TierCall) -> list[Future[TierReply]]:
+        futures: dict[tuple[int, int], Future[TierReply]] = {(call.job, rank): Future() for rank in self._metadata}
+        self._tier_calls.update(futures)
+        self._send(call)
+        return list(futures.values())
+
     def close(self, error: BaseException | None = None) -> None:
         """The other nodes report `error` as the reason."""
         self._closing = True
@@ -101,6 +110,8 @@ class Followers:
                     self._metadata[rank].set_result(metadata)
                 case ReadEnded(rank, read_id, error):
                     self._reads.pop((read_id, rank)).set_result(error)
+                case TierReply(rank, job):
+                    self._tier_calls.pop((job, rank)).set_result(message)
                 case StoreRequest(rank):
                     peer.send(encode(StoreReply(rank, self._table.apply(message))))
                 case Failed(rank, reason):

@@ -21,6 +21,9 @@ from pdspec.runner.load import Loaded, load_runner
 from pdspec.scheduling.scheduler import Scheduler
 from pdspec.spec.budget import Budget
 from pdspec.spec.policy import Speculation
+from pdspec.tiers.setup import open_shards, open_storage
+from pdspec.tiers.tier import Tier
+from pdspec.tiers.tiers import Tiers
 from pdspec.transfer.interface import WorkerTransport
 from pdspec.transfer.select import choose_backend, open_transport
 from pdspec.transfer.sharded import ShardedTransport
@@ -43,12 +46,14 @@ def build_engine(
     choose_backend(config.transfer)
     if config.device.kind == "cuda":
         check_gpus(config)
+    storage = open_storage(config.tiers)
     boot_id = secrets.token_hex(8)
     rank = Rank(0, config.device.tp_size)
     transport = None
     followers = Followers(config, boot_id, nodes)
     try:
         loaded = loaded or load_runner(config, open_kernels(config, rank, followers.meeting))
+        tiers = [Tier(shard, followers.call_tier, rank.size) for shard in open_shards(loaded, storage)]
         others = followers.metadata()
         if config.role != COLOCATED:
             own = open_transport(config.transfer, loaded.pool, boot_id)
@@ -58,7 +63,7 @@ def build_engine(
         followers.close(error)
         raise
     loaded.runner.on_scheduled = followers.run
-    return _assemble(loaded.sizes.settle(config), text, loaded, transport, boot_id, followers)
+    return _assemble(loaded.sizes.settle(config), text, loaded, transport, boot_id, followers, tiers)
 
 
 def _assemble(
@@ -68,6 +73,7 @@ def _assemble(
     transport: WorkerTransport | None,
     boot_id: str,
     followers: Followers,
+    tiers: list[Tier],
 ) -> Engine:
     backend = choose_backend(config.transfer)
     speculation = _speculation(config, loaded, text)
@@ -75,6 +81,8 @@ def _assemble(
     tower = loaded.sizes.tower
     placeholder = tower.placeholder_id if tower else None
     scheduler = Scheduler(config.scheduler, pool, speculation, loaded.sizes.tables, loaded.context_length, placeholder)
+    if tiers:
+        scheduler.tiers = Tiers(tiers, scheduler.kv, draft_may_lag=bool(speculation.needs.draft_slots_ahead))
     info = WorkerInfo(
         role=config.role,
         launch_role=config.role,
@@ -90,6 +98,7 @@ def _assemble(
         has_logprobs_after_temperature=True,
         max_running_requests=config.scheduler.max_running,
         takes_images=tower is not None,
+        tiers=tuple(tier.describe(scheduler.tables) for tier in tiers),
     )
     page_bytes = loaded.layout.page_bytes(Rank())
     return Engine(
@@ -127,11 +136,8 @@ def _speculation(config: EngineConfig, loaded: Loaded, text: TextAssets) -> Spec
 
 def _fingerprint(config: EngineConfig, loaded: Loaded, text: TextAssets, backend: str) -> Fingerprint:
     drafters = []
-    draft_identity = ""
     if loaded.draft:
         drafters.append(loaded.draft.algorithm)
-        quantization = filter(None, [loaded.sizes.draft_quantization])  # so that a plain draft keeps its identity
-        draft_identity = identify(*loaded.draft.identity, loaded.draft_digest, *quantization)
     if config.speculation.ngram:
         drafters.append("NGRAM")
     page_layout = str(loaded.layout)
@@ -146,6 +152,6 @@ def _fingerprint(config: EngineConfig, loaded: Loaded, text: TextAssets, backend
         page_size=config.scheduler.page_size,
         page_layout=page_layout,
         drafter=",".join(drafters) or "NONE",
-        draft_weights=draft_identity,
+        draft_weights=loaded.draft_identity,
         transport=backend,
     )

@@ -16,6 +16,7 @@ from pdspec.core.errors import RequestError
 from pdspec.core.step import BROKEN, StepOutput
 from pdspec.core.worker import TextAssets, WorkerInfo, WorkerStats
 from pdspec.engine.images import Encoded, Encoder, Preprocessor
+from pdspec.engine.inbound import Inbound
 from pdspec.engine.masks import GrammarReady, Masker
 from pdspec.engine.pipeline import FinishedStep, Pipeline
 from pdspec.engine.reports import describe_step, token_events
@@ -84,11 +85,13 @@ class Engine:
         self._config = config.scheduler
         self._scheduler = scheduler
         self._pool = scheduler.pool
+        self._tiers = scheduler.tiers
         self._runner = runner
         self._transport = transport
         self._kernel_fallbacks = kernel_fallbacks
         self._on_close = on_close
         self._inbox: queue.SimpleQueue[_Item] = queue.SimpleQueue()
+        self._tiers.wake = lambda: self._inbox.put(None)
         self._outbox: list[m.Event] = []
         self._sequences: dict[str, Sequence] = {}
         self._compiling: dict[str, Sequence] = {}
@@ -107,6 +110,7 @@ class Engine:
         self._masker = Masker(info.vocab_size, self._config.max_running, self._inbox.put, self._others_wait)
         placeholder = scheduler.images.placeholder
         self._proposer = Proposer(speculation, scheduler.table, config.speculation.ngram, self._masker, placeholder)
+        self._inbound = Inbound(scheduler, self._receiver, self._proposer, info.vocab_size)
         self._has_mrope = bool(tower and tower.has_mrope)
         self._preprocessor = Preprocessor(tower, lambda event: self.on_events([event]))
         self._encoder = Encoder(tower, scheduler.images, self._preprocessor, self._inbox.put)
@@ -155,6 +159,7 @@ class Engine:
         self._preprocessor.close()
         self._encoder.close()
         self._receiver.close()
+        self._tiers.close()
         if self._transport:
             self._transport.close()
         self._on_close()
@@ -165,7 +170,7 @@ class Engine:
             self._read_inbox(wait)
         self.busy_since = time.monotonic()
         self._sender.collect()
-        self._outbox += self._receiver.finished()
+        self._outbox += self._receiver.finished() + self._tiers.collect()
         worked = self._pipeline.step(self._receiver.pages_returning)
         self._send()
         self._runner.expert_loads.after_turn(worked)
@@ -195,6 +200,7 @@ class Engine:
             cost_error=budget.costs.error if budget else 0.0,
             speculating=self.speculation.enabled,
             acceptance=self._proposer.record.acceptance(),
+            tiers=self._tiers.stats,
             request_ids=tuple(sequence.id for sequence in sequences),
         )
 
@@ -203,7 +209,7 @@ class Engine:
         return describe_step(self._pipeline.latest, self._scheduler)
 
     def _read_inbox(self, wait: bool) -> None:
-        has_deadlines = self._sender.leases or self._receiver
+        has_deadlines = self._sender.leases or self._receiver or self._tiers.is_busy
         item = self._inbox.get(block=wait, timeout=_DEADLINE_POLL_SECONDS if has_deadlines else None)
         self.busy_since = time.monotonic()
         taken = 0
@@ -227,7 +233,7 @@ class Engine:
             case GrammarReady() if sequence and sequence.admitted:
                 self._scheduler.table.paused[sequence.req_index] = False
             case m.Compute() | m.Pull() | m.Confirm() if sequence and sequence.receiving:
-                self._handle_inbound(item, sequence)
+                self._inbound.handle(item, sequence)
             case m.ImageSent():
                 self._encoder.receive(item)
             case Encoded():
@@ -248,31 +254,7 @@ class Engine:
                 self._preprocessor.flush()
                 self._pool.flush()
                 self._proposer.flush()
-                self._outbox.append(m.Flushed(item.id))
-
-    def _handle_inbound(self, command: m.Compute | m.Pull | m.Confirm, sequence: Sequence) -> None:
-        match command:
-            case m.Compute():
-                self._receiver.abandon(sequence.id)
-                self._scheduler.recompute(sequence)
-                sequence.cached_tokens = None
-                sequence.lost_tokens = 0
-                sequence.arrived = time.monotonic()
-            case m.Pull() if not self._receiver.complete(sequence.id):
-                first_token = command.kv_transfer.first_token
-                states: tuple[m.StatePages, ...] = ()
-                if first_token >= 0 and sequence.admitted:
-                    states = self._scheduler.kv.states_to_receive(sequence, command.kv_transfer.states)
-                self._receiver.pull(sequence, command.kv_transfer, states)
-                has_room = len(sequence.tokens) < sequence.request.max_len
-                if has_room and 0 <= first_token < self.info.vocab_size:
-                    sequence.tokens.append(first_token)
-                    self._proposer.first_token(sequence)
-            case m.Confirm() if self._receiver.complete(sequence.id):
-                if self._receiver.settle(sequence.id, command.intact):
-                    self._scheduler.receive(sequence)
-                else:
-                    self._scheduler.recompute(sequence)
+                self._outbox += self._tiers.flush(item.id)
 
     def _take(self, sequence: Sequence) -> None:
         try:
@@ -360,6 +342,7 @@ class Engine:
             if entries.samples[entry]:
                 self._drop(sequence)
         self._send()
+        self._tiers.after_step(schedule.num_prompt_tokens, seconds)
 
     def _fail_broken(self, schedule: Schedule, step_output: StepOutput) -> None:
         samples = schedule.scheduler_output.entries.samples

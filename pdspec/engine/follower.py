@@ -21,11 +21,15 @@ from pdspec.distributed.channel import (
     Started,
     StoreReply,
     StoreRequest,
+    TierCall,
     encode,
 )
 from pdspec.distributed.store import RelayedStore
 from pdspec.engine.device import open_kernels
 from pdspec.runner.load import load_runner
+from pdspec.tiers.setup import open_shards, open_storage
+from pdspec.tiers.shard import Shard
+from pdspec.tiers.threads import in_thread
 from pdspec.transfer.reader import KvReader, Read
 from pdspec.transfer.select import open_transport
 from pdspec.transfer.sharded import ShardedTransport
@@ -39,6 +43,7 @@ class _Follower:
         self._scheduler_outputs: queue.SimpleQueue[SchedulerOutput] = queue.SimpleQueue()
         self._masks: queue.SimpleQueue[Masks] = queue.SimpleQueue()
         self._reader: KvReader | None = None
+        self._shards: dict[str, Shard] = {}  # by tier
 
     def run(self, messages: Iterator[Message]) -> None:
         threading.Thread(target=self._listen, args=[messages], daemon=True).start()
@@ -48,7 +53,9 @@ class _Follower:
         rank = Rank(start.rank, config.device.tp_size)
         metadata = b""
         meeting = start.meeting_file or RelayedStore(start.rank, self._ask_store)
+        storage = open_storage(config.tiers)
         loaded = load_runner(config, open_kernels(config, rank, meeting))
+        self._shards = {shard.store.name: shard for shard in open_shards(loaded, storage)}
         if config.role != COLOCATED:
             transport = open_transport(config.transfer, loaded.pool, f"{start.boot_id}-{start.rank}")
             metadata = transport.metadata
@@ -67,6 +74,9 @@ class _Follower:
     def _report(self, read: Read) -> None:
         self._channel.send(encode(ReadEnded(self._start.rank, read.id, read.error)))
 
+    def _call_tier(self, call: TierCall) -> None:
+        in_thread(lambda: self._channel.send(encode(self._shards[call.tier].call(call))))
+
     def _ask_store(self, request: StoreRequest) -> bytes | None:
         self._channel.send(encode(request))
         return self._store_replies.get().value
@@ -79,6 +89,8 @@ class _Follower:
                 self._masks.put(message)
             elif isinstance(message, StoreReply):
                 self._store_replies.put(message)
+            elif isinstance(message, TierCall):
+                self._call_tier(message)
             elif isinstance(message, ReadPages) and self._reader:
                 self._reader.start(
                     Read(message.id, message.source, message.remote, message.local, is_state=message.is_state)

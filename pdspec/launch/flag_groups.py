@@ -243,6 +243,13 @@ def add_memory(parser: Parser) -> None:
     add("--chunked-prefill-size", type=chunk_size, help="-1 for none (default: 2048 on a GPU, 512 on CPU)")
     add("--max-prefill-tokens", type=token_count, help="a ceiling for --chunked-prefill-size")
     add("--disable-radix-cache", action="store_true", help="no prefix cache")
+    add("--enable-hierarchical-cache", action="store_true", help="keep a GPU's cached pages in host memory too")
+    add("--hicache-storage-dir", metavar="DIR", help="and in this folder, which workers may share; CPU needs only this")
+    add(
+        "--hicache-size",
+        type=number(float, 0, 1e9),
+        help="GB for each tier (default: twice the pool for host memory; 100 for the folder, or half its disk)",
+    )
     add("--disable-overlap-schedule", action="store_true", help="read each step before scheduling the next")
     add("--cuda-graph-max-bs", "--cuda-graph-max-bs-decode", type=count, help="the largest batch to capture")
     add("--cuda-graph-bs", "--cuda-graph-bs-decode", type=count, nargs="+", help="the batch sizes to capture")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import math
 import os
 import re
 import ssl
@@ -20,6 +21,7 @@ from pdspec.core.config import (
     ModelSource,
     SchedulerConfig,
     Security,
+    TierConfig,
     TransferConfig,
 )
 from pdspec.core.errors import ConfigError
@@ -104,6 +106,7 @@ def engine_config(args: Namespace, role: str) -> EngineConfig:
         ),
         cache_dir=str(Path(cache_home, "pdspec")),
         images=ImageConfig(not args.language_model_only, args.mm_process_config),
+        tiers=_tiers(args, device),
     )
 
 
@@ -212,8 +215,12 @@ def note_idle_flags(args: Namespace, config: EngineConfig) -> None:
         note("thoughts are always set apart", "reasoning_parser")
     if config.device.kind == "cpu":
         note("this is a CPU worker", *_GPU_FLAGS)
+        if not config.tiers.folder:
+            note("a CPU worker's pool is host memory already; give --hicache-storage-dir", "enable_hierarchical_cache")
     else:
         note("this is a GPU worker", "threads")
+    if not config.tiers.host and not config.tiers.folder:
+        note("there is no cache tier", "hicache_size")
     if config.device.nnodes == 1:
         note("this worker's ranks share a host", "dist_init_addr", "dist_timeout")
     elif config.device.kind == "cuda":
@@ -246,6 +253,20 @@ def _chat_template(value: str | None) -> str | None:
     if value and value in TEMPLATE_NAMES.split() and not Path(value).is_file():
         raise ConfigError(f"--chat-template {value}: {BUILT_IN_TEMPLATES.reason}")
     return value
+
+
+def _tiers(args: Namespace, device: DeviceConfig) -> TierConfig:
+    folder = args.hicache_storage_dir
+    if folder is None and not args.enable_hierarchical_cache:
+        return TierConfig()
+    if args.disable_radix_cache:
+        raise ConfigError("cache tiers extend the prefix cache, so they cannot go with --disable-radix-cache")
+    if folder is not None and (not folder.strip() or "://" in folder):
+        raise ConfigError(f"--hicache-storage-dir takes a folder's path, not {folder!r}; mount a remote store as one")
+    if folder:
+        folder = str(Path(folder).expanduser().absolute())
+    size = math.ceil((args.hicache_size or 0) * 1e9)
+    return TierConfig(host=device.kind == "cuda", folder=folder, size=size or None)
 
 
 def _device(args: Namespace) -> DeviceConfig:

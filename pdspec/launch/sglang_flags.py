@@ -85,7 +85,8 @@ SERVER = SglangFlags(
         dcp-size=1 decode-context-parallel-size=1 gpu-id-step=1
         speculative-draft-kv-cache-dtype=auto fp8-gemm-backend=auto fp4-gemm-backend=auto
         moe-a2a-backend=none moe-runner-backend=auto ep-num-redundant-experts=0 init-expert-location=trivial
-        speculative-moe-a2a-backend=none speculative-moe-runner-backend=auto cpu-offload-gb=0 hicache-size=0
+        speculative-moe-a2a-backend=none speculative-moe-runner-backend=auto cpu-offload-gb=0
+        hicache-write-policy=write_through hicache-ratio=2 hicache-ratio=2.0
         attention-backend=triton prefill-attention-backend=triton decode-attention-backend=triton
         speculative-draft-attention-backend=triton speculative-attention-mode=prefill grammar-backend=llguidance
         cuda-graph-backend-decode=full cuda-graph-backend-prefill=full
@@ -183,10 +184,11 @@ SERVER = SglangFlags(
             "cp-* *-cp *-cp-* dcp-* *context-parallel-size *layernorm-sp* enable-kv-cache-sharding",
         ),
         Absent(
-            "a hierarchical cache",
-            """enable-hierarchical-cache *hicache* *hisparse* hierarchical-sparse-* *lmcache* *flexkv*
+            "other cache tiers, or settings for them",
+            """*hicache* *hisparse* hierarchical-sparse-* *lmcache* *flexkv*
             *-cache-external-linker* enable-linker-* disaggregation-decode-enable-offload-kvcache
             disaggregation-decode-retraction-backup disaggregation-decode-host-receive-threshold""",
+            advice="it has --enable-hierarchical-cache, --hicache-size and --hicache-storage-dir",
         ),
         Absent(
             "a worker that chooses its own role",

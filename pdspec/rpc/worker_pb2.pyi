@@ -434,8 +434,18 @@ class Fingerprint(_message.Message):
     page_layout: str
     def __init__(self, protocol: _Optional[int] = ..., dtype: _Optional[str] = ..., config: _Optional[str] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., page_size: _Optional[int] = ..., drafter: _Optional[str] = ..., draft_weights: _Optional[str] = ..., transport: _Optional[str] = ..., page_layout: _Optional[str] = ...) -> None: ...
 
+class TierInfo(_message.Message):
+    __slots__ = ("name", "tokens", "shared_id")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_ID_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    tokens: int
+    shared_id: str
+    def __init__(self, name: _Optional[str] = ..., tokens: _Optional[int] = ..., shared_id: _Optional[str] = ...) -> None: ...
+
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages", "has_logprobs_after_temperature", "max_running_requests", "takes_images", "role_reason")
+    __slots__ = ("role", "fingerprint", "endpoint", "model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "pool_tokens", "launch_role", "pool_pages", "has_logprobs_after_temperature", "max_running_requests", "takes_images", "role_reason", "tiers")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
@@ -451,6 +461,7 @@ class WorkerInfo(_message.Message):
     MAX_RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     ROLE_REASON_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     role: str
     fingerprint: Fingerprint
     endpoint: Endpoint
@@ -466,7 +477,8 @@ class WorkerInfo(_message.Message):
     max_running_requests: int
     takes_images: bool
     role_reason: str
-    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ..., has_logprobs_after_temperature: _Optional[bool] = ..., max_running_requests: _Optional[int] = ..., takes_images: _Optional[bool] = ..., role_reason: _Optional[str] = ...) -> None: ...
+    tiers: _containers.RepeatedCompositeFieldContainer[TierInfo]
+    def __init__(self, role: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., launch_role: _Optional[str] = ..., pool_pages: _Optional[int] = ..., has_logprobs_after_temperature: _Optional[bool] = ..., max_running_requests: _Optional[int] = ..., takes_images: _Optional[bool] = ..., role_reason: _Optional[str] = ..., tiers: _Optional[_Iterable[_Union[TierInfo, _Mapping]]] = ...) -> None: ...
 
 class TextAssets(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens_json", "eos_token_ids", "sampling_defaults_json", "tool_format", "image_placeholder")
@@ -520,8 +532,26 @@ class Acceptance(_message.Message):
     accepted: int
     def __init__(self, drafter: _Optional[str] = ..., depth: _Optional[int] = ..., reached: _Optional[int] = ..., accepted: _Optional[int] = ...) -> None: ...
 
+class TierStats(_message.Message):
+    __slots__ = ("name", "used_bytes", "capacity_bytes", "read_tokens", "written_bytes", "damaged_entries", "problem")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READ_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    used_bytes: int
+    capacity_bytes: int
+    read_tokens: int
+    written_bytes: int
+    damaged_entries: int
+    problem: str
+    def __init__(self, name: _Optional[str] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., read_tokens: _Optional[int] = ..., written_bytes: _Optional[int] = ..., damaged_entries: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+
 class WorkerStats(_message.Message):
-    __slots__ = ("free_pages", "cached_pages", "held_pages", "running_requests", "queued_requests", "handoff_bytes", "handoff_failures", "preemptions", "decode_steps", "decode_tokens", "stalled_pages", "queued_tokens", "prompt_tokens", "cached_tokens", "handoff_seconds", "verified_guesses", "draft_depth", "guesses_per_request", "cost_error", "speculating", "step_counts", "step_seconds", "acceptance", "request_ids", "recomputed_tokens", "kernel_fallbacks", "expert_imbalance", "encoded_images", "encode_seconds", "work_seconds", "stream_seconds", "role", "state", "claimed_by")
+    __slots__ = ("free_pages", "cached_pages", "held_pages", "running_requests", "queued_requests", "handoff_bytes", "handoff_failures", "preemptions", "decode_steps", "decode_tokens", "stalled_pages", "queued_tokens", "prompt_tokens", "cached_tokens", "handoff_seconds", "verified_guesses", "draft_depth", "guesses_per_request", "cost_error", "speculating", "step_counts", "step_seconds", "acceptance", "request_ids", "recomputed_tokens", "kernel_fallbacks", "expert_imbalance", "encoded_images", "encode_seconds", "work_seconds", "stream_seconds", "role", "state", "claimed_by", "tiers")
     FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
     HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -556,6 +586,7 @@ class WorkerStats(_message.Message):
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     CLAIMED_BY_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     free_pages: int
     cached_pages: int
     held_pages: int
@@ -590,4 +621,5 @@ class WorkerStats(_message.Message):
     role: str
     state: str
     claimed_by: str
-    def __init__(self, free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., running_requests: _Optional[int] = ..., queued_requests: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., stalled_pages: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., verified_guesses: _Optional[int] = ..., draft_depth: _Optional[int] = ..., guesses_per_request: _Optional[float] = ..., cost_error: _Optional[float] = ..., speculating: _Optional[bool] = ..., step_counts: _Optional[_Iterable[int]] = ..., step_seconds: _Optional[float] = ..., acceptance: _Optional[_Iterable[_Union[Acceptance, _Mapping]]] = ..., request_ids: _Optional[_Iterable[str]] = ..., recomputed_tokens: _Optional[int] = ..., kernel_fallbacks: _Optional[_Iterable[str]] = ..., expert_imbalance: _Optional[_Iterable[float]] = ..., encoded_images: _Optional[int] = ..., encode_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ..., stream_seconds: _Optional[float] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., claimed_by: _Optional[str] = ...) -> None: ...
+    tiers: _containers.RepeatedCompositeFieldContainer[TierStats]
+    def __init__(self, free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., running_requests: _Optional[int] = ..., queued_requests: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., stalled_pages: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., verified_guesses: _Optional[int] = ..., draft_depth: _Optional[int] = ..., guesses_per_request: _Optional[float] = ..., cost_error: _Optional[float] = ..., speculating: _Optional[bool] = ..., step_counts: _Optional[_Iterable[int]] = ..., step_seconds: _Optional[float] = ..., acceptance: _Optional[_Iterable[_Union[Acceptance, _Mapping]]] = ..., request_ids: _Optional[_Iterable[str]] = ..., recomputed_tokens: _Optional[int] = ..., kernel_fallbacks: _Optional[_Iterable[str]] = ..., expert_imbalance: _Optional[_Iterable[float]] = ..., encoded_images: _Optional[int] = ..., encode_seconds: _Optional[float] = ..., work_seconds: _Optional[float] = ..., stream_seconds: _Optional[float] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., claimed_by: _Optional[str] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ...) -> None: ...

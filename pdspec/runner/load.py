@@ -57,6 +57,13 @@ class Loaded:
     kernels: Kernels  # after a fall-back, not those that were given
     fallbacks: tuple[str, ...] = ()  # the names of what failed the launch check, and runs another way
 
+    @property
+    def draft_identity(self) -> str:
+        if not self.draft:
+            return ""
+        quantization = filter(None, [self.sizes.draft_quantization])  # so that a plain draft keeps its identity
+        return identify(*self.draft.identity, self.draft_digest, *quantization)
+
 
 def load_runner(
     config: EngineConfig,

@@ -8,6 +8,7 @@ from pdspec.scheduling.chunks import ChunkPolicy
 from pdspec.scheduling.images import ImageCache
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Route, Sequence
+from pdspec.scheduling.stored import NoTiers
 from pdspec.scheduling.waiting import WaitingQueue
 
 PATIENCE = 512  # the steps for which others may pass the first in line
@@ -32,6 +33,7 @@ class _Match:
 class Admission:
     def __init__(self, kv: KvManager, chunks: ChunkPolicy, draft: DraftNeeds, images: ImageCache) -> None:
         self.waiting = WaitingQueue()
+        self.tiers = NoTiers()
         # Whether the last call ran out of time, so that another is due even with no step.
         self.unfinished = False
         self._kv = kv
@@ -45,6 +47,7 @@ class Admission:
         self._allowance = 0  # what is left of _PAGES_IN_A_STEP
 
     def forget(self, sequence: Sequence) -> None:
+        self.tiers.forget(sequence)
         self._matches.pop(sequence, None)
         self._deadlines.pop(sequence, None)
 
@@ -67,7 +70,8 @@ class Admission:
             if not match.complete:
                 self.unfinished = True
                 return
-            due = overdue or self._would_run(sequence, match, prompts)
+            is_coming = self._awaits_tiers(sequence, match, [] if overdue else prompts, headroom)
+            due = not is_coming and (overdue or self._would_run(sequence, match, prompts))
             if due and self._acquire(sequence, match, headroom):
                 self.waiting.take(sequence)
                 self.forget(sequence)
@@ -114,6 +118,19 @@ class Admission:
                 return match
         match.complete = True
         return match
+
+    def _awaits_tiers(self, sequence: Sequence, match: _Match, prompts: list[int], headroom: int) -> bool:
+        """A prefix is read back only once its request could be admitted with it, so reads do not evict each other."""
+        kv = self._kv
+        stored = self.tiers.look_up(sequence, self._reusable(sequence))
+        if not stored:
+            return stored is None
+        if kv.pages_to_admit(sequence, match.shared) + headroom > kv.pool.available:
+            return False
+        left = len(sequence.tokens) - stored * kv.page_size
+        if sequence.route is not Route.INBOUND and not self._chunks.has_room(prompts, left):
+            return False
+        return self.tiers.read(sequence, kv.resumable(sequence, match.pages), headroom)
 
     def _would_run(self, sequence: Sequence, match: _Match, prompts: list[int]) -> bool:
         if sequence.route is Route.INBOUND:  # a reservation needs no part of a chunk

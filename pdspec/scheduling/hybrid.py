@@ -1,11 +1,11 @@
 """The admitted requests' pages, for a hybrid model: each also has a recurrent state, and takes snapshots of it."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from pdspec.cache.pages import PagePool
+from pdspec.cache.pages import CacheKey, PagePool
 from pdspec.cache.tables import PageTables
 from pdspec.core.config import SchedulerConfig
 from pdspec.core.draft_needs import DraftNeeds
@@ -14,6 +14,7 @@ from pdspec.core.step import Ints, SnapshotGrant, StateGrant
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import RecurrentState, Route, Sequence
 from pdspec.scheduling.snapshots import SnapshotPolicy
+from pdspec.scheduling.stored import StoredPrefix
 from pdspec.scheduling.table import RequestTable
 
 
@@ -46,6 +47,18 @@ class HybridKvManager(KvManager):
 
     def resumable(self, sequence: Sequence, matched: int) -> int:
         return self._policy.latest(sequence, matched) // self.page_size
+
+    def stored_prefix(self, sequence: Sequence, reusable: int, is_kept: Callable[[CacheKey], bool]) -> StoredPrefix:
+        keys = super().stored_prefix(sequence, reusable, is_kept).keys
+        for pages in range(len(keys), 0, -1):
+            snapshot = CacheKey(keys[pages - 1].key, is_snapshot=True)
+            if is_kept(snapshot):
+                return StoredPrefix(pages, (*keys[:pages], snapshot))
+        return StoredPrefix()
+
+    def keys_in_use(self, sequence: Sequence) -> Iterator[CacheKey]:
+        yield from (CacheKey(key, is_snapshot=True) for key in _state(sequence).keys)
+        yield from super().keys_in_use(sequence)
 
     def follows_another(self, sequence: Sequence, resumable: int, reusable: int) -> bool:
         """If a running prompt has yet to reach the point where the two part, it takes a snapshot there."""
@@ -277,6 +290,8 @@ class HybridKvManager(KvManager):
                     state.keys.remove(state.replaceable)
                     self.pool.forget_snapshot(state.replaceable)
                 state.replaceable = key if is_first else None
+            else:  # of a response's, the tiers hear only of the last, when it ends
+                self.pool.on_published(CacheKey(key, is_snapshot=True))
             state.keys.append(key)
         self.pool.release(snapshot.pages)
 

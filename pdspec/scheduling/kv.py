@@ -1,18 +1,19 @@
 """The admitted requests' pages: how they grow, shrink, enter the prefix cache and reach the device."""
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, takewhile
 from typing import TypeVar
 
 import numpy as np
 
-from pdspec.cache.pages import PagePool
+from pdspec.cache.pages import CacheKey, PagePool, table_key
 from pdspec.cache.tables import PageTables
 from pdspec.core.config import SchedulerConfig
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.messages import StatePages
 from pdspec.core.step import PADDING_PAGE, Ints, NewRequest, PageGrant, SnapshotGrant, StateGrant
 from pdspec.scheduling.sequence import Route, Sequence
+from pdspec.scheduling.stored import StoredPrefix
 from pdspec.scheduling.table import RequestTable
 
 _Count = TypeVar("_Count", int, Ints)
@@ -71,6 +72,15 @@ class KvManager:
     def resumable(self, sequence: Sequence, matched: int) -> int:
         """How many pages a waiting request need not compute, if the first `matched` are cached."""
         return matched
+
+    def stored_prefix(self, sequence: Sequence, reusable: int, is_kept: Callable[[CacheKey], bool]) -> StoredPrefix:
+        """Of at most `reusable` pages. Another thread calls it, so it reads nothing that changes."""
+        keys = tuple(takewhile(is_kept, map(CacheKey, self.keys(sequence, 0, reusable))))
+        return StoredPrefix(len(keys), keys)
+
+    def keys_in_use(self, sequence: Sequence) -> Iterator[CacheKey]:
+        """Of all that an admitted request's next turn would need, the first page last."""
+        yield from reversed(self._live_keys(sequence, int(self._table.published[sequence.req_index])))
 
     def follows_another(self, sequence: Sequence, resumable: int, reusable: int) -> bool:
         """Whether a waiting request should stay so, as a running prompt will soon spare it more than `resumable`."""
@@ -251,11 +261,11 @@ class KvManager:
         """Pages `first` to `end`. Those before `with_draft` have their draft KV too."""
         for index, key in enumerate(self.keys(sequence, first, end), first):
             page = sequence.pages[index]
+            self.pool.note_draft_kv(page, index < with_draft)
             self.pool.publish(page, key)
-            self._note_draft_kv(page, index < with_draft)
 
-    def _note_draft_kv(self, page: int, present: bool) -> None:
-        if present:
-            self.pool.draftless.discard(page)
-        else:
-            self.pool.draftless.add(page)
+    def _live_keys(self, sequence: Sequence, boundary: int) -> tuple[CacheKey, ...]:
+        """Of the pages, in every table, that a request needs to go on from page `boundary`."""
+        keys = list(self.keys(sequence, 0, boundary))
+        entries = self.tables.live_entries(len(keys), len(keys))
+        return tuple(CacheKey(table_key(keys[page], table)) for page, table in entries)

@@ -18,14 +18,15 @@ from pdspec.scheduling.policy import SpeculationPolicy
 from pdspec.scheduling.sequence import Route, Sequence, Status
 from pdspec.scheduling.sliding import SlidingKvManager
 from pdspec.scheduling.steps import NOTHING_SCHEDULED, Committed, Schedule, Scheduled, Steps
+from pdspec.scheduling.stored import NoTiers
 from pdspec.scheduling.table import RequestTable
 
 
 class Scheduler:
     """Streams come first, then prompts, then new requests.
 
-    When pages run out, drafts shrink first. Then reservations give way, and last the youngest
-    request, which is computed again later.
+    When pages run out, drafts shrink first. Then reads from cache tiers give way, then
+    reservations, and last the youngest request, which is computed again later.
     """
 
     def __init__(
@@ -58,6 +59,14 @@ class Scheduler:
         self._admissions = itertools.count()
         self._revoked: list[Sequence] = []  # this and the next gave way in the latest schedule
         self._preempted: list[Sequence] = []
+
+    @property
+    def tiers(self) -> NoTiers:
+        return self._admission.tiers
+
+    @tiers.setter
+    def tiers(self, tiers: NoTiers) -> None:
+        self._admission.tiers = tiers
 
     @property
     def num_admitted(self) -> int:
@@ -219,6 +228,8 @@ class Scheduler:
 
     def _give_way(self, pages_returning: bool) -> bool:
         """Takes one request's pages, unless it is better to wait. Says whether it did."""
+        if self.tiers.give_way():
+            return True
         admitted = self.table.sequences.values()
         if reservations := [each for each in admitted if each.status is Status.RESERVED]:
             self._revoke(max(reservations, key=_seniority))
@@ -320,6 +331,7 @@ class Scheduler:
 
     def _free_request(self, sequence: Sequence, status: Status) -> None:
         sequence.status = status
+        self.tiers.keep(self.kv.keys_in_use(sequence))
         self.kv.release(sequence)
         self.images.release(sequence)
         self.table.remove_request(sequence.req_index)

@@ -1,5 +1,6 @@
 """A request on one worker. Once it is admitted, the RequestTable has the counts that steps read."""
 
+import copy
 import enum
 import time
 from collections.abc import Iterator
@@ -104,6 +105,13 @@ class Sequence:
         if 0 < token < self.request.prompt_len:
             return token - 1
         return len(self.tokens)
+
+    def for_another_thread(self) -> "Sequence":
+        """A copy whose keys may be asked for while this one runs."""
+        other = copy.copy(self)
+        other.tokens = self.tokens.copy()
+        other._keys = self._keys.copy()
+        return other
 
     def keys(self, first: int, end: int, page_size: int, tokens_after_page: int, scope: str = "") -> Iterator[bytes]:
         """The keys of pages `first` to `end`, each of which also names `tokens_after_page` more.

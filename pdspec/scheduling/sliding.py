@@ -1,17 +1,20 @@
 """The admitted requests' pages, for a model in which some layers stop reading old tokens."""
 
 import bisect
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from pdspec.cache.kind import last_boundary
-from pdspec.cache.pages import PagePool, table_key
+from pdspec.cache.pages import CacheKey, PagePool, table_key
 from pdspec.cache.tables import PageTables, real_pages
 from pdspec.core.config import SchedulerConfig
 from pdspec.core.draft_needs import DraftNeeds
 from pdspec.core.step import PADDING_PAGE, Ints, NewRequest, PageGrant
 from pdspec.scheduling.kv import KvManager
 from pdspec.scheduling.sequence import Route, Sequence
+from pdspec.scheduling.stored import StoredPrefix
 from pdspec.scheduling.table import RequestTable
 
 _PENDING_CHUNKS = 2  # of one prompt: a step is scheduled while the last is pending
@@ -48,8 +51,12 @@ class SlidingKvManager(KvManager):
         keeping = self.tables.first_live_pages(self._max_pages).count(0)
         return self._peak(sequence, boundary=0) - shared * keeping
 
+    def stored_prefix(self, sequence: Sequence, reusable: int, is_kept: Callable[[CacheKey], bool]) -> StoredPrefix:
+        pages = self._usable_prefix(sequence, reusable, functools.cache(lambda key: is_kept(CacheKey(key))))
+        return StoredPrefix(pages, self._live_keys(sequence, pages))
+
     def acquire(self, sequence: Sequence, reusable: int, spare: int) -> bool:
-        hits = self._usable_prefix(sequence, reusable)
+        hits = self._usable_prefix(sequence, reusable, self.pool.lookup)
         boundary = self._first_boundary(sequence, hits)
         end = self._prompt_pages(sequence)
         if sequence.route is not Route.INBOUND:
@@ -149,15 +156,15 @@ class SlidingKvManager(KvManager):
         count = self.tables.count
         for index, key in enumerate(self.keys(sequence, first, end), first):
             pages = sequence.pages[index * count : (index + 1) * count]
+            self.pool.note_draft_kv(pages[0], index < with_draft)
             for table, page in enumerate(pages):
                 if page != PADDING_PAGE:
                     self.pool.publish(page, table_key(key, table))
-            self._note_draft_kv(pages[0], index < with_draft)
 
-    def _usable_prefix(self, sequence: Sequence, reusable: int) -> int:
+    def _usable_prefix(self, sequence: Sequence, reusable: int, has: Callable[[bytes], object]) -> int:
         def is_cached(table: int, page: int) -> bool:
             keys = self.keys(sequence, page, page + 1)  # none, without a prefix cache
-            return any(self.pool.lookup(table_key(key, table)) for key in keys)
+            return any(has(table_key(key, table)) for key in keys)
 
         return self.tables.usable_prefix(reusable, is_cached)
 

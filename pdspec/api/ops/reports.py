@@ -100,6 +100,7 @@ def worker_report(client: WorkerClient, stats: WorkerStats) -> dict[str, Any]:
             "cached": stats.cached_pages,
             "held": stats.held_pages,
         },
+        "cache_tiers": [dataclasses.asdict(tier) for tier in stats.tiers],
         "internal_states": [internal_state],
     }
     return report | {name: getattr(stats, name) for name in _STATS_FIELDS}

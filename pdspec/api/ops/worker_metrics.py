@@ -39,6 +39,16 @@ _ACCEPTANCE = {
     "reached": "Steps that verified a draft token at this depth, with all before it accepted",
     "accepted": "Those in which it was accepted",
 }
+_TIER_GAUGES = {
+    "used_bytes": "Bytes that a cache tier holds; workers that share a folder each count all of it",
+    "capacity_bytes": "Its bound",
+    "problem": "1 while it is full, slow, damaged or failing",
+}
+_TIER_COUNTERS = {
+    "read_tokens": "Tokens whose pages were read back from a cache tier",
+    "written_bytes": "Bytes written to it",
+    "damaged_entries": "Entries that failed their checksum, and were removed",
+}
 _LABELS = ["role", "worker"]
 
 
@@ -57,6 +67,8 @@ class WorkerMetrics:
             *(self._gauge(name, meaning) for name, meaning in _GAUGES.items()),
             *(self._counter(name, meaning) for name, meaning in _COUNTERS.items()),
             *(self._acceptance(name, meaning) for name, meaning in _ACCEPTANCE.items()),
+            *(self._tier(GaugeMetricFamily, name, meaning) for name, meaning in _TIER_GAUGES.items()),
+            *(self._tier(CounterMetricFamily, name, meaning) for name, meaning in _TIER_COUNTERS.items()),
             self._kv_use(),
             self._step_seconds(),
             self._kernel_fallbacks(),
@@ -85,6 +97,14 @@ class WorkerMetrics:
         for labels, stats in self._labelled():
             for entry in stats.acceptance:
                 metric.add_metric([*labels, entry.drafter, str(entry.depth)], getattr(entry, name))
+        return metric
+
+    def _tier(self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str) -> Metric:
+        metric = kind(f"pdspec_tier_{name}", meaning, labels=[*_LABELS, "tier"])
+        for labels, stats in self._labelled():
+            for tier in stats.tiers:
+                value = bool(tier.problem) if name == "problem" else getattr(tier, name)
+                metric.add_metric([*labels, tier.name], value)
         return metric
 
     def _kv_use(self) -> Metric:
