@@ -5,6 +5,7 @@ and run on another, so what only this machine lacks, such as a GPU or a token in
 """
 
 import dataclasses
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
@@ -137,6 +138,10 @@ def _check_worker(args: Namespace, findings: _Findings) -> None:
     needed = device.first_gpu + device.local_size
     if device.kind == "cuda" and visible_gpus() < needed:
         findings.warnings.append(f"{visible_gpus()} GPUs are visible, and the line needs {needed}")
+    if folder := config.tiers.folder:
+        existing = next(path for path in (Path(folder), *Path(folder).parents) if os.path.lexists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            findings.warnings.append(f"--hicache-storage-dir cannot be used, as {existing} is not a writable folder")
     if config.chat_template:
         with findings.check(_is_specific(config.chat_template)):
             read_template(Path(config.chat_template))

@@ -185,7 +185,9 @@ SERVER = SglangFlags(
         ),
         Absent(
             "other cache tiers, or settings for them",
-            """*hicache* *hisparse* hierarchical-sparse-* *lmcache* *flexkv*
+            """*-hicache* hicache-host-* hicache-io-* hicache-mem-* hicache-ratio hicache-write-policy
+            hicache-storage-backend* hicache-storage-key-* hicache-storage-*-partition hicache-storage-prefetch-*
+            *hisparse* hierarchical-sparse-* *lmcache* *flexkv*
             *-cache-external-linker* enable-linker-* disaggregation-decode-enable-offload-kvcache
             disaggregation-decode-retraction-backup disaggregation-decode-host-receive-threshold""",
             advice="it has --enable-hierarchical-cache, --hicache-size and --hicache-storage-dir",

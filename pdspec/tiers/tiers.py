@@ -1,5 +1,6 @@
 """A worker's cache tiers, as its engine and its scheduler see them."""
 
+import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -27,6 +28,7 @@ class Tiers(NoTiers):
         self._published: list[CacheKey] = []  # since the writers last heard
         self._flushes: dict[str, tuple[float, list[Future[str]]]] = {}  # deadlines and results, by id
         self._clearing: list[Future[str]] = []  # the latest flush's results, also after its deadline
+        self._offering = threading.Lock()  # as any thread may wait until they are written
         kv.pool.on_published = self._published.append
 
     @property
@@ -75,7 +77,7 @@ class Tiers(NoTiers):
         return []
 
     def wait_until_written(self, seconds: float) -> bool:
-        """For the engine's thread, or while the engine is idle."""
+        """All that the engine has published so far. Says whether it has been."""
         self._offer()
         deadline = time.monotonic() + seconds
         return all(writer.wait(deadline - time.monotonic()) for writer in self._writers)
@@ -87,10 +89,11 @@ class Tiers(NoTiers):
             writer.close()
 
     def _offer(self) -> None:
-        if self._published:
-            for writer in self._writers:
-                writer.offer(self._published)
-            self._published.clear()
+        with self._offering:
+            if keys := self._published.copy():
+                for writer in self._writers:
+                    writer.offer(keys)
+                del self._published[: len(keys)]
 
     def _end_of_flush(self, id: str) -> m.Event | None:
         deadline, results = self._flushes[id]

@@ -34,6 +34,7 @@ from tests.support.networks import logits_in_chunks
 from tests.support.offline import joined, longest_step, start, steps_of, with_device
 from tests.support.pictures import encoded
 from tests.support.ranks import on_ranks, sharded_engine
+from tests.support.tiers import always_read, wait_until_written, with_tiers
 from tests.support.vision import Prompts
 
 TOKENS = random_prompt(100)
@@ -151,14 +152,21 @@ def test_under_a_tree(expected, expected_steps):
     assert longest_step(expected_steps) == 1 + TREE.steps
 
 
-def test_batched_chunked_and_cached(written, expected, expected_steps):
+def test_batched_chunked_cached_and_read_back(written, expected, expected_steps, tmp_path, monkeypatch):
     assert joined(steps_of(engine_of(written.config(chunk_size=7)), written.requests)) == expected
-    engine = engine_of(written.config(tree=True, chunk_size=7))
+    config = with_tiers(written.config(tree=True, chunk_size=7), tmp_path)
+    always_read(monkeypatch)
+    engine = engine_of(config)
     assert steps_of(engine, written.requests) == expected_steps
     cached = engine.stats.cached_tokens
     assert steps_of(engine, written.requests) == expected_steps
     full_pages = sum((request.prompt_len - 1) // PAGE_SIZE for request in written.requests)
     assert engine.stats.cached_tokens - cached == full_pages * PAGE_SIZE
+
+    wait_until_written(engine)
+    restarted = engine_of(config)
+    assert steps_of(restarted, written.requests) == expected_steps
+    assert restarted.stats.cached_tokens == full_pages * PAGE_SIZE
 
 
 @pytest.mark.parametrize("tree", [False, True])

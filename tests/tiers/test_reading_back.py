@@ -33,7 +33,8 @@ def request(tokens, seed=0, **fields):
 
 
 def cached_tokens(engine, request):
-    return list(offline.generate(engine, [("0", request)]))[0].cached_tokens
+    first, *_ = offline.generate(engine, [("0", request)])
+    return first.cached_tokens
 
 
 @pytest.fixture(scope="module", params=KINDS)
