@@ -1,4 +1,4 @@
-"""What the status page's tests need around it: a proxy, and measures of what a person sees."""
+"""What the status page's tests need around it: steps on the page, measures of what a person sees, and a proxy."""
 
 import contextlib
 import http.client
@@ -6,7 +6,11 @@ import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
+from playwright.sync_api import expect
+
 PREFIX = "/team/llm"
+NO_FIGURES = ["–"] * 5  # noqa: RUF001
 
 # The least contrast, as WCAG defines it, of any visible text with what lies behind it.
 LEAST_CONTRAST = r"""() => {
@@ -34,6 +38,51 @@ LISTEN = """() => {
     observer.observe(region, { subtree: true, childList: true, characterData: true });
   }
 }"""
+
+
+def steer(page, **fields):
+    """The models are random, so the `fields` that steer them are added to the page's request."""
+    page.unroute_all()
+    page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | fields))
+
+
+def send(page, **fields):
+    steer(page, **fields)
+    page.get_by_role("button", name="Send").click()
+
+
+def start_long_response(page):
+    send(page, ignore_eos=True)
+    expect(page.locator("#progress")).to_have_text("Responding…")
+
+
+def row(page, url):
+    return page.locator("#workers tr").filter(has=page.get_by_text(url, exact=True))
+
+
+def expect_serving(page):
+    expect(page.locator("#state")).to_have_text("Serving")
+    expect(page.locator("#live")).to_contain_text("(0)")
+    expect(page.locator("#last-answer")).to_be_hidden()
+
+
+def expect_down(page, state, detail):
+    expect(page.locator("#detail")).to_contain_text(detail)
+    expect(page.locator("#state")).to_have_text(state)
+    expect(page).to_have_title(f"{state} · pdspec")
+    expect(page.locator("#tiles dd")).to_have_text(NO_FIGURES)
+    expect(page.locator("#workers .state")).to_have_text(["unknown"] * 2)
+    expect(page.locator("#workers .bar")).to_have_count(0)
+    expect(page.locator("#last-answer")).to_be_visible()
+
+
+def worker_process(cluster, url):
+    port = int(url.rpartition(":")[2])
+    return next(
+        child
+        for child in cluster.family()[1:]
+        if any(c.laddr.port == port and c.status == psutil.CONN_LISTEN for c in child.net_connections())
+    )
 
 
 @contextlib.contextmanager

@@ -5,12 +5,24 @@ import os
 import re
 import shutil
 
-import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.conformance import cases
-from tests.deploy.browsing import LEAST_CONTRAST, LISTEN, Proxy, frozen
+from tests.deploy.browsing import (
+    LEAST_CONTRAST,
+    LISTEN,
+    NO_FIGURES,
+    Proxy,
+    expect_down,
+    expect_serving,
+    frozen,
+    row,
+    send,
+    start_long_response,
+    steer,
+    worker_process,
+)
 from tests.support import checkpoints
 from tests.support.client import Client
 from tests.support.pictures import image_part, noise, saved
@@ -22,7 +34,6 @@ KEY = "clé"
 TOKEN = "a-cluster-token"
 SECRETS = f"--api-key {KEY} --cluster-token {TOKEN}"
 CONTEXT = 131072  # so that a response lasts until it is stopped
-NO_FIGURES = ["–"] * 5  # noqa: RUF001
 DURATION = re.compile(r"^[\d.]+ m?s$")
 
 expect.set_options(timeout=60_000)
@@ -71,51 +82,6 @@ def visit(browser):
     with contextlib.ExitStack() as stack:
         yield visit
     assert faults == []
-
-
-def steer(page, **fields):
-    """The models are random, so the `fields` that steer them are added to the page's request."""
-    page.unroute_all()
-    page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | fields))
-
-
-def send(page, **fields):
-    steer(page, **fields)
-    page.get_by_role("button", name="Send").click()
-
-
-def start_long_response(page):
-    send(page, ignore_eos=True)
-    expect(page.locator("#progress")).to_have_text("Responding…")
-
-
-def row(page, url):
-    return page.locator("#workers tr").filter(has=page.get_by_text(url, exact=True))
-
-
-def expect_serving(page):
-    expect(page.locator("#state")).to_have_text("Serving")
-    expect(page.locator("#live")).to_contain_text("(0)")
-    expect(page.locator("#last-answer")).to_be_hidden()
-
-
-def expect_down(page, state, detail):
-    expect(page.locator("#detail")).to_contain_text(detail)
-    expect(page.locator("#state")).to_have_text(state)
-    expect(page).to_have_title(f"{state} · pdspec")
-    expect(page.locator("#tiles dd")).to_have_text(NO_FIGURES)
-    expect(page.locator("#workers .state")).to_have_text(["unknown"] * 2)
-    expect(page.locator("#workers .bar")).to_have_count(0)
-    expect(page.locator("#last-answer")).to_be_visible()
-
-
-def worker_process(cluster, url):
-    port = int(url.rpartition(":")[2])
-    return next(
-        child
-        for child in cluster.family()[1:]
-        if any(c.laddr.port == port and c.status == psutil.CONN_LISTEN for c in child.net_connections())
-    )
 
 
 def second_balancer(cluster, port=None):
