@@ -80,3 +80,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The draft model is almost never right on {{ $labels.worker }}. Run pdspec check-draft."
+      - alert: PdspecTierFails
+        expr: >
+          max_over_time(pdspec_tier_problem[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.tier }} tier of {{ $labels.worker }} keeps failing, so prefixes are computed again. Its /server_info says why."

@@ -32,7 +32,8 @@ def test_rules_and_panels_parse_and_name_only_metrics_that_a_live_cluster_has(ru
     checked = run("promtool", "check", "rules", DEPLOY / "alerts.yaml", panel_rules)
     assert checked.count("SUCCESS") == 2
 
-    with split(cases.write("mixtral", tmp_path).target, "--no-speculative-adaptive") as cluster:
+    flags = f"--no-speculative-adaptive --hicache-storage-dir {tmp_path}"
+    with split(cases.write("mixtral", tmp_path).target, flags) as cluster:
         cluster.ids("abc" * 9, 100)
         wait_until(lambda: cluster.metric("expert_imbalance"))
         exported = cluster.ok("/metrics")
@@ -43,3 +44,18 @@ def test_rules_and_panels_parse_and_name_only_metrics_that_a_live_cluster_has(ru
     named = {name for file in files for name in re.findall(r"\bpdspec_[a-z_]+", file.read_text())}
     assert len(named) > 20
     assert not {name for name in named if name not in live and f"{name}_sum" not in live}
+
+
+def test_a_tier_that_keeps_failing_fires_its_alert_and_one_fault_does_not(run, tmp_path):
+    """A worker reports a problem for only some seconds after each fault, so most scrapes may miss it."""
+    values = {"often": "0 0 1 " * 10, "once": "0 1 0x28"}
+    series = [{"series": f'pdspec_tier_problem{{worker="{name}"}}', "values": values[name].strip()} for name in values]
+    firing = {
+        "expr": 'count by (worker) (ALERTS{alertname="PdspecTierFails", alertstate="firing"})',
+        "exp_samples": [{"labels": '{worker="often"}', "value": 1}],
+    }
+    checks = [firing | {"eval_time": time} for time in ("13m", "25m")]
+    tests = [{"interval": "1m", "input_series": series, "promql_expr_test": checks}]
+    file = tmp_path / "tests.yaml"
+    file.write_text(yaml.dump({"rule_files": [str((DEPLOY / "alerts.yaml").resolve())], "tests": tests}))
+    assert "SUCCESS" in run("promtool", "test", "rules", file)

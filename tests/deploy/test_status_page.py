@@ -24,7 +24,7 @@ from tests.deploy.browsing import (
     worker_process,
 )
 from tests.support import checkpoints
-from tests.support.client import Client
+from tests.support.client import Client, random_prompt
 from tests.support.pictures import image_part, noise, saved
 from tests.support.processes import Process
 
@@ -40,11 +40,17 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def storage(tmp_path_factory):
+    return tmp_path_factory.mktemp("storage")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, storage):
     model = checkpoints.random_model(max_position_embeddings=CONTEXT)
     folder = checkpoints.save(tmp_path_factory.mktemp("long"), model)
     flags = f"--model {folder} --served-model-name {MARKUP} --max-total-tokens {CONTEXT} --no-speculative-adaptive"
-    with Process(f"pdspec up {flags} --threads 1 {SECRETS}", key=TOKEN) as cluster:
+    flags += f" --threads 1 --hicache-storage-dir {storage} --hicache-size 0.1"
+    with Process(f"pdspec up {flags} {SECRETS}", key=TOKEN) as cluster:
         yield cluster.wait_for_all_roles()
 
 
@@ -86,7 +92,7 @@ def visit(browser):
 
 def second_balancer(cluster, port=None):
     urls = " ".join(worker["url"] for worker in cluster.workers())
-    return Process(f"pdspec lb --worker-urls {urls} {SECRETS} --drain-timeout 120", port, key=TOKEN)
+    return Process(f"pdspec lb --worker-urls {urls} {SECRETS} --drain-timeout 120 --auto-balance", port, key=TOKEN)
 
 
 def test_only_the_pages_own_files_are_open(cluster):
@@ -156,6 +162,7 @@ def test_drafted_tokens_are_marked_and_no_text_becomes_markup(cluster, visit):
 def test_an_empty_or_long_prompt_and_a_full_context_are_explained(colocated, visit):
     page = visit(colocated.url, key=None)
     expect_serving(page)
+    expect(page.get_by_role("heading", level=2)).to_have_text(["Workers", "Try it"])  # it has no tiers and no roles
     for prompt, complaint in [
         (" \n", "Write a prompt first."),
         ("a b " * 400, "The prompt is too long for this model, which has room for 128 tokens with the response."),
@@ -255,6 +262,7 @@ def test_a_frozen_killed_restarted_and_draining_server(cluster, visit):
     with second_balancer(cluster) as balancer:
         page = visit(balancer.wait_ready().url)
         expect_serving(page)
+        expect(page.locator("#balancing")).to_have_text("Automatic balancing is on. No role has changed yet.")
         with frozen(balancer.process):
             expect_down(page, "Not answering", "may be frozen")
         expect_serving(page)
@@ -336,3 +344,32 @@ def test_it_fits_a_phone_and_can_be_read(cluster, visit, scheme):
         assert page.get_by_role("button", name="Send").bounding_box()["height"] >= 44
     finally:
         cluster.ok("/admin/configure", {"url": prefill, "cordon": False})
+
+
+def test_role_changes_and_a_tier_that_fills_and_fails(cluster, storage, visit):
+    page = visit(cluster.url, viewport={"width": 390, "height": 844}, is_mobile=True)
+    url = cluster.workers()[0]["url"]
+    for role in ("decode", "prefill"):
+        cluster.wait_idle(30)
+        cluster.ok("/admin/configure", {"url": url, "cordon": True})
+        cluster.ok("/admin/configure", {"url": url, "role": role})
+    moves = [f"{url} went from decode to prefill", f"{url} went from prefill to decode"]
+    expect(page.locator("#changes li")).to_contain_text(moves)
+    expect(page.locator("#changes li").first).to_contain_text("operator")
+    expect(row(page, url)).to_contain_text(re.compile("prefill.*serving"))
+
+    tier = page.locator("#tiers tr").filter(has=page.get_by_text(url, exact=True))
+    cluster.ids(random_prompt(300))
+    expect(tier).to_contain_text(re.compile(r"storage.*working.*\d [kM]B of 100 MB"))
+
+    # The folder is set aside, and a file takes its name.
+    aside = storage.rename(storage.with_name("aside"))
+    storage.touch()
+    try:
+        cluster.ids(random_prompt(301))
+        expect(tier).to_contain_text(re.compile("failing.*Not a directory"))
+        expect(page.locator("#problems")).to_contain_text(f"The storage tier of {url} is failing.")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+    finally:
+        storage.unlink()
+        aside.rename(storage)

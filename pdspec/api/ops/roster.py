@@ -8,13 +8,13 @@ from typing import Any
 
 from pdspec.balancer.registry import Registry
 from pdspec.balancer.worker_client import WorkerClient
-from pdspec.core.worker import CORDONED, DRAINING
+from pdspec.core.worker import CORDONED, DRAINING, MOVING
 
 _LOOK_SECONDS = 0.25
 # Of the workers that are no longer members, which ones are still listed.
 _KEPT_SECONDS = 600
 _MOST_KEPT = 20
-# A worker that changes its role is cordoned, ends its session, and is back within this.
+# A worker that changes its role is cordoned or moving, ends its session, and is back within this.
 _REJOIN_SECONDS = 2
 # The registry's words for a refused connection, which mislead about a worker that it once had.
 _UNREACHED = "not reached yet"
@@ -34,7 +34,7 @@ class _Departure:
     role: str
     state: str
     time: float  # Unix seconds
-    was_cordoned: bool
+    may_rejoin: bool
 
 
 class Roster:
@@ -66,8 +66,8 @@ class Roster:
             elif departure := self._departures.get(url):
                 role = departure.role
                 left_at = departure.time
-                may_rejoin = departure.was_cordoned and time.time() < left_at + _REJOIN_SECONDS
-                state = "rejoining" if may_rejoin else departure.state
+                is_due = departure.may_rejoin and time.time() < left_at + _REJOIN_SECONDS
+                state = "rejoining" if is_due else departure.state
             else:
                 role = registry.members[url].role
                 state = "unreached"
@@ -96,8 +96,8 @@ class Roster:
         for client in self._connected:
             if client.lost:
                 state = self._ending(client)
-                was_cordoned = client.state == CORDONED and state == "lost"
-                self._departures[client.url] = _Departure(client.info.role, state, now, was_cordoned)
+                may_rejoin = client.state in (CORDONED, MOVING) and state == "lost"
+                self._departures[client.url] = _Departure(client.info.role, state, now, may_rejoin)
         for client in clients:
             self._departures.pop(client.url, None)
         self._connected = clients

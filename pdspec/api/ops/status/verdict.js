@@ -6,6 +6,7 @@ import { Refusal, isBalancer, workersOf } from "./server.js";
 const STATES = {
   draining: ["warning", "Draining", "It takes no new requests, and stops when those under way are done."],
   cordoned: ["warning", "Cordoned", "Balancers send it no new requests."],
+  moving: ["warning", "Moving", "It is finishing its requests, and will then take the other role."],
   unavailable: ["bad", "Not serving", "The balancer is up, but no worker can take a request."],
 };
 
@@ -44,7 +45,7 @@ function problemsOf(info) {
   const absent = info.absent_workers ?? [];
   // An absent worker's own entry says more than the balancer's line about it.
   const problems = (info.problems ?? []).filter(line => !absent.some(worker => line.startsWith(`${worker.url}: `)));
-  for (const worker of absent.filter(worker => worker.member)) {
+  for (const worker of absent.filter(worker => worker.member && worker.state !== "rejoining")) {
     const kind = worker.role ? `${roleName(worker.role)} worker` : "worker";
     problems.push(`The ${kind} at ${worker.url}: ${worker.reason}.`);
   }
