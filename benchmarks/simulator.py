@@ -5,6 +5,7 @@ As a program, it is `pdspec serve` on that device.
 """
 
 import dataclasses
+import functools
 import json
 import sys
 import time
@@ -68,6 +69,18 @@ def write_model(folder: Path) -> tuple[Path, Path]:
         (folder / name).mkdir(exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(sizes | layers))
     return folder / "target", folder / "head"
+
+
+def target_milliseconds(num_requests: int, num_tokens: int, context: int) -> float:
+    """The target's pass over `num_tokens`, for requests that have `context` tokens between them."""
+    further_context = max(context / 1024 - num_requests, 0)
+    further_tokens = max(num_tokens - max(num_requests, 128), 0)
+    return _batch_milliseconds(num_requests) + _TOKEN * further_tokens + _CONTEXT * further_context
+
+
+@functools.cache
+def _batch_milliseconds(num_requests: int) -> float:
+    return float(np.interp(num_requests, _REQUESTS, _STEP))
 
 
 def unpredictable(seed: int, length: int) -> list[int]:
@@ -164,12 +177,8 @@ class Device:
         req_indices = req_indices[req_indices != state.padding_index]
         milliseconds = 0.0
         if shape.phase is not Phase.RESUME:
-            num_requests = len(req_indices)
             context = int(state.lengths.numpy()[req_indices].sum())
-            further_context = max(context / 1024 - num_requests, 0)
-            further_tokens = max(shape.num_tokens - max(num_requests, 128), 0)
-            milliseconds = float(np.interp(num_requests, _REQUESTS, _STEP))
-            milliseconds += _TOKEN * further_tokens + _CONTEXT * further_context
+            milliseconds = target_milliseconds(len(req_indices), shape.num_tokens, context)
         if rest:
             milliseconds += self.draft.milliseconds(shape)
         else:

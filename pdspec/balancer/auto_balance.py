@@ -19,7 +19,7 @@ from pdspec.balancer.role_loads import Reading
 from pdspec.balancer.role_policy import Decision, Pace, RolePolicy
 from pdspec.balancer.worker_client import WorkerClient
 from pdspec.core.errors import PdspecError
-from pdspec.core.worker import CLAIM, COLOCATED, MOVING, RELEASE, SERVING, START, Fingerprint, Move
+from pdspec.core.worker import CLAIM, COLOCATED, MOVED, RELEASE, START, Fingerprint, Move
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,6 @@ class AutoBalancer:
             self._note_fixed(by_fingerprint)
             self._policies = {key: self._policies.get(key) or RolePolicy(self._pace) for key in by_fingerprint}
             for fingerprint, readings in by_fingerprint.items():
-                await self._recall(readings)
                 if decision := self._policies[fingerprint].decide(time.monotonic(), list(readings.values())):
                     await self.carry_out(decision, readings)
 
@@ -58,7 +57,7 @@ class AutoBalancer:
         return by_fingerprint
 
     async def carry_out(self, decision: Decision, readings: Readings) -> bool:
-        """Says whether any move began. From then on the worker needs no balancer to finish it."""
+        """Says whether any worker moved."""
         movers = [client for client in readings if client.url in decision.urls]
         started = []
         try:
@@ -85,15 +84,6 @@ class AutoBalancer:
         is_alone = all(reading.stats.claimed_by in ("", self._id) for reading in fresh.values())
         return is_alone and layout(fresh) == layout(readings)
 
-    async def _recall(self, readings: Readings) -> None:
-        """Calls off a move of this balancer's if the workers that were to stay in the role have gone since."""
-        staffed = {reading.info.role for reading in readings.values() if reading.state == SERVING}
-        for client, reading in readings.items():
-            role = reading.info.role
-            if reading.state == MOVING and reading.stats.claimed_by == self._id and role not in staffed:
-                log.warning("The worker at %s stays in %s, as no other serves in that role now", client.url, role)
-                await self._release(client)
-
     async def _release(self, client: WorkerClient) -> None:
         with contextlib.suppress(PdspecError):  # a claim lapses by itself
             await client.move(Move(RELEASE, self._id))
@@ -105,7 +95,7 @@ class AutoBalancer:
             return None
         state = stats.state or client.state
         if stats.role not in ("", client.info.role):  # it has just changed, and will join again
-            state = MOVING
+            state = MOVED
         partners = frozenset(other.url for other in self._registry.pairs.working_with(client))
         return Reading(client.url, time.monotonic(), client.info, state, stats, partners)
 

@@ -28,7 +28,7 @@ class Metrics:
         self.output_tokens = counter("output_tokens", "Tokens of choices that have ended")
         self.placements = counter("placements", "Attempts, by how their prompt was computed", "route")
         self.failovers = counter("failovers", "Choices that moved on from a lost worker", "stage")
-        self.role_moves = counter("role_moves", "Moves that --auto-balance has begun here, by the new role", "role")
+        self.role_moves = counter("role_moves", "Moves that --auto-balance has made here, by the new role", "role")
         self.time_to_first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
         self.time_per_token = histogram("time_per_token", "A choice's mean time for each token after its first")
         self.latency = histogram("answer", "From a request's arrival to its last token")

@@ -76,7 +76,8 @@ class Pairs:
     def doubt(self, prefill: WorkerClient, decode: WorkerClient, problem: str) -> None:
         """Sets a pair aside until it passes a canary transfer."""
         pair = _Pair(prefill, decode)
-        if pair not in self._canaries and not prefill.lost and not decode.lost:
+        has_left = any(client.lost or client.moved.is_set() for client in pair)
+        if pair not in self._canaries and not has_left:
             self._problems[pair] = problem
             self._canaries[pair] = asyncio.create_task(self._try(pair))
 

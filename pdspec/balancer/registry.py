@@ -1,6 +1,7 @@
 """Which workers are up, and which of them can serve together."""
 
 import asyncio
+import contextlib
 import logging
 import ssl
 import time
@@ -16,7 +17,7 @@ from pdspec.balancer.role_log import RoleLog
 from pdspec.balancer.worker_client import Session, WorkerClient
 from pdspec.core.config import Security
 from pdspec.core.errors import PdspecError, UnavailableError
-from pdspec.core.worker import COLOCATED, MOVING, PREFILL, PROTOCOL_VERSION, TextAssets, WorkerInfo
+from pdspec.core.worker import COLOCATED, PREFILL, PROTOCOL_VERSION, TextAssets, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ class Registry:
         self._last_served: dict[str, WorkerInfo] = {}  # by each member that decodes, whether or not it is still up
         self._problems = dict.fromkeys(self.members, _UNREACHED)
         self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._finishing: set[asyncio.Task[None]] = set()  # the sessions that moved workers had in their old roles
         self._http: aiohttp.ClientSession | None = None
         self._warm_at: float | None = None
         # By when each worker that ended its session should be back.
@@ -98,9 +100,10 @@ class Registry:
                     self._tend()
                     await asyncio.sleep(_RETRY_SECONDS)
             finally:
-                for keeper in self._keepers.values():
-                    keeper.cancel()
-                await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+                tasks = [*self._keepers.values(), *self._finishing]
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
     def add(self, member: Member) -> None:
         self.members[member.url] = member
@@ -126,7 +129,7 @@ class Registry:
     async def await_rejoins(self, url: str | None, leaving: Collection[WorkerClient] = ()) -> None:
         """Waits, for a bounded time, for the worker at `url`, or for all, to come back from a change of role.
 
-        Such a worker ends its session, and is connected again.
+        Such a worker is connected again, in a new session.
         `leaving` are clients whose sessions are about to end.
         """
 
@@ -152,7 +155,7 @@ class Registry:
     def problems(self) -> list[str]:
         problems = [f"{url}: {problem}" for url, problem in self._problems.items()]
         for client in self.clients:
-            if not client.usable and not client.retired and client.state != MOVING:
+            if not client.usable and not client.retired:
                 problems.append(f"{client.url}: it is {client.state}")
         return problems + self.pairs.problems()
 
@@ -245,8 +248,8 @@ class Registry:
             try:
                 port = member.own_port or await self._fetch_grpc_port(member.url, tls_name)
                 connection = WorkerClient.connect(member.url, host, port, self._security, tls_name, member.own_session)
-                async with connection as client:
-                    await self._use(member, client)
+                async with contextlib.AsyncExitStack() as session:
+                    await self._use(member, await session.enter_async_context(connection), session)
                 problem = _ENDED
             except grpc.aio.AioRpcError as error:
                 problem = f"the connection was lost ({error.code().name})"
@@ -259,7 +262,8 @@ class Registry:
             self.note(member.url, problem)
             await asyncio.sleep(_POLL_SECONDS if problem == _ENDED else _RETRY_SECONDS)
 
-    async def _use(self, member: Member, client: WorkerClient) -> None:
+    async def _use(self, member: Member, client: WorkerClient, session: contextlib.AsyncExitStack) -> None:
+        """Until the session ends, or the worker moves to the other role."""
         info = client.info
         model = info.fingerprint.model
         _check_worker(member, info)
@@ -271,11 +275,20 @@ class Registry:
         self.role_log.joined(member.url, info)
         if not member.own_port:
             log.info("The %s worker at %s has joined", info.role, member.url)
+        relay = asyncio.create_task(_relay(client))
+        session.push_async_callback(_stop, relay)
+        moved = asyncio.create_task(client.moved.wait())
         try:
-            await client.relay()
+            await asyncio.wait([relay, moved], return_when=asyncio.FIRST_COMPLETED)
+            if relay.done():
+                relay.result()
+            else:
+                finishing = asyncio.create_task(_finish(relay, session.pop_all()))
+                self._finishing.add(finishing)
+                finishing.add_done_callback(self._finishing.discard)
             self._rejoining[member.url] = time.monotonic() + _REJOIN_SECONDS
         finally:
-            client.close()
+            moved.cancel()
             self.clients.remove(client)
             self.pairs.remove(client)
             if all(other.info.fingerprint.model != model for other in self.clients):
@@ -297,6 +310,25 @@ class Registry:
         if not isinstance(port, int):
             raise UnavailableError("it is not a pdspec worker")
         return port
+
+
+async def _relay(client: WorkerClient) -> None:
+    try:
+        await client.relay()
+    finally:
+        client.close()
+
+
+async def _stop(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
+
+
+async def _finish(relay: asyncio.Task[None], session: contextlib.AsyncExitStack) -> None:
+    """The worker ends the session after its last request. If it is lost instead, its new session reports that."""
+    async with session:
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            await relay
 
 
 def _check_worker(member: Member, info: WorkerInfo) -> None:

@@ -34,6 +34,15 @@ class Load(NamedTuple):
     work: float = 0.0  # in workers: 1 is all that one worker can do. It grows in step with the rate of requests
     queued: float = 0.0  # requests that wait for this role, and not for the other
     kv_use: float = 0.0  # by streams, in pools
+    prompt_rate: float = 0.0  # this and the next are prefill's, in tokens a second: those of the prompts that it ended
+    queue_growth: float = 0.0
+
+    @property
+    def demand(self) -> float:
+        """The work that is arriving. It is more than what is done while a queue grows, and less while one clears."""
+        if not self.prompt_rate:
+            return self.work
+        return self.work * max(1 + self.queue_growth / self.prompt_rate, 0)
 
 
 def total(loads: Sequence[Load]) -> Load:
@@ -46,7 +55,12 @@ def load_between(earlier: Reading, later: Reading) -> Load:
     busy = (stats.step_seconds - earlier.stats.step_seconds) / seconds
     work = (stats.work_seconds - earlier.stats.work_seconds) / seconds
     if later.info.role == PREFILL:
-        return Load(work if later.can_move else busy, stats.queued_requests)
+        return Load(
+            work if later.can_move else busy,
+            stats.queued_requests,
+            prompt_rate=(stats.prompt_tokens - earlier.stats.prompt_tokens) / seconds,
+            queue_growth=(stats.queued_tokens - earlier.stats.queued_tokens) / seconds,
+        )
 
     # While prefill is behind, decode is full of reservations. Only its streams are its own load.
     streams = float(stats.running_requests)

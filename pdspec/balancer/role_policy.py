@@ -11,14 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pdspec.balancer.role_loads import Load, Reading, load_between, total
-from pdspec.core.worker import DECODE, MOVING, PREFILL, SERVING
+from pdspec.core.worker import DECODE, MOVED, PREFILL, SERVING
 
 _OTHER = {PREFILL: DECODE, DECODE: PREFILL}
 _SHORT = 0.7  # a role whose workers are less loaded than this needs no help
-_URGENT = 0.85  # with a queue too, it cannot wait
-# A move must leave the role that gives less loaded than this share of what the short one was.
-# To be undone, the same must hold the other way, so the load has to shift by a fifth.
-_GAIN = 0.9
+_OVERLOADED = 0.85  # with a queue
 _LEAST_SIZE = 0.5  # of the median worker's in the new role
 _QUICK_HOLDS = 4  # a move that is undone within so many holds doubles the next hold
 _LONGEST_HOLDS = 32
@@ -30,7 +27,7 @@ class Pace:
 
     reading: float = 1.0  # between readings
     urgent: float = 4.0  # for which a role must have been overloaded, or empty
-    calm: float = 30.0  # for which it must have been short, if it has no queue
+    calm: float = 30.0  # for which it must have been short, if a move gains less
     hold: float = 30.0  # after a change of role, before one the other way
     launch: float = 300.0  # for which a role that has never had a worker may be empty, as they may be loading
 
@@ -39,6 +36,15 @@ class Decision(NamedTuple):
     urls: tuple[str, ...]
     role: str  # the one that they take
     reason: str
+
+
+class _Rule(NamedTuple):
+    """The briefer the evidence and the smaller the need, the more a move must gain, so that noise makes none."""
+
+    seconds: float
+    least_load: float  # of each worker in the short role
+    least_queue: int  # likewise
+    gain: float  # the role that gives must end up with at most this share of the short one's load
 
 
 class _Interval(NamedTuple):
@@ -65,12 +71,12 @@ class RolePolicy:
         """Call it with each new set of readings."""
         self._observe(now, readings)
         serving = {role: _serving(readings, role) for role in _OTHER}
-        is_moving = any(reading.state == MOVING for reading in readings)
+        is_rejoining = any(reading.state == MOVED for reading in readings)
         is_complete = all(serving.values())
         self._was_complete |= is_complete
-        if is_complete or is_moving or self._complete_at is None:
+        if is_complete or is_rejoining or self._complete_at is None:
             self._complete_at = now
-        if is_moving:
+        if is_rejoining:
             self._intervals.clear()
             return None
         if not is_complete:
@@ -122,18 +128,25 @@ class RolePolicy:
         other = _OTHER[role]
         takers = len(paired[role])
         givers = len(paired[other])
-        for seconds, least, least_queue in ((self._pace.urgent, _URGENT, takers), (self._pace.calm, _SHORT, 0)):
+        for rule in self._rules(role, now):
             # Each half of the time must call for the move, so that one burst does not.
-            halves = self._halves(now, seconds)
-            if not halves or any(half[role].queued < least_queue for half in halves):
+            halves = self._halves(now, rule.seconds)
+            if not halves or any(half[role].queued < rule.least_queue * takers for half in halves):
                 continue
-            count = min(_workers_due(half[role].work, takers, half[other].work, givers, least) for half in halves)
-            if urls := _choose(count, paired[other], paired[role]):
+            before, count = (_workers_due(half[role], takers, half[other], givers, rule) for half in halves)
+            if before and (urls := _choose(count, paired[other], paired[role])):
                 recent = halves[-1]
                 short = _describe(role, recent[role], takers)
                 spare = _describe(other, recent[other], givers)
                 return Decision(urls, role, f"{role.capitalize()} is short: {short}, and {spare}.")
         return None
+
+    def _rules(self, role: str, now: float) -> list[_Rule]:
+        pace = self._pace
+        surge = _Rule(pace.urgent, _OVERLOADED, 1, gain=0.6)
+        if role == self._last_role and now - self._changed_at < pace.calm:  # the last move was not enough
+            surge = _Rule(pace.urgent / 2, _OVERLOADED, 1, gain=0.85)
+        return [surge, _Rule(pace.calm, _OVERLOADED, 1, gain=0.9), _Rule(pace.calm, _SHORT, 0, gain=0.8)]
 
     def _halves(self, now: float, seconds: float) -> list[dict[str, Load]]:
         """The mean loads in each half of the last `seconds`, or nothing if they have not all been observed."""
@@ -155,17 +168,18 @@ def _serving(readings: Sequence[Reading], role: str) -> list[Reading]:
     return [reading for reading in readings if reading.info.role == role and reading.state == SERVING]
 
 
-def _workers_due(short_work: float, takers: int, spare_work: float, givers: int, least: float) -> int:
+def _workers_due(short: Load, takers: int, spare: Load, givers: int, rule: _Rule) -> int:
     """Under overload, each role sees only what the other lets through, so the ratio of their work still holds.
 
     But it lags, so at most half of the givers go at once.
     """
-    if short_work < least * takers:
+    if short.demand < rule.least_load * takers:
         return 0
+    spare_work = max(spare.demand, spare.work)  # it must still clear any queue that it has
     count = 0
     while count < givers // 2:
-        short = short_work / (takers + count)
-        if short < _SHORT or spare_work / (givers - count - 1) > _GAIN * short:
+        each = short.demand / (takers + count)
+        if each < _SHORT or spare_work / (givers - count - 1) > rule.gain * each:
             break
         count += 1
     return count
@@ -219,4 +233,4 @@ def _suits(reading: Reading, takers: Sequence[Reading]) -> bool:
 def _describe(role: str, load: Load, workers: int) -> str:
     subject = f"1 {role} worker is" if workers == 1 else f"{workers} {role} workers are"
     kv_use = f" and {load.kv_use / workers:.0%} of KV in use" if role == DECODE else ""
-    return f"{subject} {load.work / workers:.0%} loaded with {load.queued:.0f} queued{kv_use}"
+    return f"{subject} {load.demand / workers:.0%} loaded with {load.queued:.0f} queued{kv_use}"

@@ -15,7 +15,7 @@ from pdspec.core import messages as m
 from pdspec.core.config import Security
 from pdspec.core.errors import RequestError, UnavailableError
 from pdspec.core.request import Sampling
-from pdspec.core.worker import SERVING, Change, Move, TextAssets, WorkerInfo, WorkerStats
+from pdspec.core.worker import MOVED, SERVING, Change, Move, TextAssets, WorkerInfo, WorkerStats
 from pdspec.rpc import convert, worker_pb2, worker_pb2_grpc
 from pdspec.rpc.streams import BOOT_ID_HEADER, CHANNEL_OPTIONS, TOKEN_HEADER, address, batches, taking_turns
 
@@ -38,6 +38,7 @@ class WorkerClient:
         self.state = SERVING
         self.retired = False  # by this balancer, which stays connected only until its requests are done
         self.lost = False
+        self.moved = asyncio.Event()  # the worker has taken the other role, for which it needs a new session
         # Of this balancer's requests there: tokens to compute for prefill, tokens of pages for decode.
         self.load = 0
         self.inboxes: dict[str, Inbox] = {}
@@ -62,11 +63,13 @@ class WorkerClient:
         async with _open_channel(address(host, port), security, tls_name) as channel:
             client = cls(url)
             try:
-                await client._open(channel, security.token, urlsplit(url).hostname or host)
+                client._open(channel, security.token)
+                await client._ask_info(host)
                 async with contextlib.aclosing(client._open_session(own_session)) as client._events:
                     # A session opens with the worker's state.
                     if first := await asyncio.wait_for(anext(client._events, None), _CALL_SECONDS):
                         client._deliver(convert.events.unpack(first))
+                    await client._ask_info(host)  # its role may have changed before the session opened
                     yield client
             finally:
                 client.close()
@@ -132,6 +135,8 @@ class WorkerClient:
                 inbox(self, event)
             elif isinstance(event, m.Status):
                 self.state = event.state
+                if event.state == MOVED:
+                    self.moved.set()
 
     async def _call(self, method: Any, message: Any = None, seconds: float = _CALL_SECONDS) -> Any:
         if self.lost:
@@ -157,14 +162,16 @@ class WorkerClient:
         self.info = info
         self.prefixes = PrefixIndex(info.pool_tokens, info.tiers)
 
-    async def _open(self, channel: grpc.aio.Channel, token: str | None, host: str) -> None:
+    def _open(self, channel: grpc.aio.Channel, token: str | None) -> None:
         self._stub: Any = worker_pb2_grpc.WorkerStub(channel)  # type: ignore[no-untyped-call]
         self._headers: list[tuple[str, str | bytes]] = []
         if token:
             self._headers.append((TOKEN_HEADER, token.encode()))
+
+    async def _ask_info(self, host: str) -> None:
         info = convert.from_message(WorkerInfo, await self._call(self._stub.Describe))
         if info.endpoint.host in ("0.0.0.0", "::"):
-            endpoint = dataclasses.replace(info.endpoint, host=host)
+            endpoint = dataclasses.replace(info.endpoint, host=urlsplit(self.url).hostname or host)
             info = dataclasses.replace(info, endpoint=endpoint)
         self._describe(info)
 

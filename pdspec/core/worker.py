@@ -17,12 +17,13 @@ DECODE = "decode"
 SERVING = "serving"
 CORDONED = "cordoned"
 DRAINING = "draining"
-MOVING = "moving"  # it finishes its requests, and then takes the other role
+# Of a session, and not of its worker, which has taken the other role. It lasts until its requests have ended.
+MOVED = "moved"
 
 # The steps of a Move.
 CLAIM = "claim"  # keeps other balancers off it for a few seconds, while it serves on
 START = "start"
-RELEASE = "release"  # ends a claim, or calls off a move
+RELEASE = "release"  # ends a claim
 
 BY_OPERATOR = "An operator asked for it."
 
@@ -192,5 +193,5 @@ class WorkerStats:
     stream_seconds: float = 0.0  # each step's seconds, once for each request that it decoded
     role: str = ""  # this and the next two are as of this reading, and empty from an older worker
     state: str = ""
-    claimed_by: str = ""  # the balancer that is moving it, or is about to
+    claimed_by: str = ""  # the balancer that is about to move it
     tiers: tuple[TierStats, ...] = ()

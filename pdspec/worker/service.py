@@ -23,7 +23,7 @@ from pdspec.core.worker import (
     CORDONED,
     DECODE,
     DRAINING,
-    MOVING,
+    MOVED,
     PREFILL,
     RELEASE,
     SERVING,
@@ -46,7 +46,7 @@ _SPAN_NAMES = {m.Generate: "generate", m.Prefill: "prefill", m.Reserve: "decode"
 _DRAIN_GRACE_SECONDS = 0.3
 _DRAIN_POLL_SECONDS = 0.05
 _CLAIM_SECONDS = 15.0
-_MOVE_SECONDS = 30.0  # for a moving worker's requests to end. Their balancers then carry them on elsewhere
+_NO_CLAIM = ("", 0.0)  # a balancer's id, and when its claim lapses
 
 
 class WorkerService:
@@ -60,8 +60,9 @@ class WorkerService:
         self._owners: dict[str, Outbox] = {}
         # Of the owned ids that are requests, and not probes or flushes.
         self._spans: dict[str, tracing.Span] = {}
-        self._claim = ("", 0.0)  # a balancer's id, and when its claim lapses
-        self._move: asyncio.Task[None] | None = None
+        self._claim = _NO_CLAIM
+        # The sessions that began in an earlier role, each with the task that ends it.
+        self._moved: dict[Outbox, asyncio.Task[None]] = {}
         loop = asyncio.get_running_loop()
         engine.on_events = lambda events: loop.call_soon_threadsafe(self._route, events)
 
@@ -116,6 +117,8 @@ class WorkerService:
             engine.speculation.enabled = change.speculation == "on"
         if change.role:
             self._take_role(change.role, BY_OPERATOR)
+            for outbox in self._sessions:  # each balancer connects again, and finds the new role
+                outbox.close()
         elif change.state:
             self._enter(change.state)
         return worker_pb2.Empty()
@@ -129,10 +132,12 @@ class WorkerService:
             self._claim = move.balancer, time.monotonic() + _CLAIM_SECONDS
         elif move.step == START:
             log.info("A balancer moves this worker to %s. %s", move.role, move.reason)
-            self._enter(MOVING)
-            self._move = asyncio.create_task(self._finish_move(move))
+            self._take_role(move.role, move.reason)
+            for outbox in self._sessions - self._moved.keys():
+                outbox.put(m.Status("", MOVED))
+                self._moved[outbox] = asyncio.create_task(self._end_when_idle(outbox))
         else:
-            self._enter(SERVING)
+            self._claim = _NO_CLAIM
         return worker_pb2.Empty()
 
     async def Session(self, requests: AsyncIterator[Any], context: Context) -> AsyncIterator[Any]:
@@ -154,6 +159,8 @@ class WorkerService:
                 yield convert.events.pack(events)
         finally:
             self._sessions.remove(outbox)
+            if ending := self._moved.pop(outbox, None):
+                ending.cancel()
             reader.cancel()
 
     def _objection(self, change: Change) -> str:
@@ -184,35 +191,28 @@ class WorkerService:
 
     def _claimant(self) -> str:
         balancer, lapses_at = self._claim
-        return balancer if self.state == MOVING or time.monotonic() < lapses_at else ""
-
-    async def _finish_move(self, move: Move) -> None:
-        await asyncio.sleep(_DRAIN_GRACE_SECONDS)
-        deadline = time.monotonic() + _MOVE_SECONDS
-        while self._owners and time.monotonic() < deadline:
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        self._move = None
-        self._take_role(move.role, move.reason)
+        return balancer if time.monotonic() < lapses_at else ""
 
     def _take_role(self, role: str, reason: str) -> None:
+        """The engine takes the commands of either role at any time, so its requests go on undisturbed."""
         engine = self._engine
         engine.info = dataclasses.replace(engine.info, role=role, role_reason=reason)
-        # A request that loses a draining worker moves on, and that does not count against --max-retries.
-        self._enter(DRAINING)
-        for outbox in self._sessions:  # each balancer connects again, and finds the new role
-            outbox.close()
         self.state = SERVING
+        self._claim = _NO_CLAIM
+
+    async def _end_when_idle(self, outbox: Outbox) -> None:
+        await asyncio.sleep(_DRAIN_GRACE_SECONDS)
+        while outbox in self._owners.values():
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        # A request that is still on its way then moves on, and that does not count against --max-retries.
+        outbox.put(m.Status("", DRAINING))
+        outbox.close()
 
     def _enter(self, state: str) -> None:
-        """Any state but MOVING ends a claim and calls off a move, so a cordon or a shutdown always wins."""
-        if state != MOVING:
-            self._claim = ("", 0.0)
-            if self._move:
-                self._move.cancel()
-                self._move = None
         self.state = state
         for outbox in self._sessions:
-            outbox.put(m.Status("", state))
+            if outbox not in self._moved or state == DRAINING:
+                outbox.put(m.Status("", state))
 
     async def _read(self, requests: AsyncIterator[Any], outbox: Outbox) -> None:
         try:

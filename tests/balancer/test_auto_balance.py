@@ -1,4 +1,4 @@
-"""`--auto-balance` with real workers: moves under load, two balancers at once, and what calls a move off."""
+"""`--auto-balance` with real workers: moves under load, and two balancers at once."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from pdspec.balancer.registry import Registry
 from pdspec.balancer.role_policy import Decision, Pace
 from pdspec.core.config import Security
 from pdspec.core.errors import RequestError
-from pdspec.core.worker import CLAIM, START, Move
+from pdspec.core.worker import CLAIM, RELEASE, START, Move
 from pdspec.launch import cli
 from pdspec.worker import service
 from tests.support.client import generate_body, random_prompt, wait_until
@@ -211,33 +211,26 @@ def test_a_dead_balancers_claim_holds_others_off_until_it_lapses(fleet, monkeypa
     fleet.call(fleet.move(0, "decode"))
 
 
-def test_a_stream_that_outlasts_a_move_carries_on_elsewhere_with_no_retry_allowed(fleet, monkeypatch):
-    monkeypatch.setattr(service, "_MOVE_SECONDS", 0)
+def test_a_stream_goes_on_at_a_worker_that_has_already_joined_in_its_new_role(fleet, monkeypatch):
     before = fleet.cluster.metric("failovers_total")
     with fleet.stream_on_decode(monkeypatch) as index:
         fleet.call(fleet.move(index, "prefill"))
-        wait_until(lambda: fleet.cluster.metric("failovers_total") == before + 1)
-        assert fleet.roles()[index] == "prefill"
-
-
-def test_a_move_is_called_off_by_a_cordon_and_by_the_loss_of_the_rest_of_its_role(fleet, monkeypatch):
-    with fleet.stream_on_decode(monkeypatch) as index:
-        fleet.call(fleet.move(index, "prefill"))
-        wait_until(lambda: fleet.state(index) == "moving")
-        assert not fleet.cluster.ok("/server_info")["problems"]
-        fleet.configure(index, cordon=True)
-        fleet.configure(index, cordon=False)
         fleet.settle()
+        assert (fleet.roles()[index], fleet.state(index)) == ("prefill", "serving")
+        assert fleet.registries[0]._finishing
+    assert fleet.cluster.metric("failovers_total") == before
+    wait_until(lambda: not any(registry._finishing for registry in fleet.registries))
 
-        other = 5 - index
-        fleet.call(fleet.move(index, "prefill"))
-        wait_until(lambda: fleet.state(index) == "moving")
-        fleet.configure(other, cordon=True)
-        with fleet.running(fleet.balancers[0].run()):
-            wait_until(lambda: fleet.state(index) == "serving")
-        fleet.configure(other, cordon=False)
-    fleet.settle()
-    assert fleet.roles() == LAUNCHED
+
+def test_a_cordon_between_the_claim_and_the_move_wins(fleet):
+    clients = {client.url: client for client in fleet.registries[1].clients}
+    fleet.call(clients[fleet.urls[0]].move(Move(CLAIM, "other", "decode")))
+    fleet.configure(0, cordon=True)
+    with pytest.raises(RequestError, match="it is cordoned"):
+        fleet.call(clients[fleet.urls[0]].move(Move(START, "other", "decode")))
+    fleet.call(clients[fleet.urls[0]].move(Move(RELEASE, "other")))
+    assert (fleet.roles(), fleet.state(0)) == (LAUNCHED, "cordoned")
+    fleet.configure(0, cordon=False)
 
 
 def test_an_operators_change_is_listed_and_logged_as_a_sentence(fleet, caplog):
