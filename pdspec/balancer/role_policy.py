@@ -16,6 +16,8 @@ from pdspec.core.worker import DECODE, MOVED, PREFILL, SERVING
 _OTHER = {PREFILL: DECODE, DECODE: PREFILL}
 _SHORT = 0.7  # a role whose workers are less loaded than this needs no help
 _OVERLOADED = 0.85  # with a queue
+_SETTLED_MARGIN = 0.06
+_SETTLING_CALMS = 3
 _LEAST_SIZE = 0.5  # of the median worker's in the new role
 _QUICK_HOLDS = 4  # a move that is undone within so many holds doubles the next hold
 _LONGEST_HOLDS = 32
@@ -65,6 +67,7 @@ class RolePolicy:
         self._was_complete = False
         self._last_role = ""  # that a worker took, at `_changed_at`
         self._changed_at = -math.inf
+        self._settled_at = math.inf
         self._hold = pace.hold
 
     def decide(self, now: float, readings: Sequence[Reading]) -> Decision | None:
@@ -107,6 +110,8 @@ class RolePolicy:
         self._latest = {reading.info.endpoint.boot_id: reading for reading in readings}
         self._roles = {key: seen for key, seen in self._roles.items() if now - seen[1] < self._pace.launch}
 
+        if changed_to or self._read_at is None:
+            self._settled_at = now + _SETTLING_CALMS * self._pace.calm
         if changed_to:
             self._note_change(now, changed_to)
         elif self._read_at is not None:
@@ -146,7 +151,10 @@ class RolePolicy:
         surge = _Rule(pace.urgent, _OVERLOADED, 1, gain=0.6)
         if role == self._last_role and now - self._changed_at < pace.calm:  # the last move was not enough
             surge = _Rule(pace.urgent / 2, _OVERLOADED, 1, gain=0.85)
-        return [surge, _Rule(pace.calm, _OVERLOADED, 1, gain=0.9), _Rule(pace.calm, _SHORT, 0, gain=0.8)]
+        # A load on a threshold would cross it by noise sooner or later. So it does that early, or never.
+        margin = _SETTLED_MARGIN if now >= self._settled_at else 0.0
+        overloaded = _Rule(pace.calm, _OVERLOADED + margin, 1, gain=0.92 - margin)
+        return [surge, overloaded, _Rule(pace.calm, _SHORT + margin, 0, gain=0.8 - margin)]
 
     def _halves(self, now: float, seconds: float) -> list[dict[str, Load]]:
         """The mean loads in each half of the last `seconds`, or nothing if they have not all been observed."""
