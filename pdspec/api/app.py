@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from pdspec import __version__
 from pdspec.api.dialects import ROUTES, error_response
@@ -26,11 +26,12 @@ def create_app(
     grpc_port: int | None = None,
     generates: bool = True,
     owns_workers: bool = True,
+    roster: Roster | None = None,
 ) -> ASGIApp:
-    """A worker gives its `grpc_port`, and `generates` only if it is colocated."""
+    """A worker gives its `grpc_port`, and `generates` only if it is colocated. A balancer gives its `roster`."""
     dispatcher = frontend.dispatcher
     is_balancer = grpc_port is None
-    roster = Roster(dispatcher.registry, owns_workers)
+    roster = roster or Roster(dispatcher.registry, owns_workers)
     routers = [routes(frontend) for routes in ROUTES if generates]
     routers.append(model_routes(dispatcher.registry, is_balancer))
     routers.append(operations_routes(frontend, roster, grpc_port, owns_workers))
@@ -69,10 +70,4 @@ def create_app(
 
     guarded = allow_origins(KeyCheck(app, security), dispatcher.config.allowed_origins)
     all_routes = [route for router in (app.router, *routers) for route in router.routes]
-    recorded = Recorder(guarded, all_routes, dispatcher.metrics.responses)
-
-    async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-        roster.start()  # with the first request or probe, as the application is made before its event loop
-        await recorded(scope, receive, send)
-
-    return watched if is_balancer else recorded
+    return Recorder(guarded, all_routes, dispatcher.metrics.responses)

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.01
 _REJOIN_SECONDS = 10.0
 # How long a new balancer, once it could serve, waits for the rest of its workers.
 _WARM_UP_SECONDS = 10.0
-_UNREACHED = "not reached yet"
+UNREACHED = "not reached yet"
 _ENDED = "it ended the session"
 
 ModelKey = tuple[str, ...]
@@ -78,7 +78,7 @@ class Registry:
         self._prefill_fallback = prefill_fallback
         self._texts: dict[ModelKey, TextAssets] = {}
         self._last_served: dict[str, WorkerInfo] = {}  # by each member that decodes, whether or not it is still up
-        self._problems = dict.fromkeys(self.members, _UNREACHED)
+        self._problems = dict.fromkeys(self.members, UNREACHED)
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._finishing: set[asyncio.Task[None]] = set()  # the sessions that moved workers had in their old roles
         self._http: aiohttp.ClientSession | None = None
@@ -233,7 +233,7 @@ class Registry:
         if not self._http:  # it is not running yet
             return
         for url in self.members.keys() - self._keepers.keys():
-            self._problems[url] = _UNREACHED
+            self._problems[url] = UNREACHED
             self._keepers[url] = asyncio.create_task(self._keep_connected(self.members[url]))
 
     async def _keep_connected(self, member: Member) -> None:
@@ -256,7 +256,7 @@ class Registry:
             except aiohttp.ClientSSLError as error:
                 problem = f"TLS failed: {error}"
             except aiohttp.ClientConnectionError:
-                problem = _UNREACHED
+                problem = UNREACHED
             except (aiohttp.ClientError, TimeoutError, ValueError, PdspecError) as error:
                 problem = str(error) or "it did not answer in time"
             self.note(member.url, problem)
@@ -299,7 +299,7 @@ class Registry:
         request = self._http.get(f"{url}/server_info", allow_redirects=False, server_hostname=tls_name)
         async with request as response:
             if response.status == 503:  # it is starting
-                raise UnavailableError(_UNREACHED)
+                raise UnavailableError(UNREACHED)
             if response.status != 200:
                 problem = f"/server_info answered {response.status}"
                 if response.status == 401:

@@ -35,6 +35,8 @@ def load(config: EngineConfig, aux_layers: tuple[int, ...] = ()) -> Loaded:
     """For a tool that reaches into the networks, and so needs them unsharded."""
     if config.device.tp_size > 1:
         raise ConfigError("--tp-size is for serving; this command runs on one device")
+    if config.tiers.host or config.tiers.folder:  # a page that is read back has no hidden states for the tool
+        raise ConfigError("--enable-hierarchical-cache and --hicache-storage-dir are for serving, not this command")
     config = dataclasses.replace(config, images=ImageConfig(enabled=False))  # its data is text
     return load_runner(config, open_kernels(config), aux_layers)
 

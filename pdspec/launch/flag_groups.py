@@ -283,9 +283,7 @@ def add_speculation(parser: Parser) -> None:
     add("num-steps", type=count, help="the depth of a draft model's tree")
     add("eagle-topk", type=count, help="the nodes that it follows at each depth")
     add("num-draft-tokens", type=count_or_table, help="a tree's nodes, with the root; for NGRAM, also as 0-1|10,2-3|6")
-    add(
-        "token-map", metavar="FILE", help="the target's token ids that an MTP layer, or an EAGLE-1 or 2 head, may draft"
-    )
+    add("token-map", metavar="FILE", help="the target's token ids that a head, MTP layer or block drafter may draft")
     add("dflash-block-size", type=number(int, 2, 64), help="SGLang's way to give DFLASH --speculative-num-steps N - 1")
     add("dspark-block-size", type=number(int, 1, 63), help="SGLang's way to give DSPARK --speculative-num-steps N")
     group.add_argument(

@@ -12,6 +12,7 @@ import uvloop
 
 from pdspec.api.app import create_app
 from pdspec.api.frontend import Frontend
+from pdspec.api.ops.roster import Roster
 from pdspec.balancer import discovery
 from pdspec.balancer.auto_balance import AutoBalancer
 from pdspec.balancer.lifecycle import Dispatcher
@@ -50,7 +51,9 @@ def balance(
     owns_workers: bool,
 ) -> None:
     frontend = Frontend(Dispatcher(registry, balancer_config(args)), args.random_seed)
-    app = create_app(frontend, security, owns_workers=owns_workers)
+    roster = Roster(registry, owns_workers)
+    companions += (roster.watch(),)
+    app = create_app(frontend, security, owns_workers=owns_workers, roster=roster)
     drain = functools.partial(frontend.drain, args.drain_timeout)
     if args.auto_balance:
         companions += (AutoBalancer(registry, frontend.dispatcher.metrics, Pace()).run(),)

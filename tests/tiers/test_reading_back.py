@@ -1,6 +1,7 @@
 """Conversations that the pool has forgotten come back from the tiers, with the same tokens and the same acceptance."""
 
 import dataclasses
+import random
 
 import pytest
 
@@ -13,7 +14,7 @@ from pdspec.tiers import setup
 from tests.conformance import cases
 from tests.support import checkpoints
 from tests.support.client import random_prompt
-from tests.support.offline import await_event, joined, small_config, start, steps_of
+from tests.support.offline import await_event, joined, small_config, start, steps_of, with_device
 from tests.support.tiers import files_in, wait_until_written, with_tiers
 
 # Dense, latent, hybrid and windowed, each with a draft.
@@ -62,25 +63,59 @@ def take_turns(engine, requests):
     return steps
 
 
-@pytest.mark.parametrize("tier", ["host", "folder", "restarted", "at once"])
+@pytest.mark.parametrize("tier", ["host", "folder"])
 def test_later_turns_are_read_back(written, turns, tier, tmp_path):
     first, first_steps, second, second_steps = turns
     config = written.config(tree=True, pool_tokens=POOL_TOKENS)
     config = with_tiers(config, size=10**8, host=True) if tier == "host" else with_tiers(config, tmp_path)
     engine = engine_of(config)
     assert take_turns(engine, first) == first_steps
-    if tier == "restarted":
+    if tier == "folder":  # and a new engine
         engine = engine_of(config)
     before = engine.stats.cached_tokens
-    if tier == "at once":  # reads, streams and prompts all want the pool
-        assert joined(steps_of(engine, second)) == joined(second_steps)
-        assert engine.stats.tiers[0].read_tokens > 0
-        return
     assert take_turns(engine, second) == second_steps
     # A hybrid resumes from its last response's snapshot, and the others from their last full page.
     each = 64 if written.case.is_hybrid else 72
     assert engine.stats.cached_tokens - before == CHATS * each
     assert engine.stats.tiers[0].read_tokens > 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_arrivals_aborts_and_flushes_in_a_cramped_pool_change_no_token(written, turns, overlap, tmp_path):
+    first, first_steps, second, second_steps = turns
+    expected = list(zip(first + second, joined(first_steps + second_steps), strict=True))
+    config = with_device(written.config(tree=True, pool_tokens=POOL_TOKENS + 80, chunk_size=23), overlap=overlap)
+    engine = engine_of(with_tiers(config, tmp_path, size=10**7, host=overlap))
+    take_turns(engine, first)
+    generator = random.Random(0)
+    live = {}
+    events = []
+    engine.on_events = events.extend
+    arrivals = [generator.choice(expected) for _ in range(14)]
+    worked = True
+    while arrivals or live:
+        if arrivals and (not live or generator.random() < 0.2):
+            each, tokens = arrivals.pop()
+            live[str(len(arrivals))] = list(tokens)
+            engine.submit(m.Generate(str(len(arrivals)), each))
+            if len(arrivals) % 4 == 1:
+                engine.turn()
+                aborted = generator.choice(list(live))
+                engine.submit(m.Abort(aborted))
+                del live[aborted]
+            if len(arrivals) == 3:
+                engine.submit(m.Flush("flush"))
+        worked = engine.turn(wait=not worked and bool(live))
+        for event in events:
+            if event.id in live:
+                assert list(event.tokens) == live[event.id][: len(event.tokens)]
+                del live[event.id][: len(event.tokens)]
+                if event.finished:
+                    assert not live.pop(event.id)
+        events.clear()
+    while engine.turn():
+        pass
+    assert engine.stats.held_pages == 0 < engine.stats.tiers[0].read_tokens
 
 
 @pytest.fixture

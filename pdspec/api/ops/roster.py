@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from pdspec.balancer.registry import Registry
+from pdspec.balancer.registry import UNREACHED, Registry
 from pdspec.balancer.worker_client import WorkerClient
 from pdspec.core.worker import CORDONED, DRAINING, MOVING
 
@@ -16,8 +16,6 @@ _KEPT_SECONDS = 600
 _MOST_KEPT = 20
 # A worker that changes its role is cordoned or moving, ends its session, and is back within this.
 _REJOIN_SECONDS = 2
-# The registry's words for a refused connection, which mislead about a worker that it once had.
-_UNREACHED = "not reached yet"
 
 _REASONS = {
     "unreached": "it has not joined yet",
@@ -43,13 +41,11 @@ class Roster:
         self._owns_workers = owns_workers
         self._connected: list[WorkerClient] = []  # at the last look
         self._departures: dict[str, _Departure] = {}  # by URL, oldest first
-        self._watching: asyncio.Task[None] | None = None
 
-    def start(self) -> None:
-        """Watches until the event loop ends. A second call does nothing."""
-        if not self._watching:
+    async def watch(self) -> None:
+        while True:
             self._look()
-            self._watching = asyncio.create_task(self._watch())
+            await asyncio.sleep(_LOOK_SECONDS)
 
     def absent(self, reported: Collection[str]) -> list[dict[str, Any]]:
         """Each member, and each worker that left lately, whose URL is not among those `reported`."""
@@ -72,7 +68,8 @@ class Roster:
                 role = registry.members[url].role
                 state = "unreached"
             own_problems = [problem.removeprefix(f"{url}: ") for problem in problems if problem.startswith(f"{url}: ")]
-            reasons = [_REASONS[state], *(problem for problem in own_problems if problem != _UNREACHED)]
+            # UNREACHED would mislead about a worker that the balancer once had.
+            reasons = [_REASONS[state], *(problem for problem in own_problems if problem != UNREACHED)]
             entries.append(
                 {
                     "url": url,
@@ -84,11 +81,6 @@ class Roster:
                 }
             )
         return entries
-
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            self._look()
 
     def _look(self) -> None:
         now = time.time()

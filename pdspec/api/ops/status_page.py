@@ -25,7 +25,6 @@ _POLICY = (
     "img-src data:",  # the empty icon
     "base-uri 'none'",
     "form-action 'none'",
-    "frame-ancestors 'none'",
     "require-trusted-types-for 'script'",  # the browser then refuses to parse any string as markup
 )
 _HEADERS = {
