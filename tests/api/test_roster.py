@@ -52,7 +52,7 @@ def test_a_member_that_never_joined_is_listed_with_its_problem(registry):
     [
         ("draining", False, False, "stopped", "stopped"),
         ("cordoned", False, False, "rejoining", "lost"),
-        ("moving", False, False, "rejoining", "lost"),
+        ("moved", False, False, "rejoining", "lost"),
         ("cordoned", True, False, "removed", "removed"),
         ("serving", True, True, "lost", "lost"),
     ],

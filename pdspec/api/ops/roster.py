@@ -8,13 +8,13 @@ from typing import Any
 
 from pdspec.balancer.registry import UNREACHED, Registry
 from pdspec.balancer.worker_client import WorkerClient
-from pdspec.core.worker import CORDONED, DRAINING, MOVING
+from pdspec.core.worker import CORDONED, DRAINING, MOVED
 
 _LOOK_SECONDS = 0.25
 # Of the workers that are no longer members, which ones are still listed.
 _KEPT_SECONDS = 600
 _MOST_KEPT = 20
-# A worker that changes its role is cordoned or moving, ends its session, and is back within this.
+# A worker that changes its role leaves its session cordoned or moved, and is back within this.
 _REJOIN_SECONDS = 2
 
 _REASONS = {
@@ -86,9 +86,9 @@ class Roster:
         now = time.time()
         clients = list(self._registry.clients)
         for client in self._connected:
-            if client.lost:
+            if client.lost or client.state == MOVED:
                 state = self._ending(client)
-                may_rejoin = client.state in (CORDONED, MOVING) and state == "lost"
+                may_rejoin = client.state in (CORDONED, MOVED) and state == "lost"
                 self._departures[client.url] = _Departure(client.info.role, state, now, may_rejoin)
         for client in clients:
             self._departures.pop(client.url, None)

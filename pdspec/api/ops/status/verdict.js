@@ -6,7 +6,6 @@ import { Refusal, isBalancer, workersOf } from "./server.js";
 const STATES = {
   draining: ["warning", "Draining", "It takes no new requests, and stops when those under way are done."],
   cordoned: ["warning", "Cordoned", "Balancers send it no new requests."],
-  moving: ["warning", "Moving", "It is finishing its requests, and will then take the other role."],
   unavailable: ["bad", "Not serving", "The balancer is up, but no worker can take a request."],
 };
 
