@@ -13,7 +13,7 @@ from pdspec.core.errors import ConfigError
 from pdspec.launch.cli import main
 from pdspec.launch.flags import serve_parser
 from pdspec.launch.settings import engine_config, note_idle_flags
-from tests.support import language
+from tests.support import checkpoints, language
 from tests.support.client import generate_body, random_prompt, wait_until
 from tests.support.cluster import PLAIN, Cluster, colocated, fixed_tree, make_config, split
 from tests.support.processes import Process
@@ -153,8 +153,9 @@ def test_flags_are_honoured_refused_or_noted(caplog, tmp_path, monkeypatch):
             tiers_of(flags)
 
 
-def test_the_trainer_refuses_them_as_it_needs_every_tokens_hidden_states(tiny, tmp_path, capsys):
+def test_the_trainer_refuses_them_as_it_needs_every_tokens_hidden_states(tmp_path, capsys):
+    model = checkpoints.save(tmp_path / "model", checkpoints.random_model(num_hidden_layers=4))
     data = language.write_prompts(tmp_path / "prompts.jsonl", 30)
-    command = f"train-draft --model {tiny} --data {data} --output {tmp_path}/head --hicache-storage-dir {tmp_path}"
+    command = f"train-draft --model {model} --data {data} --output {tmp_path}/head --hicache-storage-dir {tmp_path}"
     assert main(command.split()) == 2
     assert "--hicache-storage-dir are for serving" in capsys.readouterr().err
