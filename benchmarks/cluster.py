@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
 import random
@@ -14,14 +15,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import servers
+from benchmarks import chaos, servers
 from pdspec.cache.pool import allocate
 from pdspec.core.config import TransferConfig
+from pdspec.launch.flag_values import count
 from pdspec.transfer.select import ucx_settings
-from tests.support import checkpoints, hybrids
-from tests.support.chaos import BODIES, FAULTS, Chaos, outputs_of
+from tests.support import checkpoints
+from tests.support.chaos import BODIES, outputs_of
 from tests.support.client import Client, random_prompt, wait_until
-from tests.support.cluster import PLAIN, colocated, fixed_tree
+from tests.support.cluster import PLAIN, colocated
 from tests.support.processes import Process
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,34 +94,6 @@ def leaks(folder: Path) -> None:
                 for process in server.processes()
             ]
             print(done, *uses, flush=True)
-
-
-def chaos(folder: Path) -> None:
-    model = _tiny(folder)
-    draft = checkpoints.save(folder / "draft", checkpoints.random_model(noise=0.15))
-    _chaos(model, fixed_tree(draft))
-
-
-def chaos_hybrid(folder: Path) -> None:
-    """A Qwen3-Next with experts and its MTP layer. A state's pages count as held like any others."""
-    model = hybrids.write("qwen3-next", folder, context_length=512).target
-    _chaos(model, f"{fixed_tree(model)} --speculative-algorithm MTP")
-
-
-def _chaos(model: str, flags: str) -> None:
-    expected = _undisturbed(model)
-    faults = random.Random(7).choices(FAULTS, [4, 2, 3, 1], k=50)
-    with (
-        Path(os.devnull).open("w") as logs,
-        contextlib.redirect_stdout(logs),
-        Chaos(model, flags, seed=7) as run,
-    ):
-        run.run(expected, faults, requests=2000)
-        failovers = run.balancer.metric("failovers_total")
-    print("Every response was the undisturbed one, and no page is held:", end=" ")
-    print(f"{dict(run.counts)}, {failovers:.0f} fail-overs")
-    slowest = [f"{fault} {max(times):.2f} s;" for fault, times in run.noticed.items()]
-    print("Noticed within:", *slowest)
 
 
 def partition(folder: Path) -> None:
@@ -233,13 +207,15 @@ def _raw_nixl(pages: int, size: int) -> float:
 
 
 def main() -> None:
-    benchmarks = {
-        each.__name__.replace("_", "-"): each
-        for each in (placement, transfer, idle, leaks, chaos, chaos_hybrid, partition)
-    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=list(benchmarks))
-    for name in parser.parse_args().names:
+    benchmarks = {each.__name__: each for each in (placement, transfer, idle, leaks, partition)}
+    parser.add_argument("names", nargs="+", choices=[*benchmarks, *chaos.MODELS])
+    parser.add_argument("--faults", type=count, default=200, help="of a chaos run (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=7, help="of a chaos run's faults")
+    args = parser.parse_args()
+    for name, model in chaos.MODELS.items():
+        benchmarks[name] = functools.partial(chaos.run, model, args.faults, args.seed)
+    for name in args.names:
         with tempfile.TemporaryDirectory() as folder:
             if name != "partition":
                 os.environ |= ucx_settings(TransferConfig())
