@@ -8,12 +8,14 @@ BUILDS := tests/csrc/test_programs.py $(addprefix tests/cuda/,test_compile.py te
 BUILDS += $(addprefix tests/cuda/,test_compile_experts.py test_experts.py test_attention_kinds.py test_delta_net.py)
 BUILDS += $(addprefix tests/cuda/,test_attention.py test_sampler.py)
 DEPLOY := tests/deploy tests/release/test_chart.py
+LARGE_MODELS := tests/real_models/test_real_weights.py
 CLIENTS := .venv-clients
 FORMATS := .venv-formats
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 export PYTHON
 
-.PHONY: run test test-conformance test-builds test-deploy test-clients test-formats test-models check-cuda rehearse-cuda lint proto setup
+.PHONY: run test test-conformance test-builds test-deploy test-clients test-formats check-cuda rehearse-cuda lint proto setup
+.PHONY: test-models test-small-models test-large-models
 
 run: $(READY)
 	@exec $(BIN)/pdspec up $(ARGS)
@@ -27,7 +29,7 @@ test-conformance: $(DEV)
 
 # The C++ under sanitizers and for Arm, and the Triton kernels interpreted and compiled for GPUs.
 test-builds: $(DEV)
-	$(BIN)/pytest -n 2 $(BUILDS) $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(BUILDS) $(ARGS)
 
 # The chart, images, alerts, Ray and the status page. Needs chromium and promtool, and micromamba for the rest.
 test-deploy: $(DEV) .tools
@@ -57,6 +59,16 @@ $(FORMATS)/.ready: tests/formats/requirements.txt | $(DEV)
 # Real models, and an upgrade from the last release. One at a time, as they need 14 GB.
 test-models: $(DEV)
 	$(BIN)/pytest tests/real_models $(ARGS)
+
+# The two parts of test-models.
+test-small-models: $(DEV)
+	$(BIN)/pytest tests/real_models --ignore=$(LARGE_MODELS) $(ARGS)
+
+test-large-models: $(DEV)
+	$(BIN)/pytest $(LARGE_MODELS) $(ARGS)
+
+.venv-python:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge python=3.11
 
 .tools:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \

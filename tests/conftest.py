@@ -24,8 +24,8 @@ gc.set_threshold(20_000)  # as the commands do
 
 
 def pytest_collection_modifyitems(items):
-    """Files that start processes or interpret kernels go first, so that both cores stay busy to the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("cuda", "launch", "engine"))
+    """Files that compile, start processes or interpret kernels go first, so that both cores stay busy to the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("csrc", "cuda", "launch", "engine"))
 
 
 @pytest.fixture(scope="session", autouse=True)
