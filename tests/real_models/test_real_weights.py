@@ -17,7 +17,7 @@ LOAD_SECONDS = 600  # the usual limit on a start is for tiny models, and these m
 
 
 def loaded(server):
-    wait_until(lambda: server.process.poll() is not None or server.ready(), LOAD_SECONDS)
+    wait_until(lambda: server.process.poll() is not None or server.ready(), LOAD_SECONDS, interval=0.5)
     return server.wait_ready()
 
 

@@ -60,7 +60,8 @@ class Process(Client):
         return self
 
     def wait_ready(self):
-        wait_until(lambda: self.process.poll() is not None or self.ready(), 180)
+        # Each probe takes time from the processes that are starting.
+        wait_until(lambda: self.process.poll() is not None or self.ready(), 180, interval=0.1)
         assert self.process.poll() is None, f"it ended before it was ready:\n{self.log()[-2000:]}"
         return self
 
