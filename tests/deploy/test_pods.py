@@ -17,9 +17,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import yaml
 
+from checks.published import DEEPSEEK_V3, write_config
 from pdspec.launch.cli import main
+from tests.deploy.manifests import CHART, EXAMPLES, ROLES, TWO_NODES, by_name, container_of
 from tests.support.client import Client, generate_body, wait_until
 from tests.support.cluster import PLAIN, colocated
 from tests.support.processes import free_port
@@ -41,6 +44,10 @@ socket.getaddrinfo = resolve
 """
 
 
+def expand(words, variables):
+    return [re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], word) for word in words]
+
+
 class Kubelet(contextlib.ExitStack):
     def __init__(self, run, folder):
         super().__init__()
@@ -60,8 +67,7 @@ class Kubelet(contextlib.ExitStack):
         values += ",secrets.apiKey=key,secrets.clusterToken=token"
         example = "helm/pdspec/examples/cpu.yaml"
         command = ["helm", "template", "pdspec", "helm/pdspec", "-f", example, "--set", values]
-        objects = yaml.safe_load_all(self._run(*command))
-        self.objects = {(each["kind"], each["metadata"]["name"]): each for each in objects}
+        self.objects = by_name(yaml.safe_load_all(self._run(*command)))
 
     def launch(self, spec, address, **injected):
         (container,) = spec["containers"]
@@ -79,10 +85,7 @@ class Kubelet(contextlib.ExitStack):
                 value = variable["value"].replace("/cache", str(self._folder))
                 environment[variable["name"]] = value
         assert container["command"][0] == "pdspec"
-        words = [
-            re.sub(r"\$\((\w+)\)", lambda m: environment[m[1]], word)
-            for word in container["command"] + container["args"]
-        ]
+        words = expand(container["command"] + container["args"], environment)
         environment |= {"PYTHONPATH": str(self._folder), "TEST_DNS": str(self._folder / "dns")}
         process = subprocess.Popen([sys.executable, "-m", *words], env=os.environ | environment)
         self.enter_context(process)
@@ -206,17 +209,30 @@ def test_a_worker_of_two_pods_serves_and_stops_as_one(run, tmp_path, tiny):
         assert [process.wait(60) for process in processes] == [0, 0]
 
 
-def test_the_rdma_example_is_accepted_and_an_absent_device_fails_the_launch(run, capsys):
-    rendered = run("helm", "template", "helm/pdspec", "-f", "helm/pdspec/examples/llama-8b-eagle3-rdma.yaml")
-    containers = [
-        each["spec"]["template"]["spec"]["containers"][0]
-        for each in yaml.safe_load_all(rendered)
-        if each["kind"] == "Deployment"
-    ]
-    commands = []
-    for container in containers:
-        words = container["command"][1:] + container["args"]
-        commands.append([word.replace("$(POD_IP)", "127.0.0.1") for word in words])
-    assert [main([*command, "--dry-run"]) for command in commands] == [0, 0, 0]
-    assert main([*commands[-1], "--port=0", "--disaggregation-ib-device=absent0"]) == 2
-    assert "no RDMA device absent0" in capsys.readouterr().err
+def commands(run, *values):
+    """The command lines of the balancer, and of each role's first pod."""
+    objects = by_name(yaml.safe_load_all(run("helm", "template", "pdspec", CHART, *values)))
+    variables = {"POD_IP": "127.0.0.1", "LWS_LEADER_ADDRESS": "127.0.0.1", "LWS_WORKER_INDEX": "0"}
+    containers = [container_of(objects, role) for role in ROLES]
+    return [expand(each["command"][1:] + each["args"], variables) for each in containers]
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_examples_commands_are_accepted_with_tiers_and_automatic_roles(run, example):
+    more = "balancer.autoBalance=true,hicache.size=64,hicache.existingClaim=pages"
+    assert [main([*command, "--dry-run"]) for command in commands(run, "-f", example, "--set", more)] == [0, 0, 0]
+
+
+def test_the_two_node_example_fits_its_gpus_in_fp8(run, tmp_path, capsys):
+    model = write_config(tmp_path, DEEPSEEK_V3).path
+    *_, decode = commands(run, "-f", TWO_NODES, "--set", f"model.path={model}")
+    assert {"--nnodes=2", "--speculative-algorithm=MTP"} <= set(decode)
+    assert main([*decode, "--dry-run", "--device-memory=80GB"]) == 0
+    assert "--tp-size 16 --ep-size 16, in bfloat16, weights fp8" in capsys.readouterr().out
+
+
+def test_an_absent_rdma_device_fails_the_launch(run):
+    *_, decode = commands(run, "-f", f"{CHART}/examples/llama-8b-eagle3-rdma.yaml")
+    result = run(sys.executable, "-m", "pdspec", *decode, "--port=0", "--disaggregation-ib-device=absent0", check=False)
+    assert result.returncode == 2
+    assert "no RDMA device absent0" in result.stderr
