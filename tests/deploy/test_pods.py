@@ -23,7 +23,7 @@ import yaml
 from checks.published import DEEPSEEK_V3, write_config
 from pdspec.launch.cli import main
 from tests.deploy.manifests import CHART, EXAMPLES, ROLES, TWO_NODES, by_name, container_of
-from tests.support.client import Client, generate_body, wait_until
+from tests.support.client import Client, generate_body, random_prompt, wait_until
 from tests.support.cluster import PLAIN, colocated
 from tests.support.processes import free_port
 
@@ -86,6 +86,7 @@ class Kubelet(contextlib.ExitStack):
                 environment[variable["name"]] = value
         assert container["command"][0] == "pdspec"
         words = expand(container["command"] + container["args"], environment)
+        words = [word.replace("=/hicache", f"={self._folder}") for word in words]
         environment |= {"PYTHONPATH": str(self._folder), "TEST_DNS": str(self._folder / "dns")}
         process = subprocess.Popen([sys.executable, "-m", *words], env=os.environ | environment)
         self.enter_context(process)
@@ -207,6 +208,33 @@ def test_a_worker_of_two_pods_serves_and_stops_as_one(run, tmp_path, tiny):
             time.sleep(0.1)
         assert len(list(stream)[-1]["output_ids"]) == 400
         assert [process.wait(60) for process in processes] == [0, 0]
+
+
+def test_a_pod_that_changes_role_is_still_found_and_the_pods_share_the_storage_tier(run, tmp_path, tiny):
+    def roles():
+        return {worker["url"].split("//")[1].split(":")[0]: worker["role"] for worker in client.workers()}
+
+    def storage(counter):
+        return sum(tier[counter] for worker in client.workers() for tier in worker["cache_tiers"])
+
+    with Kubelet(run, tmp_path) as kubelet:
+        kubelet.apply(tiny, "balancer.autoBalance=true", "hicache.size=1", "hicache.existingClaim=pages")
+        balancer, prefill, *decode = map(kubelet.start, ["balancer", "prefill", "decode", "decode"])
+        for address in (balancer, prefill, *decode):
+            kubelet.wait_ready(address)
+        client = Client(f"http://127.0.0.1:{kubelet.port}", "key")
+        wait_until(lambda: len(roles()) == 3 and not client.ok("/server_info")["problems"])
+        prompt = random_prompt(200)
+        client.ids(prompt, 1)  # only prefill sees a request for one token
+        wait_until(lambda: storage("used_bytes"))
+        kubelet.stop(prefill)
+
+        wait_until(lambda: sorted(roles().values()) == ["decode", "prefill"], 60)
+        assert sorted(roles()) == decode == json.loads((tmp_path / "dns").read_text())["pdspec-decode.default.svc"]
+        for address in decode:
+            kubelet.wait_ready(address)
+        assert len(client.ids(prompt)) == 24
+        wait_until(lambda: storage("read_tokens"))
 
 
 def commands(run, *values):
