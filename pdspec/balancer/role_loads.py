@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from pdspec.core.worker import PREFILL, WorkerInfo, WorkerStats
 
+_BACKLOGGED = 0.9  # the least load of a prefill worker whose queue outlasts a reading
+
 
 @dataclass(frozen=True, slots=True)
 class Reading:
@@ -55,12 +57,14 @@ def load_between(earlier: Reading, later: Reading) -> Load:
     busy = (stats.step_seconds - earlier.stats.step_seconds) / seconds
     work = (stats.work_seconds - earlier.stats.work_seconds) / seconds
     if later.info.role == PREFILL:
-        return Load(
-            work if later.can_move else busy,
-            stats.queued_requests,
-            prompt_rate=(stats.prompt_tokens - earlier.stats.prompt_tokens) / seconds,
-            queue_growth=(stats.queued_tokens - earlier.stats.queued_tokens) / seconds,
-        )
+        if not later.can_move:
+            work = busy
+        ended_tokens = stats.prompt_tokens - earlier.stats.prompt_tokens
+        # It was never idle, so time outside its steps went on the host's work, or on waiting for a core or for pages.
+        if earlier.stats.queued_tokens > ended_tokens:
+            work = max(work, _BACKLOGGED)
+        queue_growth = (stats.queued_tokens - earlier.stats.queued_tokens) / seconds
+        return Load(work, stats.queued_requests, prompt_rate=ended_tokens / seconds, queue_growth=queue_growth)
 
     # While prefill is behind, decode is full of reservations. Only its streams are its own load.
     streams = float(stats.running_requests)

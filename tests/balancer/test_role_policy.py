@@ -203,6 +203,15 @@ def test_decode_is_loaded_by_its_streams_and_not_by_reservations():
     assert load(5)[:3] == pytest.approx((0.19, 10, 0.1))
 
 
+@pytest.mark.parametrize(("queued_tokens", "work"), [(4000, 0.9), (400, 0.3)])
+def test_prefill_with_a_lasting_queue_is_loaded_however_little_of_its_time_is_in_steps(queued_tokens, work):
+    info = Worker("w", "prefill").info
+    before = dataclasses.replace(IDLE, queued_tokens=queued_tokens, role="prefill")
+    after = dataclasses.replace(before, step_seconds=0.3, work_seconds=0.3, prompt_tokens=2000)
+    readings = (Reading("w", time, info, "serving", each, frozenset()) for time, each in enumerate((before, after)))
+    assert load_between(*readings).demand == pytest.approx(work)
+
+
 def test_a_steps_fixed_cost_is_not_work():
     prompts = PromptWork()
     for tokens in (100, 2000, 700):
