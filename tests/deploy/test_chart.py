@@ -58,7 +58,7 @@ COLLISIONS = [
     ("workers: {podLabels: {leaderworkerset.sigs.k8s.io/name: a}}", "which the pods' controller already uses"),
     ("serviceMonitor: {labels: {app.kubernetes.io/name: a}}", "serviceMonitor.labels has the label"),
     (f"rdma: {{enabled: true, networks: [a]}}, podAnnotations: {{{NETWORKS}: b}}", "podAnnotations has the annotation"),
-    ("workers: {env: [{name: POD_IP, value: a}]}", 'workers.env has the variable "POD_IP", which the chart'),
+    ("prefill: {env: [{name: POD_IP, value: a}]}", 'prefill.env has the variable "POD_IP", which the chart'),
     ("balancer: {env: [{name: PDSPEC_API_KEY, value: a}]}", "it comes from the values under secrets"),
     ("secrets: {hubToken: a}, decode: {env: [{name: HF_TOKEN, value: b}]}", 'decode.env has the variable "HF_TOKEN"'),
     ("decode: {nodes: 2, env: [{name: LWS_WORKER_INDEX, value: a}]}", "decode.env has the variable"),
@@ -155,10 +155,10 @@ def test_a_digest_keeps_a_given_tag_and_reaches_the_test_pod(render):
     assert objects["Pod", "pdspec-test"]["spec"]["containers"][0]["image"] == f"pdspec:v2@{DIGEST}"
 
 
-def test_the_hubs_token_may_come_from_a_secret_of_the_users(render):
-    given = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
-    env = container_of(render(f"workers: {{env: [{given}]}}"), "decode")["env"]
-    assert [each for each in env if each["name"] == "HF_TOKEN"] == [given]
+def test_workers_env_takes_the_place_of_the_charts_own_as_in_the_last_release(render):
+    names = ["POD_IP", "HOME", "PDSPEC_CLUSTER_TOKEN", "PDSPEC_API_KEY", "HF_TOKEN"]
+    given = [{"name": name, "valueFrom": {"secretKeyRef": {"name": "own", "key": name}}} for name in names]
+    assert container_of(render(f"workers: {{env: {given}}}"), "decode")["env"] == given
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@
 {{- $_ := set $ports (include "pdspec.joinPort" (first .)) "the chart" }}
 {{- end }}
 {{- if not $values.secrets.hubToken }}
-{{- /* The chart's own is optional, and older values take this token from a Secret of the user's. */}}
+{{- /* The chart's own is optional, so this token may come from a Secret of the user's. */}}
 {{- $variables = without $variables "HF_TOKEN" }}
 {{- end }}
 
@@ -43,7 +43,8 @@
 {{- include "pdspec.checkKeys" (list (print $name ".podLabels") "label" $section.podLabels $labels) }}
 {{- include "pdspec.checkKeys" (list (print $name ".podAnnotations") "annotation" $section.podAnnotations $annotations) }}
 {{- range $section.env }}
-{{- if has .name $variables }}
+{{- /* workers.env is a released value, and has always taken the place of the chart's own. */}}
+{{- if and (has .name $variables) (or (ne $name "workers") (hasPrefix "LWS_" .name)) }}
 {{- $hint := regexMatch "^(PDSPEC|HF)_" .name | ternary "; it comes from the values under secrets" "" }}
 {{- fail (printf "%s.env has the variable %q, which the chart already uses%s" $name .name $hint) }}
 {{- end }}
