@@ -1,6 +1,7 @@
 """What the flags mean on a machine with GPUs. A script stands in for nvidia-smi."""
 
 import json
+import logging
 import os
 import re
 
@@ -41,8 +42,9 @@ def install_gpus(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def launch(tiny, tmp_path, monkeypatch, install_gpus):
+def launch(tiny, tmp_path, monkeypatch, install_gpus, caplog):
     """Runs a command on a Llama's config, up to where it would start workers. Gives their own flags."""
+    caplog.set_level(logging.WARNING)  # and not its progress
 
     def run(size, gpus, command):
         install_gpus(*gpus)
@@ -153,7 +155,7 @@ def test_a_node_needs_only_its_own_share_of_gpus(launch, monkeypatch, capsys):
     assert make_config("m", f"--tp 4 {layout} {by_gpu}").transfer.rdma_devices == ("a", "b")
 
 
-def test_up_says_nothing_where_each_worker_has_its_own_gpus(launch, caplog):
+def test_up_warns_of_nothing_where_each_worker_has_its_own_gpus(launch, caplog):
     assert launch("70B", [H100] * 8, "up --tp 4") == [
         "--base-gpu-id=0 --mem-fraction-static=0.85 --disaggregation-mode=prefill",
         "--base-gpu-id=4 --mem-fraction-static=0.85 --disaggregation-mode=decode",
