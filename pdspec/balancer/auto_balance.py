@@ -43,7 +43,10 @@ class AutoBalancer:
             self._note_fixed(by_fingerprint)
             self._policies = {key: self._policies.get(key) or RolePolicy(self._pace) for key in by_fingerprint}
             for fingerprint, readings in by_fingerprint.items():
-                if decision := self._policies[fingerprint].decide(time.monotonic(), list(readings.values())):
+                policy = self._policies[fingerprint]
+                if not policy.was_complete:  # a worker may have come and gone between two readings
+                    policy.was_complete = self._registry.role_log.has_seen_both_roles(fingerprint)
+                if decision := policy.decide(time.monotonic(), list(readings.values())):
                     await self.carry_out(decision, readings)
 
     async def read(self) -> dict[Fingerprint, Readings]:

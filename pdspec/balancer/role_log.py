@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
-from pdspec.core.worker import BY_OPERATOR, WorkerInfo
+from pdspec.core.worker import BY_OPERATOR, DECODE, PREFILL, Fingerprint, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +24,17 @@ class RoleChange(NamedTuple):
 class RoleLog:
     def __init__(self) -> None:
         self.changes: deque[RoleChange] = deque(maxlen=_CHANGES)
-        self._roles: OrderedDict[str, str] = OrderedDict()  # by boot id, so that a restart is no change
+        # By boot id, so that a restart is no change.
+        self._roles: OrderedDict[str, tuple[str, Fingerprint]] = OrderedDict()
+
+    def has_seen_both_roles(self, fingerprint: Fingerprint) -> bool:
+        return all((role, fingerprint) in self._roles.values() for role in (PREFILL, DECODE))
 
     def joined(self, url: str, info: WorkerInfo) -> None:
         boot_id = info.endpoint.boot_id
-        old_role = self._roles.pop(boot_id, info.role)
-        self._roles[boot_id] = info.role
+        joined = info.role, info.fingerprint
+        old_role, _ = self._roles.pop(boot_id, joined)
+        self._roles[boot_id] = joined
         if len(self._roles) > _WORKERS:
             self._roles.popitem(last=False)
         if old_role != info.role:

@@ -64,7 +64,7 @@ class RolePolicy:
         self._intervals: deque[_Interval] = deque()
         self._read_at: float | None = None
         self._complete_at: float | None = None  # when both roles last had a worker, or else the first reading
-        self._was_complete = False
+        self.was_complete = False  # whether both roles have ever had a worker
         self._last_role = ""  # that a worker took, at `_changed_at`
         self._changed_at = -math.inf
         self._settled_at = math.inf
@@ -76,14 +76,14 @@ class RolePolicy:
         serving = {role: _serving(readings, role) for role in _OTHER}
         is_rejoining = any(reading.state == MOVED for reading in readings)
         is_complete = all(serving.values())
-        self._was_complete |= is_complete
+        self.was_complete |= is_complete
         if is_complete or is_rejoining or self._complete_at is None:
             self._complete_at = now
         if is_rejoining:
             self._intervals.clear()
             return None
         if not is_complete:
-            patience = self._pace.urgent if self._was_complete else self._pace.launch
+            patience = self._pace.urgent if self.was_complete else self._pace.launch
             return _refill(serving) if now - self._complete_at >= patience else None
 
         paired = {role: [reading for reading in serving[role] if reading.partners] for role in _OTHER}
