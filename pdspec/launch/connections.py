@@ -73,8 +73,7 @@ class Connection(HttpToolsProtocol):
         try:
             await self._app(scope, receive, send)
         finally:
-            if not cycle.disconnected:
-                self._watch_reading(self._patience)
+            self._watch_reading(self._patience)
         if not cycle.response_complete and not cycle.disconnected:
             cycle.disconnected = True  # or uvicorn would log an error of the application's
             self._drop("it had not read its response by the deadline")
@@ -101,7 +100,8 @@ class Connection(HttpToolsProtocol):
     def _watch_reading(self, seconds: float) -> None:
         if self._reading_timer:
             self._reading_timer.cancel()
-        self._reading_timer = self.loop.call_later(seconds, self._check_reading, self._unsent())
+        if self in self.connections:  # a timer would keep a closed connection in memory
+            self._reading_timer = self.loop.call_later(seconds, self._check_reading, self._unsent())
 
     def _check_reading(self, unsent_before: int) -> None:
         unsent = self._unsent()

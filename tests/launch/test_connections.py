@@ -1,9 +1,12 @@
 """A client that stops sending or reading loses its connection, and an idle one keeps it."""
 
+import asyncio
 import contextlib
+import gc
 import json
 import socket
 import time
+import weakref
 
 import pytest
 
@@ -128,3 +131,25 @@ def test_an_idle_connection_is_closed_after_it(tiny):
         assert used.recv(1) == b""
         assert time.monotonic() - began > 0.39
         assert silent.recv(1) == b""
+
+
+def test_a_closed_connection_is_freed_though_its_handler_outlived_it(cluster):
+    with connect(cluster, HEALTH) as sock:
+        assert read_response(sock)[0] == 200
+        connection = weakref.ref(connection_of(cluster, sock))
+        app = connection()._app
+
+        async def outlive_the_connection(*arguments):
+            await app(*arguments)
+            while connection() in connection().connections:
+                await asyncio.sleep(0.01)
+
+        connection()._app = outlive_the_connection
+        sock.sendall(HEALTH)
+        assert read_response(sock)[0] == 200
+
+    def is_freed():
+        gc.collect()
+        return connection() is None
+
+    wait_until(is_freed, 20)
