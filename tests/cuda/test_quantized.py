@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from pdspec.core.rope_config import RopeConfig
 from pdspec.device.batch import ForwardBatch
 from pdspec.kernels.interface import KvCache, Rotary
-from pdspec.kernels.quantized import FP8
+from pdspec.kernels.quantized import FP8, Form, Quantized
 from pdspec.kernels.reference import ReferenceKernels
 from pdspec.layers.rope import rope_table
 from pdspec.runner.check.made_up import coarsen, made_up_matrix
@@ -49,6 +49,22 @@ def test_linear(triton_kernels, device, form, dtype, num_tokens, outputs, inputs
     actual = triton_kernels.linear(x.to(device), triton_kernels.pack(weight, bias, gate))
     expected = reference.linear(x.float(), reference.pack(weight, bias, gate))
     assert_close(actual.float().cpu(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp4", "fp8"])
+def test_every_code_is_widened_exactly(triton_kernels, device, kind, dtype):
+    """In each plane, and in both words of a register."""
+    form = Form(kind, 64, dtype)
+    column = torch.arange(128)
+    first = torch.arange(32)[:, None] * 16 + column // 2 % 16  # every byte, at even inputs and at odd ones
+    codes = ((first + 37 * (column % 2) + 5 * (column // 32)) % (1 << form.bits)).byte()
+    if kind == "fp8":
+        codes[codes & 127 == 127] = 0  # NaN, which the loader refuses
+    weight = Quantized(form, dtype, codes, torch.tensor([[0.5, -2.0]], dtype=dtype).repeat(len(codes), 1))
+    x = torch.eye(128, dtype=dtype)
+    actual = triton_kernels.linear(x.to(device), triton_kernels.pack(weight))
+    assert torch.equal(actual.float().cpu(), weight.dequantize().T)
 
 
 def test_fp8_activations_are_scaled_by_token_and_chunk(triton_kernels, device):

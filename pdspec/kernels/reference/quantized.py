@@ -9,8 +9,8 @@ from torch.nn import functional
 from pdspec.kernels.matrix import Gate, Matrix
 from pdspec.kernels.quantized import Form, Quantized
 
-# The codes are padded to whole chunks. With four bits, byte j of a chunk holds its inputs j and j + CHUNK / 2, so that
-# each nibble is one operand of a product, with no shuffle.
+# The codes are padded to whole chunks. A chunk's 16-bit word j holds its inputs j, j + 32, j + 64 and j + 96, from
+# the low bits up, or with eight bits j and j + 64. So a GPU widens two neighbouring inputs at once, with no shuffle.
 CHUNK = 128
 
 
@@ -34,10 +34,12 @@ class QuantizedMatrix(Matrix):
         rows, columns = weight.codes.shape
         data = functional.pad(weight.codes.to(device), (0, -columns % CHUNK)).contiguous()
         if weight.form.bits == 4:
-            low, high = data.view(rows, -1, 2, CHUNK // 2).unbind(2)
-            data = (low | high << 4).flatten(1)
+            low, high = data.view(rows, -1, 2, 2, CHUNK // 4).unbind(3)
+            data = low | high << 4
+        else:
+            data = data.view(rows, -1, 2, CHUNK // 2)
         return cls(
-            data=data,
+            data=torch.stack(data.unbind(2), 3).flatten(1),
             bias=bias,
             outputs=rows // 2 if gate else rows,
             inputs=weight.inputs,
@@ -53,10 +55,11 @@ class QuantizedMatrix(Matrix):
 
     def dequantize(self, rows: Tensor | slice) -> Tensor:
         """float32 [rows, columns]"""
-        codes = self.data[rows]
+        data = self.data[rows]
+        planes = data.unflatten(1, (-1, CHUNK * self.form.bits // 16, 2)).unbind(3)
         if self.form.bits == 4:
-            chunks = codes.view(len(codes), -1, CHUNK // 2)
-            codes = torch.cat([chunks & 15, chunks >> 4], 2).flatten(1)
+            planes = tuple(nibbles for plane in planes for nibbles in (plane & 15, plane >> 4))
+        codes = torch.cat(planes, 2).flatten(1)
         part = Quantized(
             self.form,
             self.dtype,

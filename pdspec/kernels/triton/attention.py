@@ -154,7 +154,7 @@ class Attention:
         _join[(_JOIN_PROGRAMS * triton.cdiv(dim, columns), groups, len(work_list.joins))](
             *(parts, weights, out, work_list.joins),
             *(heads, groups, group, dim, columns, tiling.queries, lanes, max(_JOINED_AT_ONCE // lanes, 1)),
-            num_warps=8,  # with four, Triton 3.6 spills
+            num_warps=min(lanes, 8),
         )
         return out
 
@@ -300,25 +300,25 @@ def _join(
     first_column = tl.program_id(0) * LANES // QUERIES * COLUMNS
     if first_lane >= (end - first) * GROUP:
         return
-    # Blocks are [SPLITS, LANES, COLUMNS]. With splits outermost, a thread holds most of the terms of its sums.
-    lane = first_lane + tl.arange(0, LANES)[None, :, None]
+    # Blocks are [LANES, SPLITS, COLUMNS]. Warps take lanes, so a thread holds every term of its sums, and none waits.
+    lane = first_lane + tl.arange(0, LANES)[:, None, None]
     token, head, live = _place(first, end, group, lane, HEADS, GROUPS, GROUP)
     d = first_column + tl.arange(0, COLUMNS)[None, None, :]
 
-    mixed = tl.zeros([1, LANES, COLUMNS], tl.float32)
-    total = tl.zeros([1, LANES, 1], tl.float32)
-    peak = tl.full([1, LANES, 1], -1e30, tl.float32)
+    mixed = tl.zeros([LANES, 1, COLUMNS], tl.float32)
+    total = tl.zeros([LANES, 1, 1], tl.float32)
+    peak = tl.full([LANES, 1, 1], -1e30, tl.float32)
     for start in range(0, splits, SPLITS):
-        split = start + tl.arange(0, SPLITS)[:, None, None]
+        split = start + tl.arange(0, SPLITS)[None, :, None]
         part = ((first_item + split) * GROUPS + group) * QUERIES + lane
         written = (split < splits) & live
         weight = tl.load(weights + part, written, -float("inf"))
         values = tl.load(parts + part * DIM + d, written & (d < DIM), 0.0)
-        higher = tl.maximum(peak, tl.max(weight, 0, keep_dims=True))
+        higher = tl.maximum(peak, tl.max(weight, 1, keep_dims=True))
         mass = tl.exp2(weight - higher)
         decay = tl.exp2(peak - higher)
-        mixed = mixed * decay + tl.sum(values * mass, 0, keep_dims=True)
-        total = total * decay + tl.sum(mass, 0, keep_dims=True)
+        mixed = mixed * decay + tl.sum(values * mass, 1, keep_dims=True)
+        total = total * decay + tl.sum(mass, 1, keep_dims=True)
         peak = higher
 
     query = token.to(tl.int64) * HEADS + head

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language import target_info
 
 from pdspec.kernels.triton.fp8 import INTERPRETED, from_fp8
 
@@ -12,6 +13,19 @@ def dot(a, b, onto):
         result = tl.dot(a.to(tl.float32), b.to(tl.float32), onto, input_precision="ieee")
     else:
         result = tl.dot(a, b, onto)
+    return result
+
+
+@triton.jit
+def register_dot(a, b, onto):
+    """For a loop that computes `a` in registers.
+
+    Triton would let the product run on into the next turn. Hopper's assembler then waits after every 16 inputs.
+    A use of the result makes it wait once.
+    """
+    result = dot(a, b, onto)
+    if not INTERPRETED and target_info.cuda_capability_geq(9, 0):
+        result = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [result], tl.float32, is_pure=True, pack=1)
     return result
 
 

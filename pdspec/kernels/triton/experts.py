@@ -152,7 +152,7 @@ def _multiply_experts(
         if row_scales is not None:
             row_scales += expert * ROWS
         total = quantized_tile(
-            x, x_scales, data, scales, zeros, row_scales, token, row, 0, CHUNKS,
+            x, x_scales, data, scales, zeros, row_scales, token, place < end, row, 0, CHUNKS,
             ROWS, INPUTS, CODES, GROUP, GROUPS, CHUNKS,
         )  # fmt: skip
     else:

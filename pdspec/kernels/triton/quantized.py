@@ -14,11 +14,12 @@ from torch import Tensor
 
 from pdspec.kernels.quantized import FP8_MAX, Form
 from pdspec.kernels.reference.quantized import CHUNK, QuantizedMatrix
-from pdspec.kernels.triton.dots import dot, fp8_dot
-from pdspec.kernels.triton.fp8 import INTERPRETED, as_bytes, from_fp8, has_fp8_arithmetic, load_widened, to_fp8
+from pdspec.kernels.triton.dots import fp8_dot, register_dot
+from pdspec.kernels.triton.fp8 import INTERPRETED, as_bytes, has_fp8_arithmetic, load_widened, to_fp8
+from pdspec.kernels.triton.tiles import is_hopper
+from pdspec.kernels.triton.widening import widen
 
 _CHUNK = tl.constexpr(CHUNK)
-_HALF = tl.constexpr(CHUNK // 2)
 _FP8_MAX = tl.constexpr(FP8_MAX)
 _PROGRAMS_EACH = 4  # for a multiprocessor, where the inputs are split
 _LEAST_CHUNKS = 4  # in a split
@@ -34,8 +35,13 @@ class ProductTiling(NamedTuple):
     splits_inputs: bool
 
 
-# Chosen from the compiler's output: none spills, and each fits the smallest GPUs' 99 KB of shared memory.
-_TILINGS = (ProductTiling(16, 64, 4, 4, True), ProductTiling(64, 64, 4, 3, True), ProductTiling(128, 128, 8, 2, False))
+_HOPPER_TILINGS = (
+    ProductTiling(16, 64, 4, 4, True),
+    ProductTiling(64, 64, 4, 3, True),
+    ProductTiling(128, 128, 8, 3, False),
+)
+# All are chosen from the compiler's output, and none spills. These fit the smallest GPUs' 99 KB of shared memory.
+_TILINGS = (ProductTiling(16, 64, 4, 3, True), ProductTiling(64, 64, 4, 3, True), ProductTiling(64, 128, 8, 2, False))
 # FP8 operands take half the shared memory, but each chunk's product needs registers of its own.
 _FP8_TILINGS = (
     ProductTiling(16, 64, 4, 5, True),
@@ -111,11 +117,13 @@ def tilings_for(form: Form | None, dtype: torch.dtype) -> tuple[ProductTiling, .
         return _FLOAT32_TILINGS
     if form is None:
         return _PLAIN_TILINGS
-    return _FP8_TILINGS if multiplies_fp8(form, dtype) else _TILINGS
+    if multiplies_fp8(form, dtype):
+        return _FP8_TILINGS
+    return _HOPPER_TILINGS if is_hopper() else _TILINGS
 
 
 def round_activations(x: Tensor, chunks: int) -> tuple[Tensor, Tensor]:
-    """FP8 bytes [tokens, chunks * CHUNK], and their scales [tokens, chunks]."""
+    """FP8 bytes [tokens, chunks * CHUNK], in the order of a matrix's, and their scales [tokens, chunks]."""
     codes = x.new_empty(len(x), chunks * CHUNK, dtype=torch.uint8)
     scales = x.new_empty(len(x), chunks, dtype=torch.float32)
     grid = (len(x), triton.cdiv(chunks, _ROUNDED_CHUNKS))
@@ -130,7 +138,8 @@ def _round_to_fp8(x, codes, scales, INPUTS: tl.constexpr, CHUNKS: tl.constexpr, 
     column = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
     values = tl.load(x + token * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) / _FP8_MAX
-    tl.store(codes + token * CHUNKS * _CHUNK + column, to_fp8(values / scale), chunk < CHUNKS)
+    in_words = to_fp8(values / scale).reshape(BLOCK, 2, _CHUNK // 2).permute(0, 2, 1).reshape(BLOCK, _CHUNK)
+    tl.store(codes + token * CHUNKS * _CHUNK + column, in_words, chunk < CHUNKS)
     tl.store(scales + token * CHUNKS + chunk, scale, chunk < CHUNKS)
 
 
@@ -144,14 +153,14 @@ def _multiply(
     token_blocks = tl.cdiv(num_tokens, TOKENS)
     first_token = tl.program_id(0) % token_blocks * TOKENS
     first_row = tl.program_id(0) // token_blocks * OUTPUTS
-    # Spare rows and tokens wrap around, and store nothing.
-    token = ((first_token + tl.arange(0, TOKENS)) % num_tokens).to(tl.int64)
+    token = (first_token + tl.arange(0, TOKENS)).to(tl.int64)
+    # Spare rows wrap around, and store nothing.
     row = (first_row + tl.arange(0, OUTPUTS)) % ROWS
 
     first_chunk = tl.program_id(1) * CHUNKS_EACH
     end_chunk = tl.minimum(first_chunk + CHUNKS_EACH, CHUNKS)
     total = quantized_tile(
-        x, x_scales, codes, scales, zeros, row_scales, token, row, first_chunk, end_chunk,
+        x, x_scales, codes, scales, zeros, row_scales, token, token < num_tokens, row, first_chunk, end_chunk,
         ROWS, INPUTS, CODES, GROUP, GROUPS, CHUNKS,
     )  # fmt: skip
     if bias is not None:
@@ -164,73 +173,34 @@ def _multiply(
 
 @triton.jit
 def quantized_tile(
-    x, x_scales, codes, scales, zeros, row_scales, token, row, first_chunk, end_chunk, ROWS: tl.constexpr,
+    x, x_scales, codes, scales, zeros, row_scales, token, live, row, first_chunk, end_chunk, ROWS: tl.constexpr,
     INPUTS: tl.constexpr, CODES: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
-    """float32 [rows, tokens]: the product of those rows and tokens, over a run of chunks. `token` is int64."""
-    FOUR_BITS: tl.constexpr = CODES == "int4" or CODES == "fp4"
-    CHUNK_BYTES: tl.constexpr = _HALF if FOUR_BITS else _CHUNK
-    codes += row[:, None].to(tl.int64) * (CHUNKS * CHUNK_BYTES)
+    """float32 [rows, tokens]: the product of those rows and the live tokens, over a run of chunks. `token` is int64."""
+    WORDS: tl.constexpr = _CHUNK // 4 if CODES == "int4" or CODES == "fp4" else _CHUNK // 2  # in a chunk
+    first_word = row[:, None].to(tl.int64) * (CHUNKS * WORDS)
     x += token[None, :] * INPUTS
-    half = tl.arange(0, _HALF)
     total = tl.zeros([row.shape[0], token.shape[0]], tl.float32)
     for chunk in range(first_chunk, end_chunk):
         start = chunk * _CHUNK
+        column = start + tl.arange(0, _CHUNK)
         if x_scales is not None:
-            column = start + tl.arange(0, _CHUNK)
-            product = fp8_dot(tl.load(codes + column[None, :]), tl.load(x + column[:, None]))
+            activations = tl.load(x + column[:, None], live[None, :], 0)
+            product = fp8_dot(tl.load(codes + 2 * first_word + column[None, :]), activations)
             scale = load_widened(scales + start // GROUP * ROWS + row, row < ROWS, tl.float32)
-            total += product * scale[:, None] * tl.load(x_scales + token * CHUNKS + chunk)[None, :]
+            total += product * scale[:, None] * tl.load(x_scales + token * CHUNKS + chunk, live, 0.0)[None, :]
         else:
-            low = tl.load(codes + chunk * CHUNK_BYTES + half[None, :])
-            if FOUR_BITS:
-                high = low >> 4
-                low &= 15
-            else:
-                high = tl.load(codes + start + _HALF + half[None, :])
-            total = _add_half(total, low, x, scales, zeros, row, start, ROWS, INPUTS, CODES, GROUP, GROUPS)
-            total = _add_half(total, high, x, scales, zeros, row, start + _HALF, ROWS, INPUTS, CODES, GROUP, GROUPS)
+            word = chunk * WORDS + tl.arange(0, WORDS)[None, :]
+            words = tl.load(codes.to(tl.pointer_type(tl.int16)) + first_word + word)
+            weights = widen(words, scales, zeros, row, start, ROWS, CODES, GROUP, GROUPS, x.dtype.element_ty)
+            activations = tl.load(x + column[:, None], (column < INPUTS)[:, None] & live[None, :], 0.0)
+            total = register_dot(weights, activations, total)
 
+    if x_scales is None and GROUPS == 1:
+        total *= load_widened(scales + row, row < ROWS, tl.float32)[:, None]
     if row_scales is not None:
         total *= tl.load(row_scales + row)[:, None]
     return total
-
-
-@triton.jit
-def _add_half(
-    total, codes, x, scales, zeros, row, start, ROWS: tl.constexpr, INPUTS: tl.constexpr, CODES: tl.constexpr,
-    GROUP: tl.constexpr, GROUPS: tl.constexpr,
-):  # fmt: skip
-    """Adds the product of half a chunk. `codes` is [OUTPUTS, _HALF]."""
-    # A piece is a run of inputs that lies within one group.
-    PIECE: tl.constexpr = 64 if GROUP % 64 == 0 else 32 if GROUP % 32 == 0 else 16
-    PIECES: tl.constexpr = _HALF // PIECE
-    group = tl.minimum((start + tl.arange(0, PIECES) * PIECE) // GROUP, GROUPS - 1)
-    at = group[None, :, None] * ROWS + row[:, None, None]
-    values = _values_of(codes, CODES).reshape(codes.shape[0], PIECES, PIECE)
-    if zeros is not None:
-        values -= _values_of(tl.load(zeros + at), CODES)
-    weights = (values * load_widened(scales + at, at >= 0, tl.float32)).reshape(codes.shape)
-
-    column = start + tl.arange(0, _HALF)[:, None]
-    activations = tl.load(x + column, column < INPUTS, 0.0)
-    return dot(weights.to(activations.dtype), activations, total)
-
-
-@triton.jit
-def _values_of(codes, CODES: tl.constexpr):
-    """float32"""
-    if CODES == "fp8":
-        values = from_fp8(codes).to(tl.float32)
-    elif CODES == "fp4":
-        # Moved up, the bits are an fp16 of 2^-14 of the value.
-        bits = codes.to(tl.uint16)
-        values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
-    else:
-        # In the mantissa of 2^23, which is much faster than a conversion.
-        MIDDLE: tl.constexpr = 8 if CODES == "int4" else 128
-        values = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + MIDDLE)
-    return values
 
 
 @triton.jit

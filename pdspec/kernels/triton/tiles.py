@@ -100,14 +100,14 @@ def defaults(shape: AttentionShape) -> list[Tiling]:
     if _is_wide(shape):
         return [Tiling(least, 16, 4, 1)]
     # Except on Hopper, a product's operands pass through registers, where a large tile leaves room for fewer keys.
-    keys = 64 if _capability() == _HOPPER else 32
+    keys = 64 if is_hopper() else 32
     larger = [Tiling(64, keys, 4, _STAGES), Tiling(128, keys, 8, _STAGES)]
     return [Tiling(least, 64, 4, _STAGES), *(tiling for tiling in larger if tiling.queries > least)]
 
 
 def for_fp8_pages(tilings: list[Tiling]) -> list[Tiling]:
     """Except on Hopper, the middle tile has no registers to spare for widening keys and values."""
-    if _capability() == _HOPPER or len(tilings) < 3:
+    if is_hopper() or len(tilings) < 3:
         return tilings
     return [tilings[0], tilings[-1]]
 
@@ -119,7 +119,7 @@ def latent_tilings(dtype: torch.dtype, fp8_pages: bool) -> list[Tiling]:
     """
     if dtype == torch.float32:
         return [Tiling(16, 16, 8, 1)]
-    if _capability() != _HOPPER:
+    if not is_hopper():
         return [Tiling(16, 32, 8 if fp8_pages else 4, _STAGES), Tiling(32, 16, 8, _STAGES)]
     if fp8_pages:
         return [Tiling(16, 64, 8, _STAGES), Tiling(32, 32, 8, _STAGES)]
@@ -143,7 +143,6 @@ def _is_wide(shape: AttentionShape) -> bool:
     return shape.head_dim * shape.dtype.itemsize > 256 or shape.dtype == torch.float32
 
 
-def _capability() -> int:
-    if triton.knobs.runtime.interpret:
-        return _HOPPER
-    return int(triton.runtime.driver.active.get_current_target().arch)
+def is_hopper() -> bool:
+    """The interpreter stands in for one."""
+    return bool(triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == _HOPPER)
