@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -15,16 +16,25 @@ from pdspec.loader.checkpoint import Weights
 from pdspec.quant.extras import is_optional
 from pdspec.quant.interface import StoredTensor
 
+_is_without_weights = ContextVar("is_without_weights", default=False)
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    return nn.Parameter(parameter.to("meta"), requires_grad=False) if _is_without_weights.get() else None
+
+
+# Registered once. PyTorch's hooks are global, and adding or removing one breaks any thread that is building a module.
+register_module_parameter_registration_hook(_on_meta)  # type: ignore[arg-type]
+
 
 @contextlib.contextmanager
 def without_weights() -> Iterator[None]:
-    """The parameters of modules that are built inside take no memory. Their buffers are made as usual."""
-
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    with register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
+    """The parameters of modules that this thread builds inside take no memory. Their buffers are made as usual."""
+    token = _is_without_weights.set(True)
+    try:
         yield
+    finally:
+        _is_without_weights.reset(token)
 
 
 def weight_bytes(network: Network, placement: Placement) -> int:

@@ -16,8 +16,8 @@ from pdspec.runner.load import load_runner
 from tests.support.offline import NO_TEXT
 
 
-def groups(size):
-    barrier = threading.Barrier(size, timeout=60)
+def groups(barrier):
+    size = barrier.parties
     offered = [None] * size
 
     class Threads(Group):
@@ -47,9 +47,22 @@ def groups(size):
 
 
 def on_ranks(size, function):
-    """What `function(group)` returns on each rank."""
+    """What `function(group)` returns on each rank. If one fails, the error raised is its own."""
+    barrier = threading.Barrier(size, timeout=60)
+
+    def run(group):
+        try:
+            return function(group)
+        except BaseException:
+            barrier.abort()
+            raise
+
     with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(function, groups(size)))
+        futures = [pool.submit(run, group) for group in groups(barrier)]
+    for future in futures:
+        if not isinstance(future.exception(), threading.BrokenBarrierError):
+            future.result()
+    return [future.result() for future in futures]
 
 
 @contextlib.contextmanager
